@@ -1,0 +1,58 @@
+"""Settings that torch's C++ reads, so that no monitor of Python sees them being read.
+
+Every record is guarded on all of them. A graph carries their values, so that another process
+can compile it under the same ones. Grad mode is apart: it may change from node to node.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+# Native getters only: they run on every hit.
+SETTINGS: dict[str, Callable[[], Any]] = {
+    "inference mode": torch.is_inference_mode_enabled,
+    "default dtype": torch.get_default_dtype,
+    "number of threads": torch.get_num_threads,
+    "deterministic algorithms": _C._get_deterministic_algorithms,
+    "mkldnn": _C._get_mkldnn_enabled,
+    "mkldnn matmul precision": partial(_C._get_fp32_precision_getter, "mkldnn", "matmul"),
+    "cpu autocast": partial(torch.is_autocast_enabled, "cpu"),
+    "cpu autocast dtype": partial(torch.get_autocast_dtype, "cpu"),
+}
+CUDA_SETTINGS: dict[str, Callable[[], Any]] = {
+    "cuda autocast": partial(torch.is_autocast_enabled, "cuda"),
+    "cuda autocast dtype": partial(torch.get_autocast_dtype, "cuda"),
+    "cuda matmul precision": partial(_C._get_fp32_precision_getter, "cuda", "matmul"),
+    "cuda conv precision": partial(_C._get_fp32_precision_getter, "cuda", "conv"),
+    "cudnn": _C._get_cudnn_enabled,
+    "current cuda device": lambda: torch.cuda.current_device(),
+}
+
+# While any of these is on, torch runs or records more than the operators that a graph holds.
+INTERCEPTORS: dict[str, Callable[[], Any]] = {
+    "a torch function mode": _C._len_torch_function_stack,
+    "a torch dispatch mode": _C._len_torch_dispatch_stack,
+    "a torch.func transform": _C._are_functorch_transforms_active,
+    "torch.jit.trace": _C._is_tracing,
+    "the profiler": _C._autograd._profiler_enabled,
+    "anomaly detection": torch.is_anomaly_enabled,
+    "a saved-tensor hook": partial(_C._autograd._top_saved_tensors_default_hooks, True),
+}
+
+
+def getters(uses_cuda: bool) -> dict[str, Callable[[], Any]]:
+    return SETTINGS | CUDA_SETTINGS if uses_cuda else SETTINGS
+
+
+def read(uses_cuda: bool = False) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, getter()) for name, getter in getters(uses_cuda).items())
+
+
+def active_interceptor() -> str | None:
+    return next((name for name, is_on in INTERCEPTORS.items() if is_on()), None)

@@ -1,0 +1,122 @@
+"""The tensor work of a trace, as plain data.
+
+A graph holds no tensor and no user object. It can be pickled, and two graphs that compute the
+same thing have the same `key`, in any process.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from magpy_nb.trace.reasons import Origin
+
+# Where operators are looked up by name. "method" and "attribute" apply to their first argument.
+NAMESPACES: dict[str, Any] = {
+    "torch": torch._C._VariableFunctions,
+    "nn": torch._C._nn,
+    "fft": torch._C._fft,  # type: ignore[attr-defined]
+    "linalg": torch._C._linalg,  # type: ignore[attr-defined]
+    "special": torch._C._special,  # type: ignore[attr-defined]
+    "method": torch._C.TensorBase,
+    "attribute": torch._C.TensorBase,
+    "operator": operator,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """A native torch callable, such as `Op("nn", "linear")` or `Op("method", "add_")`."""
+
+    namespace: str
+    name: str
+
+    def resolve(self) -> Callable[..., Any]:
+        found = getattr(NAMESPACES[self.namespace], self.name)
+        function: Callable[..., Any] = found.__get__ if self.namespace == "attribute" else found
+        return function
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A value in a graph. Inputs are numbered first, then the nodes' results."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorSpec:
+        return cls(
+            tuple(tensor.shape),
+            tensor.stride(),
+            tensor.dtype,
+            tensor.device,
+            tensor.requires_grad,
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One call, as the user wrote it. It may write to its arguments, so order matters.
+
+    Arguments are `Ref`s and constants, nested in tuples, lists and slices. A call that returns
+    several tensors is followed by one `Op("operator", "getitem")` for each that is used.
+    """
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    grad_enabled: bool
+    origin: Origin | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Tensors in, tensors out.
+
+    Whoever runs a graph does so under the ambient state it was captured in, with grad mode set
+    to `grad_enabled`, on inputs that match `inputs`. If it raises, the caller restores the
+    mutated inputs and the random state, and plain Python produces the user's exception.
+
+    Unless they require grad, outputs share memory with no input and no other output: views that
+    leave a region are taken again after the graph has run.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Ref, ...]
+    output_specs: tuple[TensorSpec, ...]
+    # Indices of the inputs that are written to, directly or through a view.
+    mutated: tuple[int, ...] = ()
+    # A mutated input shares memory with another input, which only eager execution gets right.
+    overlapping: bool = False
+    # Devices whose default generator the graph may draw from.
+    random_devices: tuple[torch.device, ...] = ()
+    # What `ambient.read()` gave during capture.
+    ambient: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def grad_enabled(self) -> bool:
+        return self.nodes[0].grad_enabled
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()

@@ -1,0 +1,63 @@
+"""Every reason for a break or a give-up, with its message and hint.
+
+A row here is a planned outcome: it never raises, even under `MAGPY_STRICT=1`. `FAULT` is the
+exception, and stands for a bug of ours.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Origin(NamedTuple):
+    """A place in the user's source."""
+
+    filename: str
+    line: int
+    function: str
+
+
+class Reason(enum.Enum):
+    # Where a trace ends, and the interpreter runs one instruction itself.
+    UNKNOWN_CALL = "{} can't be seen into", "Move the call before or after the tensor work."
+    UNMODELLED = "{} is left to Python", "Move it before or after the tensor work."
+    FINALIZER = "an object with a finalizer is made or dropped", "Keep it out of the hot code."
+    TENSOR_OP = "{} can't be part of a graph", "Move it before or after the other tensor work."
+    DATA_DEPENDENT = "{} depends on the values in a tensor", "Try torch.where or a fixed size."
+    NUMBER_FROM_TENSOR = "a number read from a tensor is used in {}", "Drop the .item()."
+    UNSTABLE_BRANCH = "a branch on a tensor's value keeps changing", "Try torch.where."
+    BACKWARD = "the backward pass runs in eager", "Only the code around it is replayed."
+    RAISES = "{} raises an exception", "Test for the condition instead of catching it."
+    LOOP = "the loop is replayed one iteration at a time", "Nothing to do."
+    TOO_LONG = "the trace passed its limit of {}", "Split the code into functions."
+
+    # Why a region runs as plain Python.
+    TOO_MANY_RECORDS = "its guards keep failing: {}", "Keep shapes and types steady."
+    NO_GAIN = "replay was no faster than plain Python ({})", "Nothing to do."
+    INTERCEPTED = "{} is active", "Turn it off to get compiled code."
+    FAULT = "internal error: {}", "Please report it; MAGPY_STRICT=1 shows the traceback."
+
+    # Why a graph runs uncompiled.
+    NO_COMPILER = "no C++ compiler was found", "Install g++ (for example: apt install g++)."
+    NEEDS_AUTOGRAD = "its results require grad", "For inference, use torch.no_grad()."
+    NOT_COMPILABLE = "the backend can't compile it: {}", "Try another backend."
+    WORKER_DIED = "the compile worker stopped: {}", "Check the machine's free memory."
+
+    def __init__(self, message: str, hint: str) -> None:
+        self.message = message
+        self.hint = hint
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    """A reason, filled in. It holds text only, never an object of the user's."""
+
+    reason: Reason
+    detail: str = ""
+    origin: Origin | None = None
+
+    @property
+    def message(self) -> str:
+        return self.reason.message.format(self.detail)
