@@ -1,0 +1,49 @@
+"""What the user may name as a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from magpy_nb.compiler import torch_private
+
+BUILT_IN = ("inductor", "eager", "script")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Backend:
+    name: str
+    # The user's `(fx.GraphModule, example_inputs) -> callable`, unless it was chosen by name.
+    function: Callable[..., Any] | None = None
+
+    def _identity(self) -> object:
+        # Not the callable's own `==`: it may be unhashable, or equal to another that differs.
+        function: Any = self.function
+        if function is None:
+            return self.name
+        if hasattr(function, "__func__"):  # each look-up of a method makes a new object
+            return id(function.__self__), id(function.__func__)
+        return id(function)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+
+def resolve_backend(backend: str | Callable[..., Any]) -> Backend:
+    if isinstance(backend, str):
+        if backend in BUILT_IN or backend in torch_private.registered_backends(debugging=True):
+            return Backend(backend)
+        raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(backend_names())}")
+    if not callable(backend):
+        raise TypeError(f"a backend is a name or a callable, not {type(backend).__name__}")
+    return Backend(getattr(backend, "__name__", type(backend).__name__), backend)
+
+
+def backend_names() -> list[str]:
+    """Ours, then those that `torch.compile` lists. The first call imports TorchDynamo."""
+    registered = torch_private.registered_backends(debugging=False)
+    return [*BUILT_IN, *(name for name in registered if name not in BUILT_IN)]

@@ -1,0 +1,162 @@
+"""A graph as something that runs in eager: an FX module for backends, or a plain function."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.trace.graph import Graph, Node, Op, Ref
+
+GraphFunction = Callable[..., tuple[torch.Tensor, ...]]
+
+_PUBLIC_MODULES = {"torch": torch, "operator": operator}
+
+
+def uncompiled(graph: Graph) -> GraphFunction:
+    """Straight-line Python that calls each op and drops each value after its last use."""
+    scope: dict[str, Any] = {"set_grad": torch_private.set_grad_enabled}
+    names: dict[Op, str] = {}
+    last_use: dict[int, int] = {}
+
+    def bind(value: object) -> str:
+        name = f"c{len(scope)}"
+        scope[name] = value
+        return name
+
+    def spell(value: Any, user: int) -> str:
+        kind = type(value)
+        if kind is Ref:
+            last_use[value.index] = user
+            return f"v{value.index}"
+        if kind is int or kind is bool or value is None:
+            return repr(value)
+        if (kind is tuple or kind is list) and _holds_ref(value):
+            items = "".join([f"{spell(item, user)}," for item in value])
+            return f"({items})" if kind is tuple else f"[{items}]"
+        if kind is slice and _holds_ref(value):
+            return f"slice({','.join(spell(part, user) for part in _parts(value))})"
+        return bind(value)
+
+    first = len(graph.inputs)
+    calls = []
+    for index, node in enumerate(graph.nodes, first):
+        if node.op not in names:
+            names[node.op] = bind(node.op.resolve())
+        arguments = [spell(argument, index) for argument in node.args]
+        arguments += [f"{name}={spell(value, index)}" for name, value in node.kwargs.items()]
+        calls.append(f"{names[node.op]}({','.join(arguments)})")
+    results = "".join(f"{spell(output, -1)}," for output in graph.outputs)
+
+    dead_after: dict[int, list[str]] = {}
+    for value, user in last_use.items():
+        if value >= first:
+            dead_after.setdefault(user, []).append(f"v{value}")
+
+    entry_mode = mode = _entry_mode(graph)
+    body = []
+    for index, (node, call) in enumerate(zip(graph.nodes, calls, strict=True), first):
+        if node.grad_enabled != mode:
+            mode = node.grad_enabled
+            body.append(f"set_grad({mode})")
+        body.append(f"v{index}={call}" if index in last_use else call)
+        if index in dead_after:
+            body.append(f"del {','.join(dead_after[index])}")
+    body.append(f"return ({results})")
+    if switches_grad_mode(graph):
+        body = ["try:", *(f" {line}" for line in body), f"finally: set_grad({entry_mode})"]
+
+    header = f"def graph({','.join(f'v{index}' for index in range(first))}):"
+    exec(compile("\n ".join([header, *body]), "<magpy graph>", "exec"), scope)
+    function: GraphFunction = scope.pop("graph")
+    return function
+
+
+def to_module(graph: Graph) -> fx.GraphModule:
+    """The ops as they were recorded, in a module that returns a tuple."""
+    target = fx.Graph()
+    values = [target.placeholder(f"input_{index}") for index in range(len(graph.inputs))]
+
+    def convert(value: Any) -> Any:
+        kind = type(value)
+        if kind is Ref:
+            return values[value.index]
+        if kind is tuple or kind is list:
+            return kind(map(convert, value))
+        if kind is slice:
+            return slice(*map(convert, _parts(value)))
+        return value
+
+    entry_mode = mode = _entry_mode(graph)
+    for node in graph.nodes:
+        if node.grad_enabled != mode:
+            mode = node.grad_enabled
+            target.call_function(torch_private.set_grad_enabled, (mode,))
+        kwargs = {name: convert(value) for name, value in node.kwargs.items()}
+        values.append(_add_call(target, node, convert(node.args), kwargs))
+    if mode != entry_mode:
+        target.call_function(torch_private.set_grad_enabled, (entry_mode,))
+    target.output(convert(graph.outputs))
+    return fx.GraphModule(torch.nn.Module(), target)
+
+
+def switches_grad_mode(graph: Graph) -> bool:
+    return len({node.grad_enabled for node in graph.nodes}) > 1
+
+
+def _entry_mode(graph: Graph) -> bool:
+    return bool(graph.nodes) and graph.grad_enabled
+
+
+def _parts(value: slice) -> tuple[Any, Any, Any]:
+    return value.start, value.stop, value.step
+
+
+def _holds_ref(value: Any) -> bool:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return any(map(_holds_ref, value))
+    return _holds_ref(_parts(value)) if kind is slice else kind is Ref
+
+
+def _add_call(
+    target: fx.Graph, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> fx.Node:
+    """Spell the call as TorchDynamo would, since that is what backends expect."""
+    op = node.op
+    if op.namespace == "attribute":
+        return target.call_function(getattr, (args[0], op.name))
+    if op.namespace == "method" and op.name in ("__getitem__", "__setitem__"):
+        return target.call_function(getattr(operator, op.name), args)
+    if op == Op("method", "new"):
+        # FX turns a `torch.Size` into a tuple, which this one op would take for data.
+        args = tuple(
+            target.call_function(torch.Size, (list(arg),)) if type(arg) is torch.Size else arg
+            for arg in args
+        )
+    if op.namespace == "method" and getattr(torch.Tensor, op.name) is op.resolve():
+        return target.call_method(op.name, args, kwargs)
+    return target.call_function(_printable(op), args, kwargs)
+
+
+@functools.cache
+def _printable(op: Op) -> Callable[..., Any]:
+    """The op's function, wrapped if the name that FX would print for it means something else.
+
+    `torch.split`, for one, is a Python function with other parameters than the native one.
+    """
+    function = op.resolve()
+    public = _PUBLIC_MODULES.get(op.namespace)
+    if op.namespace != "method" and (not public or getattr(public, op.name, None) is function):
+        return function
+
+    def native(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    native.__name__ = native.__qualname__ = f"native_{op.name}"
+    return native

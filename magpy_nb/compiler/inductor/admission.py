@@ -1,0 +1,32 @@
+"""What Inductor is not asked to compile. These tests are cheap, and start no worker."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+
+from magpy_nb.compiler.declined import DeclinedError
+from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.reasons import Reason
+
+# Their results depend on how tensors lie in storage, which Inductor is free to change.
+STORAGE_OPS = frozenset(
+    {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_", "resize_"}
+)
+
+
+def admit(graph: Graph) -> None:
+    if any(spec.requires_grad for spec in graph.output_specs):
+        raise DeclinedError(reason=Reason.NEEDS_AUTOGRAD)
+    if graph.overlapping:
+        raise DeclinedError("it writes to an input that shares memory with another")
+    if any(spec.is_conj or spec.is_neg for spec in (*graph.inputs, *graph.output_specs)):
+        raise DeclinedError("it takes or returns a lazily conjugated or negated tensor")
+    for node in graph.nodes:
+        if node.op.name in STORAGE_OPS:
+            raise DeclinedError(f"{node.op.name} addresses a tensor's storage")
+    # Triton needs one too, for its launchers, so this holds for every device.
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler) is None:
+        raise DeclinedError(reason=Reason.NO_COMPILER)

@@ -1,0 +1,123 @@
+"""What the worker sends back, and how the kernel turns it into a function."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.compiler.inductor.eager_call import EagerCall
+from magpy_nb.compiler.outputs import conforming, copy_with_strides
+from magpy_nb.trace.graph import Graph
+
+# Triton kernels are specialised for pointers that are multiples of this.
+ALIGNMENT = 16
+
+# Inductor's entry point. It empties the list that it is given.
+Call = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+class BadDataError(RuntimeError):
+    """The inputs hold values on which eager raises, such as an index out of range."""
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    # A Python module that defines `call`. That returns the graph's outputs, then the flags.
+    module_path: str
+    # An extension module with the C++ kernels that `call` uses, if there are any.
+    library_path: str | None
+    constants: dict[str, torch.Tensor]
+    eager_calls: tuple[EagerCall, ...]
+    # How many flags there are: one for each device with checks, false if one of them failed.
+    flags: int
+    # An input's index, once for each time that eager bumps its version.
+    version_bumps: tuple[int, ...]
+
+    def load(self, graph: Graph) -> GraphFunction:
+        """Safe on any thread: this runs no tensor op and changes no setting."""
+        call = self._import()
+        if any(spec.device.type != "cpu" for spec in graph.inputs):
+            call = with_aligned_inputs(call, graph.mutated)
+        if any(value for name, value in graph.ambient if name.endswith("autocast")):
+            call = _without_autocast(call)
+        count = len(graph.outputs)
+        flags, bumps = range(count, count + self.flags), self.version_bumps
+        below_autograd = torch_private.below_autograd
+
+        def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+            with below_autograd():
+                results = call([*inputs])
+            for index in flags:
+                if not results[index].item():
+                    raise BadDataError("a value is out of range for the op that uses it")
+            if bumps:
+                torch_private.bump_versions([inputs[index] for index in bumps])
+            return results[:count]
+
+        return conforming(run, graph.output_specs, list(self.constants.values()))
+
+    def _import(self) -> Call:
+        loader = importlib.machinery.SourceFileLoader("magpy_compiled", self.module_path)
+        module = _new_module(loader)
+        vars(module).update(self.constants, eager_call=_eager_call_function(self.eager_calls))
+        if self.library_path is not None:
+            module.kernels = _library(self.library_path)
+        loader.exec_module(module)
+        call: Call = module.call
+        return call
+
+
+def _eager_call_function(calls: Sequence[EagerCall]) -> Callable[..., list[torch.Tensor]]:
+    def eager_call(index: int, tensors: list[torch.Tensor], _token: object) -> list[torch.Tensor]:
+        return [torch.empty(1, dtype=torch.bool), *calls[index](tensors)]
+
+    return eager_call
+
+
+def _new_module(loader: Any) -> Any:
+    spec = importlib.util.spec_from_file_location(loader.name, loader.path, loader=loader)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
+
+
+@functools.cache
+def _library(path: str) -> Any:
+    library = _new_module(importlib.machinery.ExtensionFileLoader("magpy_compiled.kernel", path))
+    library.bind(torch_private.data_pointer_function())
+    return library
+
+
+def with_aligned_inputs(call: Call, mutated: Sequence[int]) -> Call:
+    """A slice such as `x[1:]` has the same spec as an aligned tensor, so it may come any time."""
+
+    def aligned_call(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        write_back = []
+        for index, tensor in enumerate(inputs):
+            if tensor.data_ptr() % ALIGNMENT:
+                inputs[index] = copy_with_strides(tensor, tensor.stride())
+                if index in mutated:
+                    write_back.append((tensor, inputs[index]))
+        results = call(inputs)
+        for tensor, copy in write_back:
+            tensor.copy_(copy)
+        return results
+
+    return aligned_call
+
+
+def _without_autocast(call: Call) -> Call:
+    """The casts are compiled in already."""
+
+    def uncast_call(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        with torch_private.autocast_disabled():
+            return call(inputs)
+
+    return uncast_call

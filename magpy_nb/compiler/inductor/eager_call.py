@@ -1,0 +1,54 @@
+"""An ATen op that compiled code hands to eager, exactly as it was traced."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.outputs import copy_with_strides
+from magpy_nb.trace.graph import Ref, TensorSpec
+
+
+@dataclass(frozen=True, slots=True)
+class EagerCall:
+    op: str  # such as "aten.bernoulli_.float"
+    # `Ref`s in these number the tensors that the call is given.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: tuple[TensorSpec, ...]
+    # The inputs that the op writes to. It gets copies, which come last in the results.
+    written: tuple[int, ...]
+    results: tuple[TensorSpec, ...]
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        # Which element gets which random number depends on the strides.
+        tensors = [
+            _laid_out(tensor, spec, copy=index in self.written)
+            for index, (tensor, spec) in enumerate(zip(tensors, self.inputs, strict=True))
+        ]
+        args, kwargs = map_aggregate(
+            (self.args, self.kwargs), lambda arg: tensors[arg.index] if type(arg) is Ref else arg
+        )
+        returned = operator.attrgetter(self.op)(torch.ops)(*args, **kwargs)
+        results = new_tensors(returned, tensors) + [tensors[index] for index in self.written]
+        return [_laid_out(*pair, copy=False) for pair in zip(results, self.results, strict=True)]
+
+
+def new_tensors(returned: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors in an op's result, without the arguments that an in-place op hands back."""
+    found = torch_private.leaves(returned)
+    given = set(map(id, arguments))
+    return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and id(leaf) not in given]
+
+
+def _laid_out(tensor: torch.Tensor, spec: TensorSpec, *, copy: bool) -> torch.Tensor:
+    if tensor.shape != spec.shape or tensor.dtype != spec.dtype:
+        raise TypeError(f"compiled code expects {spec}, not {TensorSpec.of(tensor)}")
+    if copy or tensor.stride() != spec.stride:
+        return copy_with_strides(tensor, spec.stride)
+    return tensor
