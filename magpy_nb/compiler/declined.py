@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from magpy_nb.trace.reasons import Cause, Reason
 
 MAX_DETAIL = 300
@@ -15,8 +18,21 @@ class DeclinedError(Exception):
 
 def summary(error: BaseException) -> str:
     """One line about an error, for a `Cause`."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"[:MAX_DETAIL]
+    lines = str(error).strip().splitlines() or [""]
+    # A C++ compiler's complaint comes after its command line.
+    line = next((line.partition(" error: ")[2] for line in lines if " error: " in line), lines[0])
+    return f"{type(error).__name__}: {line}"[:MAX_DETAIL]
+
+
+@contextlib.contextmanager
+def blaming_the_backend() -> Iterator[None]:
+    """What goes wrong in here is a limit of the backend, and no fault of ours."""
+    try:
+        yield
+    except DeclinedError:
+        raise
+    except Exception as error:
+        raise DeclinedError(summary(error)) from error
 
 
 def cause_of(error: Exception) -> Cause:

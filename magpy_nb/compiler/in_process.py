@@ -12,7 +12,7 @@ from torch import fx
 
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.backends import Backend
-from magpy_nb.compiler.declined import DeclinedError, summary
+from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import GraphFunction, switches_grad_mode, to_module, uncompiled
 from magpy_nb.compiler.outputs import conforming, copy_with_strides
 from magpy_nb.trace.graph import Graph
@@ -29,11 +29,10 @@ def compile_in_process(
         _stand_in(tensor) if index in graph.mutated else tensor
         for index, tensor in enumerate(example_inputs)
     ]
-    try:
-        with _random_state_kept(graph), torch.set_grad_enabled(torch.is_grad_enabled()):
-            compiled = compile_module(module, examples)
-    except Exception as error:
-        raise DeclinedError(summary(error)) from error
+    # A backend that runs the module, and fails half way, would leave grad mode switched.
+    grad_mode_kept = torch.set_grad_enabled(torch.is_grad_enabled())
+    with grad_mode_kept, _random_state_kept(graph), blaming_the_backend():
+        compiled = compile_module(module, examples)
     if not callable(compiled):
         raise DeclinedError(f"it returned {type(compiled).__name__}, not a callable")
     return conforming(compiled, graph.output_specs)

@@ -6,18 +6,29 @@ TorchDynamo and Inductor take seconds to import, so they are imported where they
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
 from torch.utils import _pytree
 
 _C: Any = torch._C
 
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 autocast_disabled: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+# Ops under this record no history, make no views and bump no version counter.
+below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowADInplaceOrView
+bump_versions: Callable[[list[torch.Tensor]], None] = _C._increment_version
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+set_fp32_precision: Callable[[str, str, str], None] = _C._set_fp32_precision_setter
+set_mkldnn_enabled: Callable[[bool], None] = _C._set_mkldnn_enabled
+set_cudnn_enabled: Callable[[bool], None] = _C._set_cudnn_enabled
+one_hot: Callable[..., torch.Tensor] = _C._nn.one_hot
+assert_async: Callable[[torch.Tensor], None] = torch._assert_async
 
 
 def _module(name: str) -> Any:
@@ -32,6 +43,18 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def data_pointer_function() -> int:
+    """The address of a C function that takes a tensor's `PyObject*` and returns its data."""
+    return int(_C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr)
+
+
+# Backends of torch.compile.
+
+
 def registered_backends(*, debugging: bool) -> list[str]:
     hidden = () if debugging else ("debug", "experimental")
     return list(_module("_dynamo").list_backends(hidden))
@@ -40,3 +63,83 @@ def registered_backends(*, debugging: bool) -> list[str]:
 def registered_backend(name: str) -> Callable[..., Any]:
     backend: Callable[..., Any] = _module("_dynamo").lookup_backend(name)
     return backend
+
+
+# Tracing to ATen.
+
+
+def fake_mode() -> AbstractContextManager[Any]:
+    mode: AbstractContextManager[Any] = _module("_subclasses").FakeTensorMode()
+    return mode
+
+
+def trace_to_aten(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> fx.GraphModule:
+    make_fx = _module("fx.experimental.proxy_tensor").make_fx
+    module: fx.GraphModule = make_fx(function, tracing_mode="fake")(*fakes)
+    return module
+
+
+def is_aten_op(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def parameters(op: Any) -> list[torch.Argument]:
+    return list(op._schema.arguments)
+
+
+def is_written(parameter: Any) -> bool:
+    return parameter.alias_info is not None and bool(parameter.alias_info.is_write)
+
+
+# Inductor.
+
+
+@dataclass(frozen=True, slots=True)
+class GeneratedCode:
+    """A Python module that defines `call`, with its kernels' sources in strings."""
+
+    source: str
+    constants: dict[str, torch.Tensor]
+    inputs: int
+    outputs: int
+
+
+class _Generated(BaseException):
+    """Stops Inductor before it builds anything. Inductor would wrap an `Exception`."""
+
+
+def generate_code(module: fx.GraphModule, fakes: Sequence[torch.Tensor]) -> GeneratedCode:
+    """Functionalise and decompose `module`, and run Inductor as far as source code."""
+    from unittest import mock
+
+    def stop_at_source(lowering: Any) -> None:
+        source = lowering.codegen()[0].value
+        counts = len(lowering.graph_input_names), len(lowering.graph_outputs)
+        raise _Generated(GeneratedCode(source, dict(lowering.constants), *counts))
+
+    lowering_class = _module("_inductor.graph").GraphLowering
+    # Without this, a graph that computes nothing would never reach code generation.
+    calls_something = mock.patch.object(_module("_dynamo.utils"), "count_calls", lambda _: 1)
+    try:
+        with mock.patch.object(lowering_class, "compile_to_module", stop_at_source):
+            with calls_something:
+                _module("_inductor.compile_fx").compile_fx(module, list(fakes))
+    except _Generated as generated:
+        code: GeneratedCode = generated.args[0]
+        return code
+    raise RuntimeError("Inductor generated no code")
+
+
+def inductor_options(options: dict[str, Any]) -> AbstractContextManager[None]:
+    patch: AbstractContextManager[None] = _module("_inductor.config").patch(options)
+    return patch
+
+
+def extern_kernel(name: str) -> object:
+    """What generated code means by `extern_kernels.name`."""
+    return getattr(_module("_inductor.select_algorithm").extern_kernels, name)
+
+
+def build_extension(source: str) -> str:
+    """Build C++ with the flags that Inductor's kernels need. It defines a module, `kernel`."""
+    return str(_module("_inductor.codecache").CppPythonBindingsCodeCache.load(source).__file__)

@@ -13,7 +13,7 @@ import torch
 
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.fx_module import GraphFunction
-from magpy_nb.compiler.inductor.eager_call import EagerCall
+from magpy_nb.compiler.inductor.eager_call import EagerCall, new_token
 from magpy_nb.compiler.outputs import conforming, copy_with_strides
 from magpy_nb.trace.graph import Graph
 
@@ -77,7 +77,7 @@ class Artifact:
 
 def _eager_call_function(calls: Sequence[EagerCall]) -> Callable[..., list[torch.Tensor]]:
     def eager_call(index: int, tensors: list[torch.Tensor], _token: object) -> list[torch.Tensor]:
-        return [torch.empty(1, dtype=torch.bool), *calls[index](tensors)]
+        return [new_token(), *calls[index](tensors)]
 
     return eager_call
 

@@ -71,13 +71,14 @@ class _Process:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by `end`)
         self.connection, far_end = Pipe()
         with far_end:
+            arguments = str(far_end.fileno()), str(os.getpid()), folder
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", WORKER_SCRIPT, str(far_end.fileno()), str(os.getpid())],
+                [sys.executable, "-P", WORKER_SCRIPT, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[far_end.fileno()],
-                env=_environment(folder),
+                env=_environment(),
                 # Out of reach of Jupyter's interrupt. A new session would be too, but Linux
                 # shares the CPU equally between sessions, whatever their priority.
                 process_group=0,
@@ -108,11 +109,10 @@ class _Process:
         return last_words[:MAX_DETAIL] or f"exit status {status}"
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _environment() -> dict[str, str]:
     return os.environ | {
         # The notebook may have found this package, or torch, through a path that it added.
         "PYTHONPATH": os.pathsep.join(path for path in sys.path if isinstance(path, str) and path),
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
     }
 
 

@@ -35,11 +35,16 @@ class EagerCall:
             (self.args, self.kwargs), lambda arg: tensors[arg.index] if type(arg) is Ref else arg
         )
         returned = operator.attrgetter(self.op)(torch.ops)(*args, **kwargs)
-        results = new_tensors(returned, tensors) + [tensors[index] for index in self.written]
+        results = _new_tensors(returned, tensors) + [tensors[index] for index in self.written]
         return [_laid_out(*pair, copy=False) for pair in zip(results, self.results, strict=True)]
 
 
-def new_tensors(returned: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+def new_token() -> torch.Tensor:
+    """A value that only orders the calls: each takes one, and returns the next."""
+    return torch.zeros(1, dtype=torch.bool, device="cpu")
+
+
+def _new_tensors(returned: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors in an op's result, without the arguments that an in-place op hands back."""
     found = torch_private.leaves(returned)
     given = set(map(id, arguments))

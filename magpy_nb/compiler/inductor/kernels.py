@@ -1,0 +1,96 @@
+"""Build all of a graph's C++ kernels as one extension module, in one run of the compiler."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+from unittest import mock
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.declined import blaming_the_backend
+
+INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
+
+LIBRARY = Template("""
+$includes
+#include <Python.h>
+#include <utility>
+
+namespace {
+
+$kernels
+
+void* (*data_pointer)(PyObject*);
+
+template <typename T>
+T unwrap(PyObject* object) {
+    if constexpr (std::is_pointer_v<T>) {
+        return static_cast<T>(data_pointer(object));
+    } else if constexpr (std::is_integral_v<T>) {
+        return static_cast<T>(PyLong_AsLongLong(object));
+    } else {
+        return static_cast<T>(PyFloat_AsDouble(object));
+    }
+}
+
+template <typename... T, size_t... I>
+void spread(void (*kernel)(T...), PyObject* const* args, std::index_sequence<I...>) {
+    kernel(unwrap<T>(args[I])...);
+}
+
+template <typename... T>
+PyObject* invoke(void (*kernel)(T...), PyObject* const* args, Py_ssize_t count) {
+    if (count != sizeof...(T)) {
+        return PyErr_Format(PyExc_TypeError, "the kernel takes %zu arguments", sizeof...(T));
+    }
+    try {
+        spread(kernel, args, std::index_sequence_for<T...>{});
+    } catch (const std::exception& error) {
+        PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+}
+
+template <auto kernel>
+PyObject* entry(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    return invoke(kernel, args, count);
+}
+
+PyObject* bind_data_pointer(PyObject*, PyObject* address) {
+    data_pointer = reinterpret_cast<decltype(data_pointer)>(PyLong_AsVoidPtr(address));
+    return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+}
+
+PyMethodDef methods[] = {
+    {"bind", bind_data_pointer, METH_O, nullptr},
+$methods
+    {},
+};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernel", nullptr, 0, methods};
+
+}
+
+PyMODINIT_FUNC PyInit_kernel() { return PyModuleDef_Init(&definition); }
+""")
+METHOD = Template("""\
+    {"$name", reinterpret_cast<PyCFunction>(&entry<$name::kernel>), METH_FASTCALL, nullptr},""")
+
+
+def build_library(kernels: Sequence[str], folder: Path) -> str:
+    """The path of a module, under `folder`, with a function `kernel_N` for each kernel."""
+    named = {f"kernel_{number}": source for number, source in enumerate(kernels)}
+    library = LIBRARY.substitute(
+        includes="\n".join(dict.fromkeys(INCLUDE.findall("\n".join(kernels)))),
+        kernels="\n".join(f"namespace {name} {{{_local(code)}}}" for name, code in named.items()),
+        methods="\n".join(METHOD.substitute(name=name) for name in named),
+    )
+    # Only for this step: Triton's cache stays where the kernel's process will look for it.
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder)), blaming_the_backend():
+        return torch_private.build_extension(library)
+
+
+def _local(kernel: str) -> str:
+    return INCLUDE.sub("", kernel).replace('extern "C"', "")

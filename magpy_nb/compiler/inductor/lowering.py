@@ -1,0 +1,110 @@
+"""The worker's whole job: a graph in, an artifact out."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
+from magpy_nb.compiler.fx_module import to_module
+from magpy_nb.compiler.inductor import settings
+from magpy_nb.compiler.inductor.artifact import Artifact
+from magpy_nb.compiler.inductor.eager_call import EagerCall
+from magpy_nb.compiler.inductor.kernels import build_library
+from magpy_nb.compiler.inductor.passes.checks import assert_one_hot_classes, fold_checks_into_flags
+from magpy_nb.compiler.inductor.passes.conjugates import reject_lazy_conjugates
+from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
+from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
+from magpy_nb.compiler.inductor.wrapper import trim
+from magpy_nb.trace.graph import Graph
+
+OPTIONS: dict[str, Any] = {
+    # The same results as eager.
+    "fallback_random": True,
+    "emulate_precision_casts": True,
+    "freezing": False,
+    # The passes have checked every index, and a failing assertion would abort the process.
+    "assert_indirect_indexing": False,
+    # A plain Python `call`, whatever the environment asks of torch.compile.
+    "cpp_wrapper": False,
+    "graph_partition": False,
+    "triton.cudagraphs": False,
+    "benchmark_harness": False,
+    "max_autotune": False,
+    # Inductor's own caches hold built code, and we stop before that.
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+    # No pool of processes, and no trial builds to find out what the CPU's flags already say.
+    "compile_threads": 1,
+    "cpp.vec_isa_ok": True,
+    # Inductor hashes the precompiled header with this program.
+    "cpp_cache_precompile_headers": shutil.which("openssl") is not None,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """Source code for any device. Nothing has been built yet."""
+
+    code: torch_private.GeneratedCode
+    eager_calls: tuple[EagerCall, ...]
+    flags: int
+    version_bumps: tuple[int, ...]
+
+
+def compile_graph(graph: Graph, folder: Path) -> Artifact:
+    lowered = lower(graph)
+    wrapper = trim(lowered.code.source, lowered.code.constants)
+    with torch_private.inductor_options(OPTIONS):
+        artifact = Artifact(
+            module_path=_save(wrapper.source, folder),
+            library_path=build_library(wrapper.kernels, folder) if wrapper.kernels else None,
+            constants=lowered.code.constants,
+            eager_calls=lowered.eager_calls,
+            flags=lowered.flags,
+            version_bumps=lowered.version_bumps,
+        )
+        with blaming_the_backend():
+            artifact.load(graph)  # builds any Triton kernels, so the kernel finds them cached
+    return artifact
+
+
+def lower(graph: Graph) -> Lowered:
+    recorded = to_module(graph)
+    assert_one_hot_classes(recorded.graph)
+    recorded.recompile()
+    with settings.applied(graph.ambient):
+        traced = trace(graph, recorded)
+
+    aten = traced.module.graph
+    reject_lazy_conjugates(aten)
+    flags = fold_checks_into_flags(aten)
+    eager_calls = leave_ops_to_eager(aten)
+    traced.module.recompile()
+
+    with (
+        settings.applied(settings.without_autocast(graph.ambient)),
+        torch_private.inductor_options(OPTIONS),
+        torch.no_grad(),
+        blaming_the_backend(),
+    ):
+        code = torch_private.generate_code(traced.module, fake_inputs(graph.inputs))
+    # With no extra inputs or outputs, AOTAutograd has left no work to its run-time wrappers.
+    outputs = len(graph.outputs) + flags + bool(eager_calls)
+    if (code.inputs, code.outputs) != (len(graph.inputs), outputs):
+        raise DeclinedError("Inductor's code can't do all of its writes")
+    return Lowered(code, eager_calls, flags, traced.version_bumps)
+
+
+def _save(source: str, folder: Path) -> str:
+    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.py"
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(source, encoding="utf-8")
+    return str(draft.replace(path))

@@ -1,0 +1,124 @@
+"""Hide from Inductor the ops that must run just as in eager: random ones, and those that can fail.
+
+Each becomes a call of one opaque op that takes a token and returns the next. The last token is an
+output, so Inductor can't drop, merge, reorder or decompose any of them.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.inductor.eager_call import EagerCall, new_token
+from magpy_nb.compiler.inductor.passes import nodes
+from magpy_nb.compiler.inductor.passes.checks import INDICES_CHECKED
+from magpy_nb.compiler.inductor.tracing import empty_like_spec
+from magpy_nb.trace.graph import Ref, TensorSpec
+
+# As generated code spells it.
+OPAQUE_OP = "torch.ops.magpy_nb.eager_call.default"
+
+# ATen's names for arguments that hold positions in another tensor.
+POSITIONS = frozenset(
+    {"index", "indices", "target", "targets", "offsets", "sorter", "repeats", "LU_pivots"}
+)
+# Other ops that raise for some values. So do most of those with "linalg" in their name.
+FALLIBLE = frozenset(
+    {"cholesky", "cholesky_inverse", "histc", "histogram", "masked_scatter", "segment_reduce"}
+)
+INFALLIBLE_LINALG = frozenset({"linalg_vector_norm", "linalg_cross"})
+
+# The calls of the graph that is being compiled, which the opaque op refers to by number.
+_calls: list[EagerCall] = []
+_library = torch.library.Library("magpy_nb", "FRAGMENT")
+_library.define("eager_call(int number, Tensor[] tensors, Tensor token) -> Tensor[]")
+
+
+def _fake_eager_call(number: int, tensors: list[Tensor], token: Tensor) -> list[Tensor]:
+    return [torch.empty_like(token), *map(empty_like_spec, _calls[number].results)]
+
+
+torch.library.register_fake("magpy_nb::eager_call", _fake_eager_call, lib=_library)
+
+
+def leave_ops_to_eager(graph: fx.Graph) -> tuple[EagerCall, ...]:
+    """If there are any such ops, this appends the last token to the outputs."""
+    _calls.clear()
+    token = None
+    for node in nodes.aten_calls(graph):
+        if _is_random(node) or _can_fail(node):
+            token = token or nodes.call(graph, new_token)
+            pair = nodes.call(graph, _opaque_version(node), token, *node.all_input_nodes)
+            token = nodes.call(graph, operator.getitem, pair, 0)
+            nodes.replace(node, nodes.call(graph, operator.getitem, pair, 1, like=node))
+    if token is not None:
+        nodes.append_outputs(graph, [token])
+    return tuple(_calls)
+
+
+def _is_random(node: fx.Node) -> bool:
+    op: Any = node.target
+    # Attention is tagged as random whether or not it has dropout.
+    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
+    return is_tagged and nodes.arguments(node).get("dropout_p") != 0
+
+
+def _can_fail(node: fx.Node) -> bool:
+    name = nodes.family(node)
+    if name in FALLIBLE or ("linalg" in name and name not in INFALLIBLE_LINALG):
+        return True
+    given = nodes.arguments(node)
+    positions = torch_private.leaves([given[name] for name in POSITIONS.intersection(given)])
+    return INDICES_CHECKED not in node.meta and any(
+        isinstance(tensor, Tensor) and not tensor.is_floating_point()
+        for tensor in map(nodes.value_of, positions)
+    )
+
+
+def _opaque_version(node: fx.Node) -> Callable[..., tuple[Tensor, Any]]:
+    """A function `(token, *node's inputs) -> (token, node's result)`, with the same writes."""
+    operands = node.all_input_nodes
+    fakes = [nodes.value_of(operand) for operand in operands]
+    written = _written_operands(node)
+    # An in-place op returns its argument, which shows only in the storage that they share.
+    returned_operands = {torch_private.storage_id(fakes[index]): index for index in written}
+    result = nodes.value_of(node)
+
+    def is_new(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and torch_private.storage_id(leaf) not in returned_operands
+
+    new = [leaf for leaf in torch_private.leaves(result) if is_new(leaf)]
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: Ref(operands.index(arg)))
+    specs = tuple(map(TensorSpec.of, fakes))
+    results = (*map(TensorSpec.of, new), *(specs[index] for index in written))
+    number = len(_calls)
+    _calls.append(EagerCall(str(node.target), args, dict(kwargs), specs, written, results))
+
+    def opaque(token: Tensor, *tensors: Tensor) -> tuple[Tensor, Any]:
+        token, *outputs = torch.ops.magpy_nb.eager_call(number, tensors, token)
+        for index, contents in zip(written, outputs[len(new) :], strict=True):
+            tensors[index].copy_(contents)
+        remaining = iter(outputs)
+
+        def stand_in(leaf: Any) -> Any:
+            if is_new(leaf):
+                return next(remaining)
+            if isinstance(leaf, Tensor):
+                return tensors[returned_operands[torch_private.storage_id(leaf)]]
+            return leaf
+
+        return token, torch_private.map_leaves(stand_in, result)
+
+    return opaque
+
+
+def _written_operands(node: fx.Node) -> tuple[int, ...]:
+    given = nodes.arguments(node)
+    parameters = filter(torch_private.is_written, torch_private.parameters(node.target))
+    written = torch_private.leaves([given[parameter.name] for parameter in parameters])
+    return tuple(index for index, operand in enumerate(node.all_input_nodes) if operand in written)

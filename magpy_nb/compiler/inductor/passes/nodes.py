@@ -1,0 +1,61 @@
+"""Reading and editing calls of ATen ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx
+
+from magpy_nb.compiler import torch_private
+
+
+def aten_calls(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Each ATen call, in order. Meanwhile, new nodes go in just before it."""
+    for node in list(graph.nodes):
+        if torch_private.is_aten_op(node.target):
+            with graph.inserting_before(node):
+                yield node
+
+
+def family(node: fx.Node) -> str:
+    """The name that an op shares with its overloads and its in-place form."""
+    op: Any = node.target
+    return str(op.overloadpacket.__name__).removesuffix("_")
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """Every argument by name, defaults included."""
+    parameters = torch_private.parameters(node.target)
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    if name in node.kwargs:
+        node.update_kwarg(name, value)
+    else:
+        node.update_arg(list(arguments(node)).index(name), value)
+
+
+def value_of(argument: Any) -> Any:
+    """The fake tensor that stands for a node. A constant stands for itself."""
+    return argument.meta.get("val") if isinstance(argument, fx.Node) else argument
+
+
+def call(graph: fx.Graph, function: Callable[..., Any], *args: Any, like: Any = None) -> fx.Node:
+    """Insert a call whose result has the same metadata as the node `like`."""
+    node = graph.call_function(function, args)
+    node.meta["val"] = value_of(like)
+    return node
+
+
+def replace(node: fx.Node, replacement: fx.Node) -> None:
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def append_outputs(graph: fx.Graph, extra: list[fx.Node]) -> None:
+    output = graph.output_node()
+    outputs: Any = output.args[0]
+    output.args = ((*outputs, *extra),)

@@ -1,0 +1,50 @@
+"""Put the worker under the ambient settings that a graph was captured in."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.trace import ambient
+
+Settings = tuple[tuple[str, Any], ...]
+
+SETTERS: dict[str, Callable[[Any], object]] = {
+    # It changes no value, and a trace under it would keep composite ops whole.
+    "inference mode": lambda _: None,
+    "default dtype": torch.set_default_dtype,
+    "number of threads": torch.set_num_threads,
+    "deterministic algorithms": torch.use_deterministic_algorithms,
+    "mkldnn": torch_private.set_mkldnn_enabled,
+    "mkldnn matmul precision": partial(torch_private.set_fp32_precision, "mkldnn", "matmul"),
+    "cpu autocast": partial(torch.set_autocast_enabled, "cpu"),
+    "cpu autocast dtype": partial(torch.set_autocast_dtype, "cpu"),
+    "cuda autocast": partial(torch.set_autocast_enabled, "cuda"),
+    "cuda autocast dtype": partial(torch.set_autocast_dtype, "cuda"),
+    "cuda matmul precision": partial(torch_private.set_fp32_precision, "cuda", "matmul"),
+    "cuda conv precision": partial(torch_private.set_fp32_precision, "cuda", "conv"),
+    "cudnn": torch_private.set_cudnn_enabled,
+    "current cuda device": torch.cuda.set_device,
+}
+
+
+@contextlib.contextmanager
+def applied(settings: Settings) -> Iterator[None]:
+    getters = ambient.getters(uses_cuda=True)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)
+        for name, value in settings:
+            before = getters[name]()
+            if value != before:
+                SETTERS[name](value)
+                stack.callback(SETTERS[name], before)
+        yield
+
+
+def without_autocast(settings: Settings) -> Settings:
+    return tuple((name, value) for name, value in settings if "autocast" not in name)

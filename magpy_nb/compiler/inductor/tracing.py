@@ -1,0 +1,63 @@
+"""From ops as the user wrote them to ATen ops, on fake tensors.
+
+The trace settles autocast, grad mode and composite ops. It keeps every write and every unused op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
+from magpy_nb.trace.graph import Graph, TensorSpec
+from magpy_nb.trace.reasons import Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Traced:
+    module: fx.GraphModule
+    version_bumps: tuple[int, ...]
+
+
+def fake_inputs(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
+    with torch_private.fake_mode():
+        return [empty_like_spec(spec) for spec in specs]
+
+
+def empty_like_spec(spec: TensorSpec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
+
+
+def trace(graph: Graph, module: fx.GraphModule) -> Traced:
+    bumps: list[int] = []
+
+    def run(*inputs: torch.Tensor) -> object:
+        before = [(TensorSpec.of(x), x.grad_fn, torch_private.version(x)) for x in inputs]
+        with torch.set_grad_enabled(bool(graph.nodes) and graph.grad_enabled):
+            outputs = module(*inputs)
+        for index, (spec, grad_fn, version) in enumerate(before):
+            tensor = inputs[index]
+            if tensor.grad_fn is not grad_fn or tensor.requires_grad != spec.requires_grad:
+                raise DeclinedError(reason=Reason.NEEDS_AUTOGRAD)
+            if TensorSpec.of(tensor) != spec:
+                raise DeclinedError("it changes an input's shape or strides")
+            bumps.extend([index] * (torch_private.version(tensor) - version))
+        for output, spec in zip(outputs, graph.output_specs, strict=True):
+            if (output.shape, output.dtype) != (spec.shape, spec.dtype):
+                raise DeclinedError(f"torch predicts {TensorSpec.of(output)} for {spec}")
+        return outputs
+
+    fakes = fake_inputs(graph.inputs)
+    for index, (fake, spec) in enumerate(zip(fakes, graph.inputs, strict=True)):
+        if spec.requires_grad and index in graph.mutated:
+            # Not a leaf, so that a write under autograd shows in its history and doesn't raise.
+            fake.add_(fake.new_zeros((), requires_grad=True))
+        elif spec.requires_grad:
+            fake.requires_grad_()
+    with blaming_the_backend():
+        traced = torch_private.trace_to_aten(run, fakes)
+    return Traced(traced, tuple(bumps))
