@@ -1,0 +1,23 @@
+"""Every test runs strictly, with an empty session and a cache folder that is not the user's."""
+
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def strict_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MAGPY_STRICT", "1")
+        patch.setenv("MAGPY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("IPYTHONDIR", str(tmp_path_factory.mktemp("ipython")))
+        yield
+        if module := sys.modules.get("magpy_nb.runtime.session"):
+            module.session.close()
+
+
+@pytest.fixture(autouse=True)
+def empty_session():
+    yield
+    if module := sys.modules.get("magpy_nb.runtime.session"):
+        module.session.reset()
