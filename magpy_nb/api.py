@@ -1,0 +1,74 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from magpy_nb.runtime.session import session
+from magpy_nb.runtime.stats import Stats, snapshot
+from magpy_nb.wrappers import BackendChoice, CompiledModule, compiled_function, make_options
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+
+@overload
+def compile(
+    fn_or_module: Target, *, backend: BackendChoice = ..., wait: bool = ..., fullgraph: bool = ...
+) -> Target: ...
+@overload
+def compile(
+    *, backend: BackendChoice = ..., wait: bool = ..., fullgraph: bool = ...
+) -> Callable[[Target], Target]: ...
+def compile(
+    fn_or_module: Callable[..., Any] | None = None,
+    *,
+    backend: BackendChoice = "inductor",
+    wait: bool = False,
+    fullgraph: bool = False,
+) -> Callable[..., Any]:
+    """Return a function or module that does what `fn_or_module` does, under the JIT.
+
+    Also a decorator, with or without arguments. A compiled module shares its parameters and
+    attributes with the original, and calling the original still runs plain Python.
+
+    Args:
+        backend: "inductor", "eager", "script", a name registered with `torch.compile`, or a
+            callable `(fx.GraphModule, example_inputs) -> callable`.
+        wait: Compile each graph as soon as it is captured, and always run the compiled code.
+            By default compiling happens in the background, and the faster way is kept.
+        fullgraph: Raise `GraphBreakError` where the tensor work is not one graph.
+
+    Raises:
+        ValueError: The backend is unknown.
+        TypeError: `fn_or_module` is a class, or can't be called.
+    """
+    options = make_options(backend, wait, fullgraph)
+    if fn_or_module is None:
+        return functools.partial(compile, backend=backend, wait=wait, fullgraph=fullgraph)
+    if isinstance(fn_or_module, torch.nn.Module):
+        return CompiledModule(fn_or_module, backend, wait, fullgraph)
+    if isinstance(fn_or_module, type):
+        name = fn_or_module.__name__
+        raise TypeError(f"{name} is a class: compile an instance of it, or one of its methods")
+    if not callable(fn_or_module):
+        raise TypeError(f"expected a function or a module, got {type(fn_or_module).__name__}")
+    return compiled_function(fn_or_module, options)
+
+
+def stats() -> Stats:
+    """Return a snapshot of what the JIT has done since the last `reset`."""
+    return snapshot(session.log)
+
+
+def wait() -> None:
+    """Block until nothing is being compiled or loaded."""
+    session.wait()
+
+
+def reset() -> None:
+    """Forget all records and statistics."""
+    session.reset()
