@@ -1,0 +1,83 @@
+"""The flags of `%%magpy` and `%magpy on`: parsing them, and completing them."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from magpy_nb.compiler.backends import BUILT_IN, Backend, backend_names, resolve_backend
+from magpy_nb.runtime.options import Options
+
+SWITCHES = ("wait", "quiet", "fullgraph")
+FLAGS = ("--backend", *(f"--{switch}" for switch in SWITCHES))
+COMMANDS = ("on", "off", "reset", "wait")
+STATS_FLAGS = ("--text",)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    options: Options
+    quiet: bool
+
+
+def split_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line, comments=True)
+    except ValueError as error:
+        raise UsageError(f"can't read {line!r}: {error}") from None
+
+
+def unknown(what: str, word: str, choices: tuple[str, ...]) -> UsageError:
+    return UsageError(f"unknown {what} {word!r}; choose from {', '.join(choices)}")
+
+
+def parse_flags(
+    words: list[str], defaults: Mapping[str, Any], variables: Mapping[str, Any]
+) -> Settings:
+    values = dict(defaults)
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if flag == "--backend":
+            values["backend"] = value if equals else next(remaining, "")
+        elif word in FLAGS:
+            values[word.removeprefix("--")] = True
+        else:
+            raise unknown("flag", word, FLAGS)
+    backend = _find_backend(values["backend"], variables)
+    options = Options(backend, wait=values["wait"], fullgraph=values["fullgraph"])
+    return Settings(options, values["quiet"])
+
+
+def _find_backend(choice: Any, variables: Mapping[str, Any]) -> Backend:
+    # Our own names win: a notebook may well hold a model called `eager`.
+    if isinstance(choice, str) and choice not in BUILT_IN:
+        value = variables.get(choice)
+        choice = value if isinstance(value, str) or callable(value) else choice
+    try:
+        return resolve_backend(choice)
+    except ValueError as error:
+        raise UsageError(f"{error}, or name a variable that holds a backend") from None
+
+
+def completions(text_before_cursor: str) -> list[str]:
+    """The words that may replace the last, unfinished one on a magic's line."""
+    magic, *arguments = text_before_cursor.split()
+    if not text_before_cursor[-1].isspace():
+        if not arguments:
+            return []
+        arguments.pop()
+    if magic.endswith("magpy_stats"):
+        return list(STATS_FLAGS)
+    if not magic.startswith("%%"):
+        if not arguments:
+            return list(COMMANDS)
+        if arguments[0] != "on":
+            return []
+    if arguments[-1:] == ["--backend"]:
+        return list(backend_names())
+    return [flag for flag in FLAGS if flag not in arguments]

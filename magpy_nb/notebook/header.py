@@ -1,0 +1,47 @@
+"""Takes `%%magpy` off the top of a cell, so that IPython runs the rest as ordinary code.
+
+A true cell magic would lose top-level `await`, and add its own frames to tracebacks.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+
+from IPython.core.inputtransformer2 import cell_magic, leading_indent
+from IPython.core.interactiveshell import InteractiveShell
+
+_HEADER = re.compile(r"%%magpy(\s.*)?", re.DOTALL)
+_MAGIC_RUNNERS = (
+    InteractiveShell.run_cell_magic.__code__,
+    InteractiveShell.run_line_magic.__code__,
+)
+
+
+class HeaderTransformer:
+    """An input transformer that turns the magic's line into a comment, and keeps its flags."""
+
+    def __init__(self) -> None:
+        self._flags: str | None = None
+
+    def __call__(self, lines: list[str]) -> list[str]:
+        header = _HEADER.fullmatch(lines[0]) if lines else None
+        # Magics such as %%time execute what they transform. Those get the true cell magic.
+        if header is None or _inside_magic():
+            self._flags = None
+            return lines
+        self._flags = (header[1] or "").strip()
+        start = next((n for n, line in enumerate(lines) if n and line.strip()), len(lines))
+        # IPython does these two things only at the very top of a cell.
+        body = cell_magic(leading_indent(lines[start:]))
+        return [f"# {lines[0]}", *lines[1:start], *body]
+
+    def take_flags(self) -> str | None:
+        """The flags of the cell that was just transformed, or None if it had no header."""
+        flags, self._flags = self._flags, None
+        return flags
+
+
+def _inside_magic() -> bool:
+    return any(frame.f_code in _MAGIC_RUNNERS for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -1,0 +1,191 @@
+"""The magics, and their installation in a shell."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from traitlets import Bool, Callable, Unicode, Union
+
+from magpy_nb.notebook import flags
+from magpy_nb.notebook.flags import Settings
+from magpy_nb.notebook.header import HeaderTransformer
+from magpy_nb.notebook.labels import cell_label
+from magpy_nb.notebook.report import Report
+from magpy_nb.notebook.runner import CellRunner, enclosing
+from magpy_nb.notebook.summary import Summaries
+from magpy_nb.runtime.session import session
+from magpy_nb.runtime.stats import cell_namers, snapshot
+
+
+@magics_class
+class MagpyMagics(Magics):
+    """Runs cells under the magpy_nb JIT. Each setting is the default of the flag of its name."""
+
+    shell: InteractiveShell
+
+    backend = Union(
+        [Unicode(), Callable()],
+        default_value="inductor",
+        help="What compiles graphs: a backend's name, a variable's name or a callable.",
+    ).tag(config=True)
+    wait = Bool(False, help="Compile at once, and always run the compiled code.").tag(config=True)
+    quiet = Bool(False, help="Show no summary under a cell.").tag(config=True)
+    fullgraph = Bool(False, help="Make a graph break an error.").tag(config=True)
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self._header = HeaderTransformer()
+        self._summaries = Summaries(shell)
+        self._runner = CellRunner(shell, self._summaries)
+        self._every_cell: Settings | None = None
+        self._has_header = False
+        self._undo = contextlib.ExitStack()
+
+    @cell_magic("magpy")  # type: ignore[arg-type]
+    def run_cell(self, line: str, cell: str) -> Any:
+        """Run this cell under the JIT: same results, faster once its graphs are compiled.
+
+        Usage::
+
+          %%magpy [--backend NAME] [--wait] [--quiet] [--fullgraph]
+
+        --backend NAME  inductor (the default), eager, script, a name registered with
+                        torch.compile, or a variable that holds a name or a callable
+        --wait          compile each graph as soon as it is captured, and always run the
+                        compiled code; by default compiling happens in the background
+        --quiet         show no summary under the cell
+        --fullgraph     raise GraphBreakError where the tensor work is not one graph
+
+        Set defaults with %config MagpyMagics. See also %magpy and %magpy_stats.
+        """
+        # Reached only beneath another magic, or by a call: see header.py.
+        __tracebackhide__ = True
+        return self._runner.run_nested(cell, self._settings(flags.split_words(line)))
+
+    @line_magic("magpy")  # type: ignore[arg-type]
+    def control(self, line: str) -> None:
+        """Control the JIT.
+
+        Usage::
+
+          %magpy on [flags]   run every later cell under the JIT, with the flags of %%magpy
+          %magpy off          go back to running only %%magpy cells under it
+          %magpy reset        forget all records and statistics
+          %magpy wait         block until nothing is being compiled or loaded
+        """
+        match flags.split_words(line):
+            case ["on", *words]:
+                self._every_cell = self._settings(words)
+            case ["off"]:
+                self._every_cell = None
+            case ["reset"]:
+                session.reset()
+            case ["wait"]:
+                session.wait()
+            case [command, *_] if command in flags.COMMANDS:
+                raise UsageError(f"%magpy {command} takes no arguments")
+            case [command, *_]:
+                raise flags.unknown("command", command, flags.COMMANDS)
+            case _:
+                raise UsageError(
+                    f"%magpy needs a command: {', '.join(flags.COMMANDS)}. "
+                    "To run one cell under the JIT, start it with %%magpy."
+                )
+
+    @line_magic("magpy_stats")  # type: ignore[arg-type]
+    def show_stats(self, line: str) -> None:
+        """Show the JIT's hits, misses, breaks, graphs and timings.
+
+        Usage::
+
+          %magpy_stats [--text]
+
+        --text  print plain text in place of the widget
+
+        magpy_nb.stats().to_frame(kind) gives the same tables as DataFrames.
+        """
+        words = flags.split_words(line)
+        for word in words:
+            if word not in flags.STATS_FLAGS:
+                raise flags.unknown("flag", word, flags.STATS_FLAGS)
+        report = Report(snapshot(session.log))
+        if "--text" in words:
+            print(report.text())
+        else:
+            from magpy_nb.notebook.widget import bundle  # ipywidgets is slow to import.
+
+            self.shell.display_pub.publish(bundle(report))
+
+    def install(self) -> None:
+        shell, on_unload = self.shell, self._undo.callback
+        shell.magics_manager.register(self)
+        on_unload(shell.configurables.remove, self)
+        on_unload(shell.magics_manager.registry.pop, type(self).__name__)
+        for kind, escape in (("line", "%"), ("cell", "%%")):
+            for name in self.magics[kind]:
+                on_unload(shell.magics_manager.magics[kind].pop, name, None)
+                shell.set_hook("complete_command", _complete, str_key=escape + name)
+                on_unload(shell.strdispatchers["complete_command"].strs.pop, escape + name, None)
+
+        # Not a clean-up transformer: a terminal must still see `%%` to know that more lines follow.
+        transformers = shell.input_transformer_manager.line_transforms
+        transformers.insert(0, self._header)
+        on_unload(transformers.remove, self._header)
+
+        for event, callback in (
+            ("pre_execute", self._before_any_cell),
+            ("pre_run_cell", self._before_user_cell),
+            ("post_execute", self._runner.release),  # The cell may not have parsed.
+            ("post_run_cell", self._after_user_cell),
+        ):
+            shell.events.register(event, callback)
+            on_unload(shell.events.unregister, event, callback)
+
+        namer = functools.partial(cell_label, shell)
+        cell_namers.append(namer)
+        on_unload(cell_namers.remove, namer)
+
+    def uninstall(self) -> None:
+        self._undo.close()
+
+    def _settings(self, words: list[str]) -> Settings:
+        defaults = {name: getattr(self, name) for name in ("backend", *flags.SWITCHES)}
+        return flags.parse_flags(words, defaults, self.shell.user_ns)
+
+    def _before_any_cell(self) -> None:
+        self._summaries.begin_cell()
+        line = self._header.take_flags()
+        self._has_header = line is not None
+        if line is not None:
+            try:
+                words = flags.split_words(self.shell.var_expand(line))
+                self._runner.take_next_cell(self._settings(words))
+            except UsageError as error:  # Raised from here, it would not stop the cell.
+                self._runner.take_next_cell(error)
+
+    def _before_user_cell(self, info: object) -> None:
+        settings = enclosing.get() or self._every_cell
+        if settings and not self._has_header:
+            self._runner.take_next_cell(settings)
+
+    def _after_user_cell(self, result: object) -> None:
+        if enclosing.get() is None:  # A background compile may have failed since the last cell.
+            self._summaries.ask_for_compiler()
+
+
+def _complete(shell: InteractiveShell, event: Any) -> list[str]:
+    return flags.completions(event.text_until_cursor)
+
+
+def load(shell: InteractiveShell) -> None:
+    MagpyMagics(shell).install()
+
+
+def unload(shell: InteractiveShell) -> None:
+    shell.magics_manager.registry[MagpyMagics.__name__].uninstall()
+    session.close()
