@@ -1,0 +1,329 @@
+/* The PEP 523 hook: decides how each new frame runs, and hands regions to the driver. */
+#include "native.h"
+
+/* Hooked calls use the C stack, which plain calls don't. Deeper than this, the hook is off. */
+#define MAX_DEPTH 200
+/* The driver and the monitor need this much of the recursion limit for themselves. */
+#define RECURSION_RESERVE 150
+
+_Thread_local HookState hook_state;
+static int hooked_threads;
+
+static PyObject *hook(PyThreadState *thread, Frame *frame, int throwing);
+
+/* The hook is installed only while some thread wants it, and never over another tool's. */
+void
+set_hook_state(PyThreadState *thread, HookState state)
+{
+    int change = (state.mode != MODE_OFF) - (hook_state.mode != MODE_OFF);
+    hook_state = state;
+    switch_tracer(thread, trace_instruction, state.events);
+    if (change != 0) {
+        hooked_threads += change;
+        _PyFrameEvalFunction installed = _PyInterpreterState_GetEvalFrameFunc(thread->interp);
+        if (installed == hook || installed == _PyEval_EvalFrameDefault) {
+            _PyInterpreterState_SetEvalFrameFunc(
+                thread->interp, hooked_threads > 0 ? hook : _PyEval_EvalFrameDefault);
+        }
+    }
+}
+
+HookState
+pause_hook(PyThreadState *thread)
+{
+    HookState outer = hook_state, paused = outer;
+    paused.mode = MODE_OFF;
+    paused.events = 0;
+    paused.activation = NULL;
+    set_hook_state(thread, paused);
+    return outer;
+}
+
+/* Calls a method of ours, unhooked and untraced. A pending exception survives, unless it raises. */
+PyObject *
+call_paused(PyThreadState *thread, PyObject *name, PyObject *const *args, size_t count)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    HookState outer = pause_hook(thread);
+    PyObject *result = PyObject_VectorcallMethod(name, args, count, NULL);
+    set_hook_state(thread, outer);
+    if (result != NULL) {
+        PyErr_Restore(type, value, traceback);
+    }
+    else {
+        Py_XDECREF(type);
+        Py_XDECREF(value);
+        Py_XDECREF(traceback);
+    }
+    return result;
+}
+
+static int
+is_debugged(PyThreadState *thread)
+{
+    return thread->tracing || thread->c_profilefunc != NULL ||
+           (thread->c_tracefunc != NULL && thread->c_tracefunc != trace_instruction);
+}
+
+/* Drops our own frames from the head of the current exception's traceback. */
+void
+hide_internal_frames(void)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    while (traceback != NULL) {
+        PyTracebackObject *head = (PyTracebackObject *)traceback;
+        Site *site = site_of((PyObject *)frame_code(head->tb_frame->f_frame));
+        if (site == NULL || site->policy != POLICY_INTERNAL) {
+            break;
+        }
+        Py_SETREF(traceback, Py_XNewRef(head->tb_next));
+    }
+    PyErr_Restore(type, value, traceback);
+}
+
+/* Runs a prepared frame. Returns `left` if it left through a probe. */
+PyObject *
+evaluate(PyThreadState *thread, Activation *activation, int mode, int throwing)
+{
+    HookState outer = hook_state, inner = outer;
+    inner.mode = mode;
+    inner.depth++;
+    inner.next_is_region = 0;
+    inner.events = is_watched(activation);
+    inner.activation = activation;
+    set_hook_state(thread, inner);
+    PyObject *result = _PyEval_EvalFrameDefault(thread, activation->frame, throwing);
+    set_hook_state(thread, outer);
+    if (activation->suspended != NULL && result != NULL) {
+        Py_SETREF(result, Py_NewRef(left));
+    }
+    else {
+        Py_CLEAR(activation->suspended);
+    }
+    return end_watching(thread, activation, result);
+}
+
+/* Has the driver run a suspended frame, which this steals, to its end. */
+PyObject *
+drive(PyThreadState *thread, PyObject *suspended)
+{
+    PyObject *frames = Py_BuildValue("[N]", suspended);
+    if (frames == NULL) {
+        return NULL;
+    }
+    HookState outer = pause_hook(thread);
+    hook_state.depth += 2;
+    hook_state.caller = current_frame(thread);
+    PyObject *args[] = {frames, PyTuple_GET_ITEM(outer.context, CONTEXT_OPTIONS)};
+    PyObject *driver = PyTuple_GET_ITEM(outer.context, CONTEXT_DRIVER);
+    PyObject *result = PyObject_Vectorcall(driver, args, 2, NULL);
+    if (result == NULL) {
+        hide_internal_frames();
+        /* An interrupt that lands in the driver belongs to the code that it was running. */
+        if (PyList_GET_SIZE(frames) > 0) {
+            hook_state.flavour = 0;
+            result = resume_frames(thread, frames, NULL, MODE_OFF, LAYOUT_AFTER_PROBE);
+        }
+    }
+    set_hook_state(thread, outer);
+    Py_DECREF(frames);
+    return result;
+}
+
+static PyObject *
+run_sealed(PyThreadState *thread, Frame *frame, int throwing)
+{
+    HookState outer = pause_hook(thread);
+    PyObject *result = _PyEval_EvalFrameDefault(thread, frame, throwing);
+    set_hook_state(thread, outer);
+    return result;
+}
+
+/* A frame that the hook was given has to be evaluated, even when we failed before it began. */
+static PyObject *
+fail_frame(PyThreadState *thread, Frame *frame)
+{
+    return run_sealed(thread, frame, 1);
+}
+
+static PyObject *
+run_region(PyThreadState *thread, Frame *frame, Probe *entry)
+{
+    if (run_prologue(frame) < 0) {
+        return fail_frame(thread, frame);
+    }
+    PyObject *suspended = copy_frame(frame, (PyObject *)frame_code(frame), entry->index, 0);
+    if (suspended == NULL) {
+        return fail_frame(thread, frame);
+    }
+    discard_frame(thread, frame);
+    return drive(thread, suspended);
+}
+
+/* Runs a new frame in the interpreter, with probes in its code. Steals `watcher`. */
+static PyObject *
+run_probed(PyThreadState *thread, Frame *frame, Site *site, Watcher *watcher, int throwing)
+{
+    PyObject *code = Py_NewRef(frame_code(frame)), *result;
+    Activation activation = {.frame = frame, .code = code, .watcher = watcher};
+    if (watcher != NULL || site->policy == POLICY_REGION) {
+        activation.layout = layout_of(site, code);
+        if (activation.layout == NULL) {
+            result = end_watching(thread, &activation, fail_frame(thread, frame));
+            goto done;
+        }
+        PyObject *probed = PyTuple_GET_ITEM(activation.layout, LAYOUT_CODE);
+        if (probed != Py_None) {
+            grow_newest_frame(thread);
+            frame_replace_code(frame, (PyCodeObject *)probed);
+        }
+    }
+    if (begin_watching(&activation) < 0) {
+        throwing = 1;
+    }
+    result = evaluate(thread, &activation, MODE_ON, throwing);
+    if (result == left) {
+        Py_SETREF(result, drive(thread, activation.suspended));
+    }
+done:
+    Py_XDECREF(activation.layout);
+    Py_XDECREF(watcher);
+    Py_DECREF(code);
+    return result;
+}
+
+static PyObject *
+run_hooked(PyThreadState *thread, Frame *frame, Site *site, int throwing)
+{
+    if (site->policy == POLICY_INTERNAL) {
+        PyObject *result = run_sealed(thread, frame, throwing);
+        if (result == NULL) {
+            hide_internal_frames();
+        }
+        return result;
+    }
+    if (is_watched(hook_state.activation)) {
+        Watcher *parent = hook_state.activation->watcher;
+        PyObject *watcher = ask_to_watch(thread, parent, frame, throwing);
+        if (watcher == NULL) {
+            return fail_frame(thread, frame);
+        }
+        if (watcher != Py_None) {
+            return run_probed(thread, frame, site, (Watcher *)watcher, throwing);
+        }
+        Py_DECREF(watcher);
+        if (!parent->hooks_callees) {
+            return run_sealed(thread, frame, throwing);
+        }
+    }
+    if (site->policy == POLICY_SEALED || hook_state.depth > MAX_DEPTH || is_debugged(thread) ||
+        recursion_remaining(thread) < RECURSION_RESERVE) {
+        return run_sealed(thread, frame, throwing);
+    }
+    int may_be_region = site->policy == POLICY_REGION || hook_state.next_is_region;
+    Probe *entry = (Probe *)site->entry;
+    if (may_be_region && entry != NULL && Py_IS_TYPE(entry, &ProbeType) && !throwing &&
+        (entry->active & hook_state.flavour)) {
+        return run_region(thread, frame, entry);
+    }
+    return run_probed(thread, frame, site, NULL, throwing);
+}
+
+static int
+enter_context(PyThreadState *thread, PyObject *context)
+{
+    if (!PyTuple_CheckExact(context) || PyTuple_GET_SIZE(context) != 3) {
+        PyErr_SetString(PyExc_TypeError, "expected (driver, options, flavour)");
+        return -1;
+    }
+    HookState inner = hook_state;
+    inner.flavour = (int)PyLong_AsLong(PyTuple_GET_ITEM(context, CONTEXT_FLAVOUR));
+    if (inner.flavour == -1 && PyErr_Occurred()) {
+        return -1;
+    }
+    inner.mode = MODE_ON;
+    inner.context = context;
+    inner.next_is_region = 1;
+    set_hook_state(thread, inner);
+    return 0;
+}
+
+static PyObject *
+hook(PyThreadState *thread, Frame *frame, int throwing)
+{
+    if (hook_state.mode == MODE_OFF) {
+        return _PyEval_EvalFrameDefault(thread, frame, throwing);
+    }
+    Site *site = site_of((PyObject *)frame_code(frame));
+    if (site == NULL) {
+        return fail_frame(thread, frame);
+    }
+    if (site->armed != NULL && site->armed != Py_None) {
+        HookState outer = hook_state;
+        PyObject *context = Py_NewRef(site->armed);
+        PyObject *result = enter_context(thread, context) < 0
+                               ? fail_frame(thread, frame)
+                               : run_hooked(thread, frame, site, throwing);
+        set_hook_state(thread, outer);
+        Py_DECREF(context);
+        return result;
+    }
+    if (hook_state.mode == MODE_ARMED) {
+        return _PyEval_EvalFrameDefault(thread, frame, throwing);
+    }
+    return run_hooked(thread, frame, site, throwing);
+}
+
+FASTCALL_FUNCTION(call_hooked)
+{
+    if (!expect_arguments(count, 4)) {
+        return NULL;
+    }
+    if (!PyTuple_Check(args[2]) || !PyDict_Check(args[3])) {
+        PyErr_SetString(PyExc_TypeError, "expected a tuple and a dict of arguments");
+        return NULL;
+    }
+    PyThreadState *thread = PyThreadState_Get();
+    HookState outer = hook_state;
+    if (enter_context(thread, args[0]) < 0) {
+        return NULL;
+    }
+    PyObject *result = PyObject_Call(args[1], args[2], args[3]);
+    set_hook_state(thread, outer);
+    return result;
+}
+
+/* Arming is undone by a later call, not on return, so it changes only the mode. */
+static PyObject *
+set_armed(PyObject *Py_UNUSED(module), PyObject *armed)
+{
+    HookState state = hook_state;
+    int was_armed = state.mode == MODE_ARMED;
+    if (state.mode != MODE_ON) {
+        state.mode = armed == Py_True ? MODE_ARMED : MODE_OFF;
+        set_hook_state(PyThreadState_Get(), state);
+    }
+    return PyBool_FromLong(was_armed);
+}
+
+static PyObject *
+is_installed(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == hook);
+}
+
+static PyObject *
+has_tracer(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(is_debugged(PyThreadState_Get()));
+}
+
+PyMethodDef hook_functions[] = {
+    FASTCALL("call_hooked", call_hooked),
+    {"set_armed", set_armed, METH_O, NULL},
+    {"is_installed", is_installed, METH_NOARGS, NULL},
+    {"is_debugged", has_tracer, METH_NOARGS, NULL},
+    {0},
+};

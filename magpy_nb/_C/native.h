@@ -1,0 +1,130 @@
+/* What the files of the extension share. magpy_nb/_C.pyi documents the Python side. */
+#ifndef MAGPY_NATIVE_H
+#define MAGPY_NATIVE_H
+
+#include "compat.h"
+
+/* A suspended frame is a list: these fields, then its locals, then its stack. */
+enum { FRAME_CODE, FRAME_GLOBALS, FRAME_NAMES, FRAME_INDEX, FRAME_SLOTS };
+
+/* How the hook treats a code object. */
+enum { POLICY_REGION, POLICY_INLINE, POLICY_PASS, POLICY_SEALED, POLICY_INTERNAL };
+
+/* What the hook does on one thread. */
+enum { MODE_OFF, MODE_ARMED, MODE_ON };
+
+/* A place where a frame can be handed to the driver. Its truth test does the handing. */
+typedef struct {
+    PyObject_HEAD
+    int index;
+    int depth;
+    char is_loop;
+    int active; /* one bit for each flavour of options */
+} Probe;
+
+/* A layout is a tuple: the code to run, or None for the original, then tables of C ints. */
+enum { LAYOUT_CODE, LAYOUT_EVENTS, LAYOUT_BEFORE_PROBE, LAYOUT_AFTER_PROBE, LAYOUT_OPCODE };
+
+/* What is known of one code object. It must not refer to it: the collector can't see code. */
+typedef struct {
+    PyObject_HEAD
+    int policy;
+    PyObject *routine;
+    PyObject *entry;  /* a Probe */
+    PyObject *layout; /* NULL or None when it has to be made again */
+    PyObject *armed;  /* a context, while this code is a cell's */
+} Site;
+
+typedef struct {
+    PyObject_HEAD
+    Frame *frame;       /* NULL unless the frame is live */
+    PyObject *code;     /* the original, borrowed while the frame is live */
+    char attached;
+    char hooks_callees; /* for callees that it declines to watch */
+} Watcher;
+
+/* A frame that runs under the hook. It lives on the C stack. */
+typedef struct {
+    Frame *frame;
+    PyObject *code;
+    PyObject *layout;
+    Watcher *watcher;
+    PyObject *suspended; /* set by the probe that the frame left through */
+    char left_at_loop;
+} Activation;
+
+/* A context is a tuple. */
+enum { CONTEXT_DRIVER, CONTEXT_OPTIONS, CONTEXT_FLAVOUR };
+
+/* Saved and restored whole around everything that changes it. */
+typedef struct {
+    int mode;
+    int depth;
+    int flavour;
+    char next_is_region;
+    char events;
+    PyObject *context;
+    Activation *activation;
+    Frame *caller; /* the frame beneath the running driver */
+} HookState;
+
+extern _Thread_local HookState hook_state;
+extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType;
+extern PyObject *missing; /* stands for an empty slot or an absent key */
+extern PyObject *left;    /* returned by a frame that left through a probe */
+extern PyMethodDef site_functions[], hook_functions[], frame_functions[], watcher_functions[],
+    primitive_functions[];
+
+/* hook.c */
+void set_hook_state(PyThreadState *thread, HookState state);
+HookState pause_hook(PyThreadState *thread);
+PyObject *call_paused(PyThreadState *thread, PyObject *name, PyObject *const *args, size_t count);
+void hide_internal_frames(void);
+PyObject *evaluate(PyThreadState *thread, Activation *activation, int mode, int throwing);
+PyObject *drive(PyThreadState *thread, PyObject *suspended);
+
+/* site.c */
+int init_sites(void);
+Site *site_of(PyObject *code);
+PyObject *layout_of(Site *site, PyObject *code);
+int layout_get(PyObject *layout, int table, Py_ssize_t position);
+
+/* frames.c */
+int init_frames(void);
+PyObject *copy_frame(Frame *frame, PyObject *code, int index, int depth);
+void empty_frame(Frame *frame, int depth);
+int run_prologue(Frame *frame);
+void discard_frame(PyThreadState *thread, Frame *frame);
+PyObject *resume_frames(PyThreadState *thread, PyObject *frames, PyObject *watchers, int mode,
+                        int start);
+
+/* primitives.c */
+int init_primitives(void);
+
+/* watcher.c */
+int init_watchers(void);
+int trace_instruction(PyObject *unused, PyFrameObject *frame, int what, PyObject *arg);
+int begin_watching(Activation *activation);
+PyObject *end_watching(PyThreadState *thread, Activation *activation, PyObject *result);
+PyObject *ask_to_watch(PyThreadState *thread, Watcher *parent, Frame *frame, int throwing);
+
+static inline int
+is_watched(Activation *activation)
+{
+    return activation != NULL && activation->watcher != NULL && activation->watcher->attached;
+}
+
+static inline int
+expect_arguments(Py_ssize_t given, Py_ssize_t wanted)
+{
+    if (given != wanted) {
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", wanted, given);
+    }
+    return given == wanted;
+}
+
+#define FASTCALL(name, function) {name, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
+#define FASTCALL_FUNCTION(name) \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+
+#endif

@@ -1,0 +1,381 @@
+/* The reads and checks that programs are made of. None of them runs code of the user's. */
+#include "native.h"
+
+/* Shared by all classes that are written in Python. */
+static destructor python_dealloc;
+
+int
+init_primitives(void)
+{
+    PyObject *sample = PyObject_CallFunction((PyObject *)&PyType_Type, "s(){}", "sample");
+    if (sample == NULL) {
+        return -1;
+    }
+    python_dealloc = ((PyTypeObject *)sample)->tp_dealloc;
+    Py_DECREF(sample);
+    return 0;
+}
+
+static PyObject *
+wrong_type(const char *expected)
+{
+    return PyErr_Format(PyExc_TypeError, "expected %s", expected);
+}
+
+static PyObject *
+or_missing(PyObject *borrowed)
+{
+    return borrowed == NULL && PyErr_Occurred() ? NULL : Py_NewRef(borrowed ? borrowed : missing);
+}
+
+FASTCALL_FUNCTION(item_at)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    if (!PyList_Check(args[0]) && !PyTuple_Check(args[0])) {
+        return wrong_type("a list or a tuple");
+    }
+    Py_ssize_t position = PyLong_AsSsize_t(args[1]), size = Py_SIZE(args[0]);
+    if (position == -1 && PyErr_Occurred()) {
+        return NULL;
+    }
+    position += position < 0 ? size : 0;
+    if (position < 0 || position >= size) {
+        PyErr_SetString(PyExc_IndexError, "index out of range");
+        return NULL;
+    }
+    return Py_NewRef(PySequence_Fast_ITEMS(args[0])[position]);
+}
+
+FASTCALL_FUNCTION(dict_entry)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    return PyDict_Check(args[0]) ? or_missing(PyDict_GetItemWithError(args[0], args[1]))
+                                 : wrong_type("a dict");
+}
+
+FASTCALL_FUNCTION(class_entry)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    return PyType_Check(args[0]) && PyUnicode_CheckExact(args[1])
+               ? or_missing(_PyType_Lookup((PyTypeObject *)args[0], args[1]))
+               : wrong_type("a class and a name");
+}
+
+/* What super(start, instance of cls) finds. */
+FASTCALL_FUNCTION(inherited_entry)
+{
+    if (!expect_arguments(count, 3)) {
+        return NULL;
+    }
+    if (!PyType_Check(args[0]) || !PyUnicode_CheckExact(args[2])) {
+        return wrong_type("two classes and a name");
+    }
+    PyObject *order = ((PyTypeObject *)args[0])->tp_mro, *found = NULL;
+    int passed = 0;
+    for (Py_ssize_t i = 0; found == NULL && i < PyTuple_GET_SIZE(order); i++) {
+        PyObject *base = PyTuple_GET_ITEM(order, i);
+        if (passed) {
+            found = PyDict_GetItemWithError(class_dict((PyTypeObject *)base), args[2]);
+        }
+        passed |= base == args[1];
+    }
+    return passed ? or_missing(found) : wrong_type("a subclass");
+}
+
+FASTCALL_FUNCTION(instance_dict)
+{
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    PyTypeObject *type = Py_TYPE(args[0]);
+    int has_dict = type->tp_dictoffset != 0 || PyType_HasFeature(type, Py_TPFLAGS_MANAGED_DICT);
+    return has_dict ? PyObject_GenericGetDict(args[0], NULL) : Py_NewRef(missing);
+}
+
+FASTCALL_FUNCTION(cell_content)
+{
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    return PyCell_Check(args[0]) ? or_missing(PyCell_GET(args[0])) : wrong_type("a cell");
+}
+
+/* Reads through a native descriptor, such as a slot's. */
+FASTCALL_FUNCTION(field)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    descrgetfunc get = Py_TYPE(args[1])->tp_descr_get;
+    if (get == NULL) {
+        return wrong_type("a descriptor");
+    }
+    PyObject *value = get(args[1], args[0], (PyObject *)Py_TYPE(args[0]));
+    if (value == NULL && PyErr_ExceptionMatches(PyExc_AttributeError)) {
+        PyErr_Clear();
+        return Py_NewRef(missing);
+    }
+    return value;
+}
+
+/* What an lru_cache holds for these positional arguments, without counting a hit. */
+FASTCALL_FUNCTION(cached_result)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    if (strcmp(Py_TYPE(args[0])->tp_name, "functools._lru_cache_wrapper") != 0 ||
+        !PyType_HasFeature(Py_TYPE(args[0]), Py_TPFLAGS_IMMUTABLETYPE) ||
+        !PyTuple_CheckExact(args[1])) {
+        return wrong_type("an lru_cache and a tuple");
+    }
+    CacheWrapper *wrapper = (CacheWrapper *)args[0];
+    PyObject *key = args[1];
+    if (PyTuple_GET_SIZE(key) == 1) {
+        PyObject *only = PyTuple_GET_ITEM(key, 0);
+        key = PyUnicode_CheckExact(only) || PyLong_CheckExact(only) ? only : key;
+    }
+    PyObject *found = wrapper->typed ? NULL : PyDict_GetItemWithError(wrapper->cache, key);
+    return or_missing(found && wrapper->maxsize >= 0 ? ((CacheLink *)found)->result : found);
+}
+
+FASTCALL_FUNCTION(type_of)
+{
+    return expect_arguments(count, 1) ? Py_NewRef(Py_TYPE(args[0])) : NULL;
+}
+
+FASTCALL_FUNCTION(is_subtype)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    return PyType_Check(args[0]) && PyType_Check(args[1])
+               ? PyBool_FromLong(PyType_IsSubtype((PyTypeObject *)args[0], (PyTypeObject *)args[1]))
+               : wrong_type("two classes");
+}
+
+/* The nearest base that is written in C, and so decides how instances are laid out. */
+FASTCALL_FUNCTION(native_base)
+{
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    if (!PyType_Check(args[0])) {
+        return wrong_type("a class");
+    }
+    PyTypeObject *base = (PyTypeObject *)args[0];
+    while (PyType_HasFeature(base, Py_TPFLAGS_HEAPTYPE) && base->tp_dealloc == python_dealloc &&
+           !PyType_HasFeature(base, Py_TPFLAGS_IMMUTABLETYPE)) {
+        base = base->tp_base;
+    }
+    return Py_NewRef(base);
+}
+
+FASTCALL_FUNCTION(size_of)
+{
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    if (PyDict_Check(args[0])) {
+        return PyLong_FromSsize_t(PyDict_GET_SIZE(args[0]));
+    }
+    if (PyList_Check(args[0]) || PyTuple_Check(args[0])) {
+        return PyLong_FromSsize_t(Py_SIZE(args[0]));
+    }
+    return PyAnySet_Check(args[0]) ? PyLong_FromSsize_t(PySet_GET_SIZE(args[0]))
+                                   : wrong_type("a container");
+}
+
+FASTCALL_FUNCTION(make_list)
+{
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list != NULL && i < count; i++) {
+        PyList_SET_ITEM(list, i, Py_NewRef(args[i]));
+    }
+    return list;
+}
+
+FASTCALL_FUNCTION(make_tuple)
+{
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple != NULL && i < count; i++) {
+        PyTuple_SET_ITEM(tuple, i, Py_NewRef(args[i]));
+    }
+    return tuple;
+}
+
+FASTCALL_FUNCTION(call_with_keywords)
+{
+    if (count < 2 || !PyTuple_CheckExact(args[1]) || PyTuple_GET_SIZE(args[1]) > count - 2) {
+        return wrong_type("a callable, keyword names and arguments");
+    }
+    return PyObject_Vectorcall(args[0], args + 2, count - 2 - PyTuple_GET_SIZE(args[1]), args[1]);
+}
+
+FASTCALL_FUNCTION(is_same)
+{
+    return expect_arguments(count, 2) ? PyBool_FromLong(args[0] == args[1]) : NULL;
+}
+
+FASTCALL_FUNCTION(is_present)
+{
+    return expect_arguments(count, 1) ? PyBool_FromLong(args[0] != missing) : NULL;
+}
+
+FASTCALL_FUNCTION(has_type)
+{
+    return expect_arguments(count, 2) ? PyBool_FromLong((PyObject *)Py_TYPE(args[0]) == args[1])
+                                      : NULL;
+}
+
+static int
+same_bits(double first, double second)
+{
+    return memcmp(&first, &second, sizeof(double)) == 0;
+}
+
+/* Stricter than ==: 1 is not 1.0, 0.0 is not -0.0, and a NaN is itself. */
+static int
+equal_constants(PyObject *value, PyObject *constant)
+{
+    if (value == constant || Py_TYPE(value) != Py_TYPE(constant)) {
+        return value == constant;
+    }
+    if (PyFloat_Check(value)) {
+        return same_bits(PyFloat_AS_DOUBLE(value), PyFloat_AS_DOUBLE(constant));
+    }
+    if (PyComplex_Check(value)) {
+        Py_complex a = PyComplex_AsCComplex(value), b = PyComplex_AsCComplex(constant);
+        return same_bits(a.real, b.real) && same_bits(a.imag, b.imag);
+    }
+    if (!PyTuple_Check(value)) {
+        return PyObject_RichCompareBool(value, constant, Py_EQ);
+    }
+    int equal = PyTuple_GET_SIZE(value) == PyTuple_GET_SIZE(constant);
+    for (Py_ssize_t i = 0; equal > 0 && i < PyTuple_GET_SIZE(value); i++) {
+        equal = equal_constants(PyTuple_GET_ITEM(value, i), PyTuple_GET_ITEM(constant, i));
+    }
+    return equal;
+}
+
+FASTCALL_FUNCTION(is_equal)
+{
+    int equal = expect_arguments(count, 2) ? equal_constants(args[0], args[1]) : -1;
+    return equal < 0 ? NULL : PyBool_FromLong(equal);
+}
+
+FASTCALL_FUNCTION(is_routine)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    if (!PyCode_Check(args[0])) {
+        Py_RETURN_FALSE;
+    }
+    Site *site = site_of(args[0]);
+    return site == NULL ? NULL : PyBool_FromLong(site->routine == args[1]);
+}
+
+FASTCALL_FUNCTION(are_distinct)
+{
+    size_t size = 16;
+    while (size < 2 * (size_t)count) {
+        size *= 2;
+    }
+    PyObject **table = PyMem_Calloc(size, sizeof(*table));
+    if (table == NULL) {
+        return PyErr_NoMemory();
+    }
+    int distinct = 1;
+    for (Py_ssize_t i = 0; distinct && i < count; i++) {
+        uint64_t mixed = (uint64_t)(uintptr_t)args[i] * 0x9E3779B97F4A7C15ULL;
+        size_t at = (size_t)(mixed >> 32) & (size - 1);
+        while (table[at] != NULL && table[at] != args[i]) {
+            at = (at + 1) & (size - 1);
+        }
+        distinct = table[at] == NULL;
+        table[at] = args[i];
+    }
+    PyMem_Free(table);
+    return PyBool_FromLong(distinct);
+}
+
+/* Takes the number of ranges that are written to, then an address and a size for each range. */
+FASTCALL_FUNCTION(are_disjoint)
+{
+    if (count % 2 == 0) {
+        return wrong_type("a count, then addresses and sizes");
+    }
+    size_t *words = PyMem_Malloc(count * sizeof(size_t)), *range = words + 1;
+    if (words == NULL) {
+        return PyErr_NoMemory();
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        words[i] = PyLong_AsSize_t(args[i]);
+    }
+    size_t ranges = (size_t)count / 2;
+    int disjoint = 1;
+    for (size_t a = 0; disjoint && a < Py_MIN(words[0], ranges); a++) {
+        for (size_t b = a + 1; disjoint && b < ranges; b++) {
+            disjoint = range[2 * a] + range[2 * a + 1] <= range[2 * b] ||
+                       range[2 * b] + range[2 * b + 1] <= range[2 * a];
+        }
+    }
+    PyMem_Free(words);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(disjoint);
+}
+
+/* Whether no code would run if the object were freed. Classes are never freed at once. */
+FASTCALL_FUNCTION(dies_quietly)
+{
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    PyObject *object = args[0];
+    if (PyType_Check(object)) {
+        Py_RETURN_TRUE;
+    }
+    if (Py_TYPE(object)->tp_finalize != NULL) {
+        Py_RETURN_FALSE;
+    }
+    for (PyWeakReference *reference = first_weak_reference(object); reference != NULL;
+         reference = reference->wr_next) {
+        if (reference->wr_callback != NULL) {
+            Py_RETURN_FALSE;
+        }
+    }
+    Py_RETURN_TRUE;
+}
+
+PyMethodDef primitive_functions[] = {
+    FASTCALL("item_at", item_at),
+    FASTCALL("dict_entry", dict_entry),
+    FASTCALL("class_entry", class_entry),
+    FASTCALL("inherited_entry", inherited_entry),
+    FASTCALL("instance_dict", instance_dict),
+    FASTCALL("cell_content", cell_content),
+    FASTCALL("field", field),
+    FASTCALL("cached_result", cached_result),
+    FASTCALL("type_of", type_of),
+    FASTCALL("is_subtype", is_subtype),
+    FASTCALL("native_base", native_base),
+    FASTCALL("size_of", size_of),
+    FASTCALL("make_list", make_list),
+    FASTCALL("make_tuple", make_tuple),
+    FASTCALL("call_with_keywords", call_with_keywords),
+    FASTCALL("is_same", is_same),
+    FASTCALL("is_present", is_present),
+    FASTCALL("has_type", has_type),
+    FASTCALL("is_equal", is_equal),
+    FASTCALL("is_routine", is_routine),
+    FASTCALL("are_distinct", are_distinct),
+    FASTCALL("are_disjoint", are_disjoint),
+    FASTCALL("dies_quietly", dies_quietly),
+    {0},
+};

@@ -1,0 +1,233 @@
+/* Programs: a record's reads, guards, graph call and effects, as one flat list of calls.
+ *
+ * Operands index one array: the program's constants, its two arguments, then one result for
+ * each step. No bytecode runs between native steps, so neither does a signal handler.
+ */
+#include "native.h"
+
+enum { STEP_CALL, STEP_CHECK, STEP_UNDO };
+#define ARGUMENTS 2
+#define SMALL 16
+
+typedef struct {
+    int kind;
+    int count;
+    int *operands; /* the callable, then its arguments */
+    _PyCFunctionFast fast;
+} Step;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *constants;
+    Step *steps;
+    int *operands;
+    Py_ssize_t length;
+    Py_ssize_t guards_end;
+    Py_ssize_t commit;
+    Py_ssize_t result;
+} Program;
+
+static PyObject *
+call_step(Step *step, PyObject **registers)
+{
+    PyObject *small[SMALL];
+    PyObject **args = step->count <= SMALL ? small : PyMem_Malloc(step->count * sizeof(*args));
+    if (args == NULL) {
+        return PyErr_NoMemory();
+    }
+    for (int i = 0; i < step->count; i++) {
+        args[i] = registers[step->operands[i + 1]];
+    }
+    PyObject *callable = registers[step->operands[0]];
+    PyObject *result = step->fast ? step->fast(PyCFunction_GET_SELF(callable), args, step->count)
+                                  : PyObject_Vectorcall(callable, args, step->count, NULL);
+    if (args != small) {
+        PyMem_Free(args);
+    }
+    return result;
+}
+
+/* Runs steps whose results don't matter, to the last one, and keeps the first exception. */
+static void
+run_regardless(Program *program, PyObject **registers, int kind, Py_ssize_t first, Py_ssize_t end)
+{
+    int direction = end < first ? -1 : 1;
+    for (Py_ssize_t i = first; i != end; i += direction) {
+        if (program->steps[i].kind == kind) {
+            PyObject *type, *value, *traceback;
+            PyErr_Fetch(&type, &value, &traceback);
+            Py_XDECREF(call_step(&program->steps[i], registers));
+            if (type != NULL) {
+                PyErr_Restore(type, value, traceback);
+            }
+        }
+    }
+}
+
+/* Gives the number of steps that succeeded. */
+static Py_ssize_t
+run_until(Program *program, PyObject **registers, PyObject **results, Py_ssize_t end)
+{
+    for (Py_ssize_t i = 0; i < end; i++) {
+        Step *step = &program->steps[i];
+        results[i] = step->kind == STEP_UNDO ? Py_NewRef(Py_None) : call_step(step, registers);
+        if (results[i] == NULL || (step->kind == STEP_CHECK && results[i] != Py_True)) {
+            Py_XDECREF(results[i]);
+            return i;
+        }
+    }
+    return end;
+}
+
+static PyObject *
+report_failure(Program *program, PyObject **registers, Py_ssize_t failed)
+{
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+    }
+    if (failed > program->guards_end) {
+        run_regardless(program, registers, STEP_UNDO, failed - 1, program->guards_end - 1);
+    }
+    Step *step = &program->steps[failed];
+    PyObject *subject = step->count > 0 ? registers[step->operands[1]] : Py_None;
+    return PyErr_Occurred() ? NULL : Py_BuildValue("nO", failed, subject);
+}
+
+static PyObject *
+execute(Program *program, PyObject *frames, PyObject *graph, int whole)
+{
+    Py_ssize_t constants = PyTuple_GET_SIZE(program->constants);
+    PyObject **registers = PyMem_Malloc((constants + ARGUMENTS + program->commit) * sizeof(void *));
+    if (registers == NULL) {
+        return PyErr_NoMemory();
+    }
+    memcpy(registers, &PyTuple_GET_ITEM(program->constants, 0), constants * sizeof(void *));
+    registers[constants] = frames;
+    registers[constants + 1] = graph;
+    PyObject **results = registers + constants + ARGUMENTS, *outcome;
+
+    Py_ssize_t end = whole ? program->commit : program->guards_end;
+    Py_ssize_t done = run_until(program, registers, results, end);
+    if (done < end) {
+        outcome = report_failure(program, registers, done);
+    }
+    else if (whole) {
+        run_regardless(program, registers, STEP_CALL, program->commit, program->length);
+        outcome = PyErr_Occurred() ? NULL : Py_BuildValue("iO", -1, registers[program->result]);
+    }
+    else {
+        outcome = Py_BuildValue("iO", -1, Py_None);
+    }
+    for (Py_ssize_t i = 0; i < done; i++) {
+        Py_DECREF(results[i]);
+    }
+    PyMem_Free(registers);
+    return outcome;
+}
+
+static PyObject *
+program_run(Program *program, PyObject *const *args, Py_ssize_t count)
+{
+    return expect_arguments(count, 2) ? execute(program, args[0], args[1], 1) : NULL;
+}
+
+static PyObject *
+program_check(Program *program, PyObject *frames)
+{
+    return execute(program, frames, Py_None, 0);
+}
+
+/* `words` holds, for each step: its kind, its number of arguments, its callable and those. */
+static int
+decode(Program *program, Py_ssize_t words)
+{
+    Py_ssize_t constants = PyTuple_GET_SIZE(program->constants), known = constants + ARGUMENTS;
+    for (Py_ssize_t at = 0; at < words; program->length++) {
+        Step *step = &program->steps[program->length];
+        int *word = &program->operands[at];
+        if (words - at < 3 || word[1] < 0 || word[1] > words - at - 3) {
+            return -1;
+        }
+        *step = (Step){.kind = word[0], .count = word[1], .operands = word + 2};
+        for (int i = 0; i <= step->count; i++) {
+            if (step->operands[i] < 0 || step->operands[i] >= known) {
+                return -1;
+            }
+        }
+        if (step->operands[0] < constants) {
+            PyObject *callable = PyTuple_GET_ITEM(program->constants, step->operands[0]);
+            if (PyCFunction_CheckExact(callable) &&
+                PyCFunction_GET_FLAGS(callable) == METH_FASTCALL) {
+                step->fast = (_PyCFunctionFast)(void (*)(void))PyCFunction_GET_FUNCTION(callable);
+            }
+        }
+        known += program->length < program->commit;
+        at += 3 + step->count;
+    }
+    int in_order = 0 <= program->guards_end && program->guards_end <= program->commit &&
+                   program->commit <= program->length;
+    return in_order && 0 <= program->result && program->result < known ? 0 : -1;
+}
+
+static PyObject *
+program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
+{
+    Program *program = (Program *)type->tp_alloc(type, 0);
+    PyObject *constants;
+    const char *bytes;
+    Py_ssize_t size;
+    if (program == NULL ||
+        !PyArg_ParseTuple(args, "O!y#nnn", &PyTuple_Type, &constants, &bytes, &size,
+                          &program->guards_end, &program->commit, &program->result)) {
+        Py_XDECREF(program);
+        return NULL;
+    }
+    Py_ssize_t words = size / (Py_ssize_t)sizeof(int);
+    program->constants = Py_NewRef(constants);
+    program->operands = PyMem_Malloc(size + 1);
+    program->steps = PyMem_Malloc((words / 3 + 1) * sizeof(Step));
+    if (program->operands == NULL || program->steps == NULL) {
+        Py_DECREF(program);
+        return PyErr_NoMemory();
+    }
+    memcpy(program->operands, bytes, size);
+    if (decode(program, words) < 0) {
+        PyErr_SetString(PyExc_ValueError, "malformed program");
+        Py_CLEAR(program);
+    }
+    return (PyObject *)program;
+}
+
+static int
+program_traverse(Program *program, visitproc visit, void *arg)
+{
+    Py_VISIT(program->constants);
+    return 0;
+}
+
+static void
+program_dealloc(Program *program)
+{
+    PyObject_GC_UnTrack(program);
+    Py_XDECREF(program->constants);
+    PyMem_Free(program->operands);
+    PyMem_Free(program->steps);
+    Py_TYPE(program)->tp_free(program);
+}
+
+static PyMethodDef program_methods[] = {
+    FASTCALL("run", program_run),
+    {"check", (PyCFunction)program_check, METH_O, NULL},
+    {0},
+};
+
+PyTypeObject ProgramType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "magpy_nb._C.Program",
+    .tp_basicsize = sizeof(Program),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = program_new,
+    .tp_traverse = (traverseproc)program_traverse,
+    .tp_dealloc = (destructor)program_dealloc,
+    .tp_methods = program_methods,
+};
