@@ -1,0 +1,88 @@
+"""Which code the monitor looks into, decided by the library that it belongs to."""
+
+from __future__ import annotations
+
+import enum
+import os
+from functools import lru_cache
+from pathlib import PurePath
+
+
+class Policy(enum.IntEnum):
+    """The native hook knows these by number."""
+
+    REGION = 0  # traced, and a region when it is called from plain Python
+    INLINE = 1  # traced, but too small or too general to be a region itself
+    PASS = 2  # a residual call, whose callees may be regions
+    SEALED = 3  # a residual call, with the hook off
+    INTERNAL = 4  # sealed, and hidden from the monitor and from tracebacks
+
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_PACKAGE = str(PurePath(__file__).parents[1]) + os.sep
+
+# The rest of the standard library is sealed.
+_STANDARD = {
+    **dict.fromkeys(
+        "_collections_abc abc collections contextlib copy copyreg dataclasses enum functools "
+        "inspect numbers operator types typing weakref".split(),
+        Policy.INLINE,
+    ),
+    "timeit": Policy.PASS,
+}
+
+# The longest matching prefix wins. Any other library is treated like the user's own code.
+_LIBRARIES = {
+    **dict.fromkeys(
+        "IPython PIL _pytest comm debugpy huggingface_hub ipykernel ipywidgets jupyter_client "
+        "matplotlib matplotlib_inline numpy pandas plotly pyarrow requests scipy seaborn sklearn "
+        "sympy tornado tqdm traitlets triton zmq".split(),
+        Policy.SEALED,
+    ),
+    "IPython.core.interactiveshell": Policy.PASS,
+    "IPython.core.magic": Policy.PASS,
+    "IPython.core.magics.execution": Policy.PASS,
+    "torch": Policy.INLINE,
+    "torch.nn.modules": Policy.REGION,
+    **{
+        f"torch.{name}": Policy.SEALED
+        for name in "_dynamo _export _functorch _higher_order_ops _inductor _subclasses "
+        "_tensor_str autograd.graph distributed.distributed_c10d export fx.experimental "
+        "fx.interpreter hub jit._trace onnx optim profiler serialization utils.checkpoint "
+        "utils.data".split()
+    },
+}
+
+# What `magpy_nb.compile` returns is traced through when one region calls another.
+_OWN = {"api": Policy.INLINE, "wrappers": Policy.INLINE, "runtime.entry": Policy.INLINE}
+
+
+@lru_cache(maxsize=4096)
+def policy_of(filename: str) -> Policy:
+    if filename.startswith(_PACKAGE):
+        return _match(_OWN, _module_name(filename[len(_PACKAGE) :]), Policy.INTERNAL)
+    if filename.startswith("<frozen "):
+        return _match(_STANDARD, filename[len("<frozen ") : -1], Policy.SEALED)
+    for folder in ("site-packages", "dist-packages"):
+        _, found, inside = filename.rpartition(folder + os.sep)
+        if found:
+            return _match(_LIBRARIES, _module_name(inside), Policy.REGION)
+    if filename.startswith(_STANDARD_LIBRARY):
+        return _match(_STANDARD, _module_name(filename[len(_STANDARD_LIBRARY) :]), Policy.SEALED)
+    return Policy.REGION
+
+
+def is_users(filename: str) -> bool:
+    """Whether a message may point here: neither torch, the standard library nor us."""
+    in_torch = f"{os.sep}torch{os.sep}" in filename
+    return policy_of(filename) is Policy.REGION and not in_torch and filename != "<string>"
+
+
+def _module_name(path: str) -> str:
+    return path.removesuffix(".py").replace(os.sep, ".")
+
+
+def _match(table: dict[str, Policy], module: str, default: Policy) -> Policy:
+    while module and module not in table:
+        module = module.rpartition(".")[0]
+    return table.get(module, default)

@@ -1,0 +1,103 @@
+"""A trace: what one stretch of a real run read, checked, computed and changed.
+
+Steps form a dependency graph. An argument of a step is another step, or else a constant. Every
+read sees the state from before the stretch began, because reads of its own writes were answered
+during capture. So reads are listed nowhere: they run when a listed step first needs them.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from magpy_nb.trace.graph import Op, TensorSpec
+from magpy_nb.trace.reasons import Origin
+
+
+class Kind(enum.Enum):
+    FRAMES = enum.auto()  # the suspended frames that a replay starts from
+    HOST = enum.auto()  # a native call with no effect: a read, or arithmetic
+    GUARD = enum.auto()  # a native call that must return True
+    TENSOR = enum.auto()  # a node of the graph
+    BUILD = enum.auto()  # makes or fills an object that escapes
+    EFFECT = enum.auto()  # changes what was there before
+
+
+class Step:
+    __slots__ = ("args", "base", "function", "kind", "late", "note", "spec")
+
+    def __init__(self, kind: Kind, function: Any, args: tuple[Any, ...], note: Any = None) -> None:
+        self.kind = kind
+        self.function = function
+        self.args = args
+        # The user's name for a read, or what a guard expects.
+        self.note = note
+        # Whether it has to wait for the graph.
+        self.late = False
+        for arg in args:
+            if isinstance(arg, Step) and arg.late:
+                self.late = True
+        # For a tensor: its metadata, and the step whose memory it is a view of.
+        self.spec: TensorSpec | None = None
+        self.base: Step | None = None
+
+    @property
+    def owner(self) -> Step:
+        return self.base or self
+
+
+class TensorStep(Step):
+    """Its arguments may be nested in tuples, lists and slices."""
+
+    __slots__ = ("grad_enabled", "kwargs", "origin", "random_device", "writes")
+
+    def __init__(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        grad_enabled: bool,
+        origin: Origin | None,
+    ) -> None:
+        super().__init__(Kind.TENSOR, op, args)
+        self.late = True
+        self.kwargs = kwargs
+        self.grad_enabled = grad_enabled
+        self.origin = origin
+        # The owners of the memory that it writes to.
+        self.writes: tuple[Step, ...] = ()
+        self.random_device: Any = None
+
+
+@dataclass(slots=True)
+class Trace:
+    # Guards, host ops that can raise, and tensor ops, in the order they ran.
+    steps: list[Step]
+    builds: list[Step]
+    effects: list[Step]
+    # What the outermost frame returns, if the trace goes that far.
+    result: Any
+    # Whether it ends in the frames it started in, or in their callers.
+    is_flat: bool
+    ambient: tuple[tuple[str, Any], ...]
+    grad_enabled: bool
+    # Where in memory each input tensor was: (address, size in bytes).
+    extents: dict[Step, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def has_tensor_work(self) -> bool:
+        return any(step.kind is Kind.TENSOR for step in self.steps)
+
+
+def steps_in(tree: Any) -> Iterator[Step]:
+    if isinstance(tree, Step):
+        yield tree
+    elif type(tree) in (tuple, list):
+        for item in tree:
+            yield from steps_in(item)
+    elif type(tree) is dict:
+        yield from steps_in(tuple(tree.values()))
+    elif type(tree) is slice:
+        yield from steps_in((tree.start, tree.stop, tree.step))
