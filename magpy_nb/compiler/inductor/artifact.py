@@ -35,6 +35,8 @@ class Artifact:
     # An extension module with the C++ kernels that `call` uses, if there are any.
     library_path: str | None
     constants: dict[str, torch.Tensor]
+    # What `call` takes after the graph's inputs.
+    literals: tuple[torch.Tensor, ...]
     eager_calls: tuple[EagerCall, ...]
     # How many flags there are: one for each device with checks, false if one of them failed.
     flags: int
@@ -50,11 +52,11 @@ class Artifact:
             call = _without_autocast(call)
         count = len(graph.outputs)
         flags, bumps = range(count, count + self.flags), self.version_bumps
-        below_autograd = torch_private.below_autograd
+        below_autograd, literals = torch_private.below_autograd, self.literals
 
         def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
             with below_autograd():
-                results = call([*inputs])
+                results = call([*inputs, *literals])
             for index in flags:
                 if not results[index].item():
                     raise BadDataError("a value is out of range for the op that uses it")
@@ -62,7 +64,7 @@ class Artifact:
                 torch_private.bump_versions([inputs[index] for index in bumps])
             return results[:count]
 
-        return conforming(run, graph.output_specs, list(self.constants.values()))
+        return conforming(run, graph.output_specs, (*self.constants.values(), *literals))
 
     def _import(self) -> Call:
         loader = importlib.machinery.SourceFileLoader("magpy_compiled", self.module_path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -90,7 +91,7 @@ class _Process:
 
     def ask(self, graph: Graph) -> Artifact | Cause:
         try:
-            self.connection.send(graph)
+            self.connection.send_bytes(pickle.dumps(graph))
             answer: Artifact | Cause = self.connection.recv()
         except (EOFError, OSError):
             return Cause(Reason.WORKER_DIED, self._post_mortem())

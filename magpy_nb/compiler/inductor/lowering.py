@@ -20,10 +20,12 @@ from magpy_nb.compiler.inductor.eager_call import EagerCall
 from magpy_nb.compiler.inductor.kernels import build_library
 from magpy_nb.compiler.inductor.passes.checks import assert_one_hot_classes, fold_checks_into_flags
 from magpy_nb.compiler.inductor.passes.conjugates import reject_lazy_conjugates
+from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
 from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
+from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
 from magpy_nb.compiler.inductor.wrapper import trim
-from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.graph import Graph, TensorSpec
 
 OPTIONS: dict[str, Any] = {
     # The same results as eager.
@@ -54,6 +56,7 @@ class Lowered:
     """Source code for any device. Nothing has been built yet."""
 
     code: torch_private.GeneratedCode
+    literals: tuple[torch.Tensor, ...]
     eager_calls: tuple[EagerCall, ...]
     flags: int
     version_bumps: tuple[int, ...]
@@ -67,6 +70,7 @@ def compile_graph(graph: Graph, folder: Path) -> Artifact:
             module_path=_save(wrapper.source, folder),
             library_path=build_library(wrapper.kernels, folder) if wrapper.kernels else None,
             constants=lowered.code.constants,
+            literals=lowered.literals,
             eager_calls=lowered.eager_calls,
             flags=lowered.flags,
             version_bumps=lowered.version_bumps,
@@ -85,6 +89,10 @@ def lower(graph: Graph) -> Lowered:
 
     aten = traced.module.graph
     reject_lazy_conjugates(aten)
+    literals = lift_literals(traced.module)
+    inputs = (*graph.inputs, *map(TensorSpec.of, literals))
+    if settings.has_exact_cpu_matmul(graph.ambient):
+        convolve_by_matmul(aten)
     flags = fold_checks_into_flags(aten)
     eager_calls = leave_ops_to_eager(aten)
     traced.module.recompile()
@@ -95,12 +103,12 @@ def lower(graph: Graph) -> Lowered:
         torch.no_grad(),
         blaming_the_backend(),
     ):
-        code = torch_private.generate_code(traced.module, fake_inputs(graph.inputs))
+        code = torch_private.generate_code(traced.module, fake_inputs(inputs))
     # With no extra inputs or outputs, AOTAutograd has left no work to its run-time wrappers.
     outputs = len(graph.outputs) + flags + bool(eager_calls)
-    if (code.inputs, code.outputs) != (len(graph.inputs), outputs):
+    if (code.inputs, code.outputs) != (len(inputs), outputs):
         raise DeclinedError("Inductor's code can't do all of its writes")
-    return Lowered(code, eager_calls, flags, traced.version_bumps)
+    return Lowered(code, literals, eager_calls, flags, traced.version_bumps)
 
 
 def _save(source: str, folder: Path) -> str:

@@ -48,3 +48,8 @@ def applied(settings: Settings) -> Iterator[None]:
 
 def without_autocast(settings: Settings) -> Settings:
     return tuple((name, value) for name, value in settings if "autocast" not in name)
+
+
+def has_exact_cpu_matmul(settings: Settings) -> bool:
+    """Whether a product of float32 matrices keeps all of its bits."""
+    return dict(settings).get("mkldnn matmul precision", "none") in ("none", "ieee")

@@ -7,6 +7,7 @@ lowered its priority and tied its life to the kernel's.
 from __future__ import annotations
 
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -33,9 +34,11 @@ def main(socket_fd: int, kernel: int, folder: Path) -> None:
         except (EOFError, OSError):
             _end()
         try:
-            connection.send(compile_graph(graph, folder))
+            # Not `send`, which would pass tensors as shared memory that the kernel can't open.
+            answer = pickle.dumps(compile_graph(graph, folder))
         except Exception as error:
-            connection.send(cause_of(error))
+            answer = pickle.dumps(cause_of(error))
+        connection.send_bytes(answer)
 
 
 def _end_with(kernel: int) -> None:
