@@ -71,11 +71,11 @@ def _random_state_kept(graph: Graph) -> Iterator[None]:
 
 def _script(module: fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
     """TorchScript by tracing, which is exact here: a graph has no control flow."""
-    output = module.graph.output_node()
-    outputs: Any = output.args[0]
     for node in list(module.graph.nodes):
         if node.target in (torch.tensor, torch.as_tensor, "new_tensor", "new"):
             _copy_literal(node)
+    output = module.graph.output_node()
+    outputs: Any = output.args[0]
     # TorchScript drops unused ops, even those that draw random numbers or raise.
     unused = [node for node in module.graph.nodes if node.op.startswith("call") and not node.users]
     output.args = ((*outputs, *unused),)

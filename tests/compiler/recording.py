@@ -20,6 +20,8 @@ def native_op(function):
     if name == "__get__":
         return Op("attribute", function.__self__.__name__)
     function = inspect.unwrap(function)
+    if function is torch.Tensor.unflatten:  # the native method reports its Python override
+        return Op("method", name)
     return next(
         Op(namespace, function.__name__)
         for namespace, space in NAMESPACES.items()

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from magpy_nb.compiler.builds import Compiler
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """Shared, so that Inductor's worker starts once."""
+    shared = Compiler()
+    yield shared
+    shared.close()
+
+
+@pytest.fixture
+def own_compiler():
+    own = Compiler()
+    yield own
+    own.close()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
