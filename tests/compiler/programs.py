@@ -109,6 +109,29 @@ def old_values_of_written_inputs():
 
 
 @program
+def scatters_that_read_their_destination():
+    def run(order, shuffled, added, shifted, cleared):
+        shuffled[order] = shuffled.clone()
+        added.index_add_(0, order, added * 1)
+        shifted[1:] = shifted[:-1].clone()
+        kept = cleared.clone()
+        kept.diagonal().mul_(2)
+        cleared.zero_()
+        return kept
+
+    return run, torch.tensor([2, 0, 3, 1]), *(torch.randn(4, 4) for _ in range(4))
+
+
+@program
+def lists_of_tensors():
+    def run(x, y):
+        torch._foreach_mul_([x, y[1:]], 2)
+        return torch._foreach_add([x, y], [y, x])
+
+    return run, torch.randn(3), torch.randn(3)
+
+
+@program
 def batch_norm_statistics():
     norm = nn.BatchNorm1d(4).requires_grad_(False)
     return norm, torch.randn(8, 4)

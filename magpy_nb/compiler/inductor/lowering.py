@@ -23,7 +23,7 @@ from magpy_nb.compiler.inductor.passes.conjugates import reject_lazy_conjugates
 from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
 from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
-from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_inputs
+from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
 from magpy_nb.compiler.inductor.wrapper import trim
 from magpy_nb.trace.graph import Graph, TensorSpec
@@ -33,7 +33,7 @@ OPTIONS: dict[str, Any] = {
     "fallback_random": True,
     "emulate_precision_casts": True,
     "freezing": False,
-    "post_grad_custom_post_pass": snapshot_overwritten_inputs,
+    "post_grad_custom_post_pass": snapshot_overwritten_values,
     # The passes have checked every index, and a failing assertion would abort the process.
     "assert_indirect_indexing": False,
     # A plain Python `call`, whatever the environment asks of torch.compile.

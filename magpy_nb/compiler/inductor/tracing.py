@@ -5,7 +5,7 @@ The trace settles autocast, grad mode and composite ops. It keeps every write an
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from torch import fx
 
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
+from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.trace.graph import Graph, TensorSpec
 from magpy_nb.trace.reasons import Reason
 
@@ -60,4 +61,16 @@ def trace(graph: Graph, module: fx.GraphModule) -> Traced:
             fake.requires_grad_()
     with blaming_the_backend():
         traced = torch_private.trace_to_aten(run, fakes)
-    return Traced(traced, tuple(bumps))
+    return Traced(traced, (*bumps, *_foreach_bumps(traced.graph)))
+
+
+def _foreach_bumps(graph: fx.Graph) -> Iterator[int]:
+    """These ops bump versions inside their kernels, which don't run on fake tensors."""
+    inputs = map(nodes.value_of, graph.find_nodes(op="placeholder"))
+    indices = {torch_private.storage_id(fake): index for index, fake in enumerate(inputs)}
+    for node in nodes.aten_calls(graph):
+        if nodes.family(node).startswith("_foreach"):
+            for written in nodes.written_arguments(node):
+                storage = torch_private.storage_id(nodes.value_of(written))
+                if storage in indices:
+                    yield indices[storage]

@@ -118,7 +118,5 @@ def _opaque_version(node: fx.Node) -> Callable[..., tuple[Tensor, Any]]:
 
 
 def _written_operands(node: fx.Node) -> tuple[int, ...]:
-    given = nodes.arguments(node)
-    parameters = filter(torch_private.is_written, torch_private.parameters(node.target))
-    written = torch_private.leaves([given[parameter.name] for parameter in parameters])
+    written = nodes.written_arguments(node)
     return tuple(index for index, operand in enumerate(node.all_input_nodes) if operand in written)

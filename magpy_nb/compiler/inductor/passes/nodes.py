@@ -31,6 +31,12 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
+def written_arguments(node: fx.Node) -> list[Any]:
+    given = arguments(node)
+    parameters = filter(torch_private.is_written, torch_private.parameters(node.target))
+    return torch_private.leaves([given[parameter.name] for parameter in parameters])
+
+
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
     if name in node.kwargs:
         node.update_kwarg(name, value)
