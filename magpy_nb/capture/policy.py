@@ -24,8 +24,23 @@ _PACKAGE = str(PurePath(__file__).parents[1]) + os.sep
 # The rest of the standard library is sealed.
 _STANDARD = {
     **dict.fromkeys(
-        "_collections_abc abc collections contextlib copy copyreg dataclasses enum functools "
-        "inspect numbers operator types typing weakref".split(),
+        [
+            "_collections_abc",
+            "abc",
+            "collections",
+            "contextlib",
+            "copy",
+            "copyreg",
+            "dataclasses",
+            "enum",
+            "functools",
+            "inspect",
+            "numbers",
+            "operator",
+            "types",
+            "typing",
+            "weakref",
+        ],
         Policy.INLINE,
     ),
     "timeit": Policy.PASS,
@@ -34,9 +49,33 @@ _STANDARD = {
 # The longest matching prefix wins. Any other library is treated like the user's own code.
 _LIBRARIES = {
     **dict.fromkeys(
-        "IPython PIL _pytest comm debugpy huggingface_hub ipykernel ipywidgets jupyter_client "
-        "matplotlib matplotlib_inline numpy pandas plotly pyarrow requests scipy seaborn sklearn "
-        "sympy tornado tqdm traitlets triton zmq".split(),
+        [
+            "IPython",
+            "PIL",
+            "_pytest",
+            "comm",
+            "debugpy",
+            "huggingface_hub",
+            "ipykernel",
+            "ipywidgets",
+            "jupyter_client",
+            "matplotlib",
+            "matplotlib_inline",
+            "numpy",
+            "pandas",
+            "plotly",
+            "pyarrow",
+            "requests",
+            "scipy",
+            "seaborn",
+            "sklearn",
+            "sympy",
+            "tornado",
+            "tqdm",
+            "traitlets",
+            "triton",
+            "zmq",
+        ],
         Policy.SEALED,
     ),
     "IPython.core.interactiveshell": Policy.PASS,
@@ -46,10 +85,28 @@ _LIBRARIES = {
     "torch.nn.modules": Policy.REGION,
     **{
         f"torch.{name}": Policy.SEALED
-        for name in "_dynamo _export _functorch _higher_order_ops _inductor _subclasses "
-        "_tensor_str autograd.graph distributed.distributed_c10d export fx.experimental "
-        "fx.interpreter hub jit._trace onnx optim profiler serialization utils.checkpoint "
-        "utils.data".split()
+        for name in [
+            "_dynamo",
+            "_export",
+            "_functorch",
+            "_higher_order_ops",
+            "_inductor",
+            "_subclasses",
+            "_tensor_str",
+            "autograd.graph",
+            "distributed.distributed_c10d",
+            "export",
+            "fx.experimental",
+            "fx.interpreter",
+            "hub",
+            "jit._trace",
+            "onnx",
+            "optim",
+            "profiler",
+            "serialization",
+            "utils.checkpoint",
+            "utils.data",
+        ]
     },
 }
 
@@ -72,6 +129,7 @@ def policy_of(filename: str) -> Policy:
     return Policy.REGION
 
 
+@lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     """Whether a message may point here: neither torch, the standard library nor us."""
     in_torch = f"{os.sep}torch{os.sep}" in filename

@@ -40,9 +40,13 @@ class Routine:
         return slot_names(self._code)
 
     @cached_property
+    def has_loop_probes(self) -> bool:
+        return not self.can_suspend and self.policy is Policy.REGION and bool(self.listing.loops)
+
+    @cached_property
     def probes(self) -> dict[int, _C.Probe]:
         """At first, one at the start of each loop's body."""
-        if self.can_suspend or self.policy is not Policy.REGION:
+        if not self.has_loop_probes:
             return {}
         return {loop.body: self._new_probe(loop.body, True) for loop in self.listing.loops}
 
@@ -70,6 +74,7 @@ class Routine:
 
 class Site(_C.Site):
     routine: Routine
+    lines: list[int | None] | None = None  # for each code unit, once they are asked for
 
     def make_layout(self, code: CodeType) -> Layout:
         return lay_out(code, self.routine.listing, list(self.routine.probes.values()))

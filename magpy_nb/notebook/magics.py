@@ -124,7 +124,7 @@ class MagpyMagics(Magics):
     def install(self) -> None:
         shell, on_unload = self.shell, self._undo.callback
         shell.magics_manager.register(self)
-        on_unload(shell.configurables.remove, self)
+        on_unload(shell.configurables.remove, self)  # type: ignore[arg-type]
         on_unload(shell.magics_manager.registry.pop, type(self).__name__)
         for kind, escape in (("line", "%"), ("cell", "%%")):
             for name in self.magics[kind]:

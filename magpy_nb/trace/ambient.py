@@ -42,6 +42,7 @@ INTERCEPTORS: dict[str, Callable[[], Any]] = {
     "torch.jit.trace": _C._is_tracing,
     "the profiler": _C._autograd._profiler_enabled,
     "anomaly detection": torch.is_anomaly_enabled,
+    "forward-mode autograd": lambda: torch.autograd.forward_ad._current_level >= 0,
     "a saved-tensor hook": partial(_C._autograd._top_saved_tensors_default_hooks, True),
 }
 

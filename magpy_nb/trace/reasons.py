@@ -28,6 +28,7 @@ class Reason(enum.Enum):
     DATA_DEPENDENT = "{} depends on the values in a tensor", "Try torch.where or a fixed size."
     NUMBER_FROM_TENSOR = "a number read from a tensor is used in {}", "Drop the .item()."
     UNSTABLE_BRANCH = "a branch on a tensor's value keeps changing", "Try torch.where."
+    CHANGING_VALUE = "a value that must be a constant keeps changing", "Make it a tensor."
     BACKWARD = "the backward pass runs in eager", "Only the code around it is replayed."
     RAISES = "{} raises an exception", "Test for the condition instead of catching it."
     LOOP = "the loop is replayed one iteration at a time", "Nothing to do."

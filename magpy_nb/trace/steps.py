@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from magpy_nb.trace.graph import Op, TensorSpec
@@ -73,22 +73,21 @@ class TensorStep(Step):
 
 @dataclass(slots=True)
 class Trace:
+    frames: Step
     # Guards, host ops that can raise, and tensor ops, in the order they ran.
     steps: list[Step]
     builds: list[Step]
     effects: list[Step]
     # What the outermost frame returns, if the trace goes that far.
     result: Any
-    # Whether it ends in the frames it started in, or in their callers.
-    is_flat: bool
+    returns: bool
+    # Whether it is a whole run of its region: it returns, or ends where a loop turns.
+    is_whole: bool
+    origin: Origin
     ambient: tuple[tuple[str, Any], ...]
     grad_enabled: bool
-    # Where in memory each input tensor was: (address, size in bytes).
-    extents: dict[Step, tuple[int, int]] = field(default_factory=dict)
-
-    @property
-    def has_tensor_work(self) -> bool:
-        return any(step.kind is Kind.TENSOR for step in self.steps)
+    # The tensor ops that the user's code called.
+    operations: int
 
 
 def steps_in(tree: Any) -> Iterator[Step]:

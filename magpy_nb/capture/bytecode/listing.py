@@ -98,6 +98,10 @@ class Listing:
             if raw.handler is not None:
                 instruction.handler = Handler(index_of[raw.handler.target], *raw.handler[1:])
 
+        # The variables of inlined comprehensions get their cells only once those start.
+        made_first = {raw.arg for raw in raws[:first] if raw.name == "MAKE_CELL"}
+        self.late_cells = {raw.arg for raw in raws if raw.name == "MAKE_CELL"} - made_first
+
         # Handlers may be placed last and jump back, which makes no loop.
         usual = _stack_depths(raws, first, through_handlers=False)
         self.loops = self._find_loops({index_of[raw] for raw in usual})

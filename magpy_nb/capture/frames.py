@@ -1,0 +1,128 @@
+"""The shadow of a running frame, and places in a run that a trace can be wound back to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from magpy_nb import _C
+from magpy_nb.capture.bytecode.listing import Loop
+from magpy_nb.capture.policy import is_users
+from magpy_nb.capture.routines import Routine, routine_of
+from magpy_nb.capture.shadows import NONE, Obj, Plain, Raised, Run, Shadow
+from magpy_nb.trace.reasons import Origin
+
+if TYPE_CHECKING:
+    from magpy_nb.capture.monitor import Monitor
+
+
+class Checkpoint(NamedTuple):
+    """The moment before an instruction, in a frame that can be resumed."""
+
+    frame: Frame
+    position: int
+    stack: list[Shadow]
+    steps: int
+    changes: int
+    time: int  # in instructions
+
+
+class Frame(_C.Watcher):
+    monitor: Monitor
+    globals: Obj
+    # Where its instruction began: the fields of a checkpoint, after `frame`.
+    start: tuple[int, list[Shadow], int, int, int]
+
+    def __init__(self, code: Plain, is_tail: bool) -> None:
+        self.code = code
+        self.routine: Routine = routine_of(code.real)
+        self.instructions = self.routine.listing.instructions
+        # Whether its result goes straight onto its caller's stack.
+        self.is_tail = is_tail
+        self.names: Shadow = NONE
+        self.locals: list[Shadow] = []
+        self.stack: list[Shadow] = []
+        self.first_stack: list[Shadow] = []  # what was on it when the trace began
+        self.index = -1
+        self.next = 0
+        # The model of its instruction, while that is under way, and what the model waits for.
+        self.model: Run[None] | None = None
+        self.awaited: Any = None
+        # Whether its instruction may run Python that has no bearing on the trace.
+        self.is_tolerant = False
+        self.ignored_calls: tuple[CodeType, ...] = ()
+        self.needs_check = False
+        self.outcome: Shadow | Raised | None = None
+        self.has_returned = False
+        self.open_loops: list[OpenLoop] = []
+
+        self.caller: Frame | None = None
+        self.depth = 0
+        self.caller_index = -1
+        self.caller_stack: list[Shadow] = []
+        # The innermost frame, from this one outwards, that a replay can rebuild and resume.
+        self.anchor = self
+        # Keeps the trace that entered this frame, though it holds no tensor work.
+        self.keep_entry: Callable[[], None] | None = None
+
+    def attach(self, monitor: Monitor, caller: Frame | None) -> None:
+        self.monitor, self.caller = monitor, caller
+        self.attached, self.hooks_callees = True, False
+        if caller is not None:
+            self.depth = caller.depth + 1
+            self.caller_index, self.caller_stack = caller.index, caller.stack[:]
+            self.anchor = self if self.is_tail and caller.anchor is caller else caller.anchor
+
+    def chain(self) -> list[Frame]:
+        """The outermost frame first, and this one last."""
+        frames = [self]
+        while frames[-1].caller is not None:
+            frames.append(frames[-1].caller)
+        return frames[::-1]
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.anchor, *self.anchor.start)
+
+    def origin(self, index: int | None = None) -> Origin:
+        """The nearest place in the user's own code."""
+        frame, at = self, self.index if index is None else index
+        while frame.caller is not None and not is_users(frame.code.real.co_filename):
+            frame, at = frame.caller, frame.caller_index
+        return origin_of(frame.code.real, at)
+
+    def pop(self, count: int) -> list[Shadow]:
+        first = len(self.stack) - count
+        values = self.stack[first:]
+        del self.stack[first:]
+        return values
+
+    def on_step(self, index: int) -> None:
+        self.monitor.handle(self.monitor.step, self, index)
+
+    def on_enter(self, code: CodeType, generator: int, throwing: bool) -> Frame | None:
+        entered: Frame | None = self.monitor.handle(
+            self.monitor.enter, self, code, generator, throwing
+        )
+        return entered
+
+    def on_leave(self, result: Any) -> None:
+        self.monitor.handle(self.monitor.leave, self, result)
+
+
+class OpenLoop:
+    """A loop that is being unrolled into the trace."""
+
+    def __init__(self, loop: Loop, entry: Checkpoint, operations: int) -> None:
+        self.loop = loop
+        self.entry = entry
+        self.operations = operations  # how many the trace held at its entry
+        self.turns = 0
+
+
+def origin_of(code: CodeType, index: int) -> Origin:
+    site: Any = _C.site_of(code)
+    if site.lines is None:
+        site.lines = [position[0] for position in code.co_positions()]
+    line = site.lines[site.routine.listing.instructions[max(index, 0)].unit]
+    return Origin(code.co_filename, line or code.co_firstlineno, code.co_name)

@@ -1,0 +1,102 @@
+"""Native functions of plain data. On constants they are folded; otherwise a replay calls them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from magpy_nb import _C
+from magpy_nb.capture import classes
+from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.shadows import Cut, Obj, Plain, Shadow, is_plain, unmodelled
+from magpy_nb.capture.stores import constant, items_of
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step
+
+# The types of their arguments don't decide the type of their result.
+_VARIOUSLY_TYPED = (pow, operator.pow, operator.ipow, getattr, min, max)
+SLICE_FIELDS = ("start", "stop", "step")
+
+
+class Operands:
+    """Turns shadows of plain data into real values, and into arguments for a step."""
+
+    def __init__(self, r: Recorder, pin: bool = False) -> None:
+        self.r = r
+        self.pin = pin
+        self.is_volatile = False
+
+    def __call__(self, value: Shadow) -> tuple[Any, Any]:
+        r = self.r
+        if isinstance(value, Plain):
+            if self.pin or (type(value.real) is bool and not (value.step and value.step.late)):
+                r.pin(value)
+            r.kind(value)
+            self.is_volatile |= value.is_volatile and not value.is_pinned
+            return value.real, r.operand(value)
+        base = r.kind(value)
+        if base is slice:
+            return self._combine(slice, slice_parts(r, value))
+        if base in (tuple, list) and isinstance(r.class_of(value), Plain):
+            make = _C.make_tuple if base is tuple else _C.make_list
+            return self._combine(make, items_of(r, value).all(r))
+        raise unmodelled(f"this use of a {name_of_type(value)}")
+
+    def _combine(self, make: Callable[..., Any], parts: list[Shadow]) -> tuple[Any, Any]:
+        pairs = [self(part) for part in parts]
+        real, operands = make(*(real for real, _ in pairs)), tuple(step for _, step in pairs)
+        is_symbolic = any(isinstance(operand, Step) for operand in operands)
+        return real, Step(Kind.HOST, make, operands) if is_symbolic else real
+
+
+def compute(
+    r: Recorder,
+    function: Callable[..., Any],
+    args: Sequence[Shadow],
+    kwargs: Mapping[str, Shadow] | None = None,
+    reads_state: bool = False,
+    pin: bool = False,
+) -> Shadow:
+    """`reads_state` is for a function whose result depends on more than its arguments."""
+    convert = Operands(r, pin)
+    names = tuple(kwargs or ())
+    pairs = [convert(value) for value in (*args, *(kwargs or {}).values())]
+    try:
+        real = _C.call_with_keywords(function, names, *(real for real, _ in pairs))
+    except Exception:
+        raise Cut(Reason.RAISES, getattr(function, "__name__", "a call")) from None
+    operands = tuple(operand for _, operand in pairs)
+    if not reads_state and not any(isinstance(operand, Step) for operand in operands):
+        return constant(r, real)
+    if type(real) is list and not reads_state:
+        return compute(r, function, args, kwargs, pin=True)
+    if not is_plain(real) and type(real) is not tuple:
+        raise unmodelled(f"a {type(real).__name__} that native code made")
+    if names:
+        step = Step(Kind.HOST, _C.call_with_keywords, (function, names, *operands))
+    else:
+        step = Step(Kind.HOST, function, operands)
+    r.steps.append(step)  # It may raise, though nothing uses its result.
+    result = r.wrap(real, step)
+    if isinstance(result, Plain):
+        result.is_volatile |= convert.is_volatile
+        result.is_typed = not reads_state and function not in _VARIOUSLY_TYPED
+    return result
+
+
+def slice_parts(r: Recorder, value: Shadow) -> list[Shadow]:
+    assert isinstance(value, Obj)
+    parts = [classes.member(r, value, slice, name) for name in SLICE_FIELDS]
+    return [part for part in parts if part is not None]
+
+
+def is_data(r: Recorder, value: Shadow) -> bool:
+    """Whether `compute` can take it."""
+    if isinstance(value, Plain):
+        return True
+    base = r.kind(value)
+    if base is slice:
+        return all(is_data(r, part) for part in slice_parts(r, value))
+    is_sequence = base in (tuple, list) and isinstance(r.class_of(value), Plain)
+    return is_sequence and all(is_data(r, item) for item in items_of(r, value).all(r))

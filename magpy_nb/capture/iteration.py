@@ -1,0 +1,315 @@
+"""Iterators and generators that the run makes. One from outside is left to the interpreter."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture import calls, classes, host, operators
+from magpy_nb.capture.frames import Frame
+from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.shadows import (
+    NONE,
+    Cut,
+    Obj,
+    Plain,
+    Raised,
+    Run,
+    Shadow,
+    Transient,
+    unmodelled,
+)
+from magpy_nb.capture.stores import MAX_ITEMS, Entries, items_of, new_sequence
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Step
+
+if TYPE_CHECKING:
+    from magpy_nb.capture.escape import Escape
+
+
+class Iterator(Transient):
+    __slots__ = ("position",)
+
+    def __init__(self, r: Recorder, base: type) -> None:
+        super().__init__(base, r.frame.checkpoint())
+        self.position = 0
+
+    def advance(self, r: Recorder) -> Run[Shadow | None]:
+        """The next item, or None after the last."""
+        raise NotImplementedError
+
+    def rebuild(self, escape: Escape) -> Step | None:
+        """Makes the real iterator at replay, if that can be done."""
+        return None
+
+    def _move(self, r: Recorder) -> int:
+        r.assign(self, "position", self.position + 1)
+        return self.position - 1
+
+
+class SequenceIterator(Iterator):
+    """Over a list, a tuple, a range, a size or text."""
+
+    __slots__ = ("is_exhausted", "source")
+
+    def __init__(self, r: Recorder, source: Shadow) -> None:
+        empty: Any = [] if r.kind(source) is list else ()
+        super().__init__(r, type(iter(source.real if isinstance(source, Plain) else empty)))
+        self.source = source
+        self.is_exhausted = False
+
+    def advance(self, r: Recorder) -> Run[Shadow | None]:
+        yield from ()
+        source = self.source
+        items = r.pin(source) if isinstance(source, Plain) else items_of(r, source).all(r)
+        if self.is_exhausted or self.position >= len(items):
+            r.assign(self, "is_exhausted", True)
+            return None
+        item = items[self._move(r)]
+        return Plain(item) if isinstance(source, Plain) else item
+
+    def rebuild(self, escape: Escape) -> Step | None:
+        # A position is set before the effects, when the list may still be shorter.
+        if self.is_exhausted or (self.position and self.source in escape.r.written):
+            return None
+        source = self.source
+        iterate = iter if isinstance(source, Plain) else escape.r.kind(source).__iter__  # type: ignore[attr-defined]
+        made = escape.build(iterate, escape(source))
+        if self.position:
+            escape.build(self.base.__setstate__, made, self.position)  # type: ignore[attr-defined]
+        return made
+
+
+class EntryIterator(Iterator):
+    """Over the "keys", "values" or "items" of a dict, or over a set."""
+
+    __slots__ = ("entries", "keys", "part", "version")
+
+    def __init__(self, r: Recorder, entries: Entries, part: str) -> None:
+        base: Any = entries.owner.base
+        super().__init__(r, type(iter(set() if entries.is_set else getattr(base(), part)())))
+        self.entries = entries
+        self.part = part
+        self.keys = list(_ordered_keys(r, entries).items())
+        self.version = entries.version
+
+    def advance(self, r: Recorder) -> Run[Shadow | None]:
+        yield from ()
+        if self.version != self.entries.version:
+            raise unmodelled("a dict that changes while it is iterated over")
+        if self.position >= len(self.keys):
+            return None
+        token, key = self.keys[self._move(r)]
+        if self.part == "keys":
+            return key
+        value = self.entries.lookup(r, token, key)
+        assert value is not None
+        return value if self.part == "values" else new_sequence(tuple, [key, value])
+
+    def rebuild(self, escape: Escape) -> Step | None:
+        entries, owner = self.entries, self.entries.owner
+        if self.version != entries.version or owner in escape.r.written:
+            return None
+        base: Any = owner.base
+        if entries.is_set:
+            made = escape.build(base.__iter__, escape(owner))
+        else:
+            made = escape.build(iter, escape.build(getattr(base, self.part), escape(owner)))
+        if self.position:
+            escape.build(tuple, escape.build(itertools.islice, made, self.position))
+        return made
+
+
+def _ordered_keys(r: Recorder, entries: Entries) -> dict[Any, Shadow]:
+    keys, owner = entries.keys(r), entries.owner
+    if not entries.is_set or len(keys) < 2 or not (entries.written or entries.removed):
+        return keys
+    are_constants = all(isinstance(key, Plain) for key in keys.values())
+    if not (owner.is_new and entries.has_known_order and are_constants):
+        raise unmodelled("the order of a set")
+    return {token: keys[token] for token in owner.real or set(iter(keys))}
+
+
+class Derived(Iterator):
+    """Made of other iterators, as `zip` is. `step` gives its next item."""
+
+    __slots__ = ("arguments", "following", "keywords")
+
+    def __init__(
+        self,
+        r: Recorder,
+        base: type,
+        following: Callable[[Recorder, Derived], Run[Shadow | None]],
+        arguments: Sequence[Shadow] | None,
+        keywords: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(r, base)
+        self.following = following
+        # Calling its class with these makes its like, in its present state. None if nothing does.
+        self.arguments = arguments
+        self.keywords = keywords or {}
+
+    def advance(self, r: Recorder) -> Run[Shadow | None]:
+        item = yield from self.following(r, self)
+        self._move(r)
+        return item
+
+    def rebuild(self, escape: Escape) -> Step | None:
+        if self.arguments is None:
+            return None
+        arguments = [*map(escape, self.arguments), *self.keywords.values()]
+        return escape.build(_C.call_with_keywords, self.base, tuple(self.keywords), *arguments)
+
+
+class Generator(Iterator):
+    __slots__ = ("frame", "function", "is_running", "returned")
+
+    def __init__(self, r: Recorder, function: Obj, frame: Frame) -> None:
+        super().__init__(r, types.GeneratorType)
+        self.function = function
+        self.frame = frame
+        frame.is_tail = False
+        self.is_running = False
+        self.returned: Shadow | None = None
+
+    def advance(self, r: Recorder) -> Run[Shadow | None]:
+        return (yield from self.send(r, NONE))
+
+    def send(self, r: Recorder, value: Shadow) -> Run[Shadow | None]:
+        """What it yields, or None once it has returned."""
+        frame = self.frame
+        if self.is_running or (self.position == 0 and not operators.identical(r, value, NONE)):
+            raise Cut(Reason.RAISES, "a generator")
+        if self.returned is not None:
+            r.assign(self, "returned", NONE)
+            return None
+        r.assign(frame, "stack", [*frame.stack, value] if self._move(r) else [])
+        for name in ("index", "next"):
+            r.assign(frame, name, getattr(frame, name))
+        r.assign(self, "is_running", True)
+        try:
+            item: Shadow = yield frame
+        except Raised as raised:
+            self._finish(r, NONE)
+            if issubclass(raised.exception.base, StopIteration):
+                raise Cut(Reason.RAISES, "a generator") from None
+            raise
+        if frame.has_returned:
+            self._finish(r, item)
+            return None
+        r.assign(self, "is_running", False)
+        # If it is dropped now, closing it runs its handlers.
+        r.put(r.obligations, self, has_cleanup(frame))
+        return item
+
+    def _finish(self, r: Recorder, result: Shadow) -> None:
+        r.assign(self, "is_running", False)
+        r.assign(self, "returned", result)
+        r.put(r.obligations, self, False)
+
+    def rebuild(self, escape: Escape) -> Step | None:
+        frame = self.frame
+        if self.returned is not None:
+            return escape.build(_finished_generator, escape(self.function))
+        unit = frame.instructions[frame.index].unit if self.position else -1
+        slots = escape.build(_C.make_list, *map(escape, [*frame.locals, *frame.stack]))
+        return escape.build(_suspended_generator, escape(self.function), unit, slots)
+
+
+def has_cleanup(frame: Frame) -> bool:
+    """Whether an exception that is thrown in at its `yield` would reach code of the user's."""
+    instruction = frame.instructions[frame.index]
+    while instruction.handler is not None:
+        instruction = frame.instructions[instruction.handler.target]
+        if instruction.name == "PUSH_EXC_INFO":
+            return True
+    return False
+
+
+def _new_generator(function: types.FunctionType) -> Any:
+    code = function.__code__
+    named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    generator = function(*[None] * code.co_argcount, **dict.fromkeys(named))
+    assert inspect.isgenerator(generator)
+    return generator
+
+
+def _suspended_generator(function: types.FunctionType, unit: int, slots: list[Any]) -> Any:
+    generator = _new_generator(function)
+    _C.refill_generator(generator, unit, slots)
+    return generator
+
+
+def _finished_generator(function: types.FunctionType) -> Any:
+    generator = _new_generator(function)
+    generator.close()
+    return generator
+
+
+def iterate(r: Recorder, iterable: Shadow) -> Run[Shadow]:
+    if isinstance(iterable, Iterator):
+        return iterable
+    if isinstance(iterable, Plain) and r.kind(iterable) in (range, torch.Size, str, bytes):
+        return SequenceIterator(r, iterable)
+    iterator = yield from calls.call_special(r, iterable, "__iter__")
+    if not isinstance(iterator, Iterator) and classes.special(r, iterator, "__next__") is None:
+        raise Cut(Reason.RAISES, "iter()")
+    return iterator
+
+
+def advance(r: Recorder, iterator: Shadow) -> Run[Shadow | None]:
+    if isinstance(iterator, Iterator):
+        return (yield from iterator.advance(r))
+    method = classes.special(r, iterator, "__next__")
+    if not isinstance(method, Obj):
+        raise Cut(Reason.UNKNOWN_CALL, f"next() of a {name_of_type(iterator)}")
+    try:
+        return (yield from calls.call_method(r, method, iterator, []))
+    except Raised as raised:
+        if not issubclass(raised.exception.base, StopIteration):
+            raise
+    return None
+
+
+def unpack(r: Recorder, iterable: Shadow, asks_length: bool = False) -> Run[list[Shadow]]:
+    """All the items. `asks_length` is for the natives that first ask how much room they need."""
+    kind, cls = r.kind(iterable), r.class_of(iterable)
+    if isinstance(iterable, Obj) and issubclass(kind, list | tuple) and isinstance(cls, Plain):
+        return items_of(r, iterable).all(r)[:]
+    if asks_length and not isinstance(classes.lookup(r, cls, "__len__"), Plain | None):
+        # Whether __len__ or __iter__ comes first differs between natives, and between versions.
+        r.frame.ignored_calls += (_quiet_length(r, iterable),)
+    iterator = yield from iterate(r, iterable)
+    items: list[Shadow] = []
+    while (item := (yield from advance(r, iterator))) is not None:
+        items.append(item)
+        if len(items) > MAX_ITEMS:
+            raise Cut(Reason.TOO_LONG, f"{MAX_ITEMS} items")
+    return items
+
+
+def _quiet_length(r: Recorder, sized: Shadow) -> types.CodeType:
+    """The code of its `__len__`, if that is torch's own and so has no effect."""
+    method = classes.special(r, sized, "__len__")
+    if isinstance(method, Obj) and classes.is_function(r, method):
+        code: types.CodeType = calls.code_of(r, method).real
+        if code.co_filename.startswith(torch.__path__[0]):
+            return code
+    raise unmodelled(f"unpacking a {name_of_type(sized)}")
+
+
+def view_types() -> dict[type, str]:
+    """The classes of `keys()`, `values()` and `items()`."""
+    parts = ("keys", "values", "items")
+    return {type(getattr(base(), part)()): part for base in (dict, OrderedDict) for part in parts}
+
+
+def count_from(r: Recorder, start: Shadow, offset: int) -> Shadow:
+    return host.compute(r, int.__add__, [start, Plain(offset)])

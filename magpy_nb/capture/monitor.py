@@ -1,0 +1,396 @@
+"""Follows one real run, and cuts it into traces.
+
+While a trace is open, the shadows run one instruction ahead of the interpreter. Between traces
+the monitor is idle: it waits for the next instruction of a frame that a replay could resume.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, Protocol
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture import iteration, loops, segments
+from magpy_nb.capture.frames import Checkpoint, Frame
+from magpy_nb.capture.instructions import HANDLERS
+from magpy_nb.capture.recorder import Lessons, Recorder
+from magpy_nb.capture.shadows import (
+    WAIT,
+    Cut,
+    Obj,
+    Plain,
+    Raised,
+    Shadow,
+    Tensor,
+    Transient,
+    unmodelled,
+)
+from magpy_nb.errors import InternalError, is_strict
+from magpy_nb.trace import ambient
+from magpy_nb.trace.frames import CODE, INDEX, SLOTS, Suspended
+from magpy_nb.trace.reasons import Cause, Reason
+from magpy_nb.trace.steps import Step, Trace
+
+# Code that is cut this often, in all or with no tensor op between, is not worth following.
+MAX_TRACES = 500
+MAX_EMPTY_TRACES = 60
+_TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
+# Their result is compared with its shadow.
+_CHECKED = frozenset(
+    [
+        "CALL",
+        "CALL_FUNCTION_EX",
+        "LOAD_ATTR",
+        "BINARY_OP",
+        "BINARY_SUBSCR",
+        "COMPARE_OP",
+        "CONTAINS_OP",
+    ]
+)
+
+
+class Start(Protocol):
+    """A place that a trace starts from."""
+
+    lessons: Lessons
+
+    def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None: ...
+
+
+class Monitor:
+    running = 0
+
+    def __init__(self, start_at: Callable[[list[Suspended]], Start]) -> None:
+        self.breaks: list[Cause] = []
+        self.fault: Cause | None = None
+        # The first trace, if it held no tensor work and nothing needed it.
+        self.empty_trace: Trace | None = None
+        self.is_complete = True
+        self._start_at = start_at
+        self._recorder: Recorder | None = None
+        self._innermost: Frame | None = None
+        self._traces = self._empty_traces = 0
+        self._has_seen_work = False
+        self._split_by: Cause | None = None
+
+    def run(self, frames: list[Suspended]) -> Any:
+        """Resume the frames, as `_C.resume` does, and watch them."""
+        for suspended in frames:
+            frame = Frame(Plain(suspended[CODE]), is_tail=True)
+            frame.attach(self, self._innermost)
+            frame.index = frame.next = suspended[INDEX]
+            frame.stack = [Shadow()] * (len(suspended) - SLOTS - len(frame.routine.slot_names))
+            self._innermost = frame
+        del suspended
+        Monitor.running += 1
+        try:
+            return _C.resume(frames, tuple(frame.chain()), True, True)
+        finally:
+            self._stop()
+            Monitor.running -= 1
+            if not Monitor.running:
+                _C.release_events()
+
+    def handle(self, event: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return event(*args)
+        except BaseException as error:
+            self.is_complete = False
+            frame: Frame = args[0]
+            self._stop()
+            if not isinstance(error, Exception):
+                raise
+            detail = f"{type(error).__name__}: {error}"
+            self.fault = Cause(Reason.FAULT, detail, frame.origin())
+            if is_strict():
+                where = f"{frame.code.real.co_qualname}, {frame.instructions[frame.index]}"
+                raise InternalError(f"{detail} (in {where})") from error
+            return None
+
+    # Events.
+
+    def step(self, frame: Frame, index: int) -> None:
+        r = self._recorder
+        if r is not None:
+            try:
+                if frame.model is not None or index != frame.next:
+                    self._settle(r, frame, index)
+                elif frame.needs_check:
+                    _check_top(frame)
+            except Cut as cut:
+                self._cut(r, cut)
+        while frame.attached and (r := self._recorder or self._begin(frame, index)) is not None:
+            try:
+                self._execute(r, frame, index)
+                return
+            except Cut as cut:
+                self._cut(r, cut)
+                # From here the number is an input, and the op can be part of the next graph.
+                if cut.reason is not Reason.NUMBER_FROM_TENSOR or r.instructions == 1:
+                    return
+
+    def enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Frame | None:
+        r = self._recorder
+        if r is None or (not generator and code.co_flags & inspect.CO_GENERATOR):
+            return None
+        callee = frame.awaited
+        if type(callee) is Frame and callee.code.real is code and not throwing:
+            frame.awaited = None
+            callee.attach(self, frame)
+            callee.outcome, callee.keep_entry = None, self._keep_later
+            r.frame = self._innermost = callee
+            return callee
+        if throwing and _closes_quietly(r, code):
+            return None
+        if not frame.is_tolerant and code not in frame.ignored_calls:
+            is_finalizer = throwing or code.co_name == "__del__"
+            reason = Reason.FINALIZER if is_finalizer else Reason.UNKNOWN_CALL
+            self._cut(r, Cut(reason, code.co_qualname))
+        return None
+
+    def leave(self, frame: Frame, result: Any) -> None:
+        r = self._recorder
+        if r is not None:
+            try:
+                self._return(r, frame, result)
+            except Cut as cut:
+                self._cut(r, cut)
+        if self._recorder is None and frame.attached:
+            self._innermost = frame.caller
+            frame.attached = False
+
+    # Following instructions.
+
+    def _execute(self, r: Recorder, frame: Frame, index: int) -> None:
+        instruction, previous = frame.instructions[index], frame.index
+        assert len(frame.stack) == instruction.depth, "the shadow stack is out of step"
+        r.instructions += 1
+        frame.index, frame.next = index, index + 1
+        frame.start = index, frame.stack[:], len(r.steps), len(r.changes), r.instructions
+        frame.is_tolerant = frame.needs_check = False
+        frame.ignored_calls = ()
+        if frame.anchor is frame and frame.routine.has_loop_probes:
+            loops.arrive(r, frame, index, previous)
+        if not r.instructions % 1024:
+            loops.check_hard_limit(r)
+        handler = HANDLERS.get(instruction.name)
+        if handler is None:
+            raise unmodelled(f"the instruction {instruction.name}")
+        try:
+            frame.model = handler(r, frame, instruction)
+        except Raised as raised:
+            _unwind(frame, raised)
+        if frame.model is not None:
+            frame.needs_check = instruction.name in _CHECKED
+            _advance(frame, None)
+
+    def _settle(self, r: Recorder, frame: Frame, index: int) -> None:
+        """The real instruction has ended. Its model has to end too, and agree."""
+        r.witness.stop()
+        if index != frame.next:
+            handler = frame.instructions[frame.index].handler
+            assert handler is not None and handler.target == index, "the run took another path"
+            self._surprise(r, frame)
+            return
+        assert frame.awaited is WAIT, "a call that was expected didn't happen"
+        depth = frame.instructions[index].depth
+        _advance(frame, frame.read_stack(depth - 1) if depth else None)
+        assert frame.model is None, "a model outlived its instruction"
+
+    def _return(self, r: Recorder, frame: Frame, result: Any) -> None:
+        r.witness.stop()
+        outcome, caller = frame.outcome, frame.caller
+        if result is _C.MISSING and not isinstance(outcome, Raised):
+            self._surprise(r, frame)
+            return
+        assert outcome is not None and isinstance(outcome, Raised) == (result is _C.MISSING)
+        frame.open_loops = []
+        if caller is not None:
+            r.frame = self._innermost = caller
+            frame.attached = False
+            _advance(caller, outcome)
+        elif isinstance(outcome, Raised):
+            raise Cut(Reason.RAISES, "the code", outcome.exception.birth)
+        else:
+            self._end(r, None, None, outcome)
+
+    def _surprise(self, r: Recorder, frame: Frame) -> None:
+        """An instruction raised. Once may be a typo, which shouldn't leave a break behind."""
+        place = frame.routine, frame.index
+        if place in r.lessons.raising:
+            raise Cut(Reason.RAISES, "an operation")
+        r.lessons.raising.add(place)
+        self.is_complete = False
+        self._stop()
+
+    # Starting and ending traces.
+
+    def _begin(self, frame: Frame, index: int) -> Recorder | None:
+        self._innermost = frame
+        if self._traces and loops.turns_at(frame.routine, index):
+            self._detach_from(frame)
+            return None
+        is_spent = self._traces >= MAX_TRACES or self._empty_traces >= MAX_EMPTY_TRACES
+        if is_spent or ambient.active_interceptor() is not None:
+            self._stop()
+            return None
+        suspended = segments.read_frames(frame, index)
+        self._start = self._start_at(suspended)
+        self._origin = frame.origin(index)
+        self._entries = [outer.keep_entry for outer in frame.chain() if outer.keep_entry]
+        self._keep_later = _Deferred()
+        self._traces += 1
+        # A collection would run finalizers in the middle of an instruction.
+        self._collects = gc.isenabled()
+        gc.disable()
+        self._recorder = r = Recorder(self._start.lessons)
+        frame.index = -1
+        for outer in frame.chain():
+            outer.hooks_callees = outer.needs_check = False
+        segments.shadow_frames(r, frame, suspended)
+        return r
+
+    def _cut(self, r: Recorder, cut: Cut) -> None:
+        exit = cut.checkpoint or r.frame.checkpoint()
+        cause = Cause(cut.reason, cut.detail, r.frame.origin())
+        if cut.reason is not Reason.LOOP and (entry := loops.entry_to_prefer(exit)) is not None:
+            exit, cause = entry, Cause(Reason.LOOP)
+        self._end(r, exit, cause, None)
+        if cause.reason is Reason.LOOP and exit.frame.attached:
+            self._detach_from(exit.frame)
+        if cut.reason is Reason.TOO_LONG and not self._has_seen_work:
+            self._stop()
+
+    def _end(
+        self, r: Recorder, exit: Checkpoint | None, cause: Cause | None, result: Shadow | None
+    ) -> None:
+        r.witness.stop()
+        operations = r.operations
+        trace, exit = segments.conclude(r, self._origin, exit, result)
+        inputs = dict(r.inputs)
+        self._close(r)
+        resumed = exit.frame.chain() if exit is not None else []
+        for frame in self._innermost.chain() if self._innermost else ():
+            if frame not in resumed:
+                self._detach_from(frame)
+                break
+        kept = trace.operations if trace is not None else 0
+        self._count_breaks(cause, kept, lost=operations - kept)
+        self._empty_traces = 0 if kept else self._empty_traces + 1
+        if trace is None:
+            return
+        if self._traces == 1 and not kept:
+            self.empty_trace = trace
+        self._keep_later.action = functools.partial(self._keep, self._start, trace, self._entries)
+        if kept:
+            self._keep_later(inputs)
+
+    def _keep(
+        self, start: Start, trace: Trace, entries: list[Callable[[], None]], inputs: Any
+    ) -> None:
+        # Replays reach this trace only if they also enter the frames that it starts in.
+        for keep_entry in entries:
+            keep_entry()
+        if trace is self.empty_trace:
+            self.empty_trace = None
+        start.keep(trace, inputs)
+
+    def _count_breaks(self, cause: Cause | None, kept: int, lost: int) -> None:
+        if kept and self._split_by is not None:
+            self.breaks.append(self._split_by)
+            self._split_by = None
+        self._has_seen_work |= bool(kept)
+        if cause is None:
+            if lost:
+                self.breaks.append(Cause(Reason.UNMODELLED, "what the code returns", self._origin))
+        elif cause.reason is Reason.LOOP:
+            self._split_by = None
+        elif lost or cause.reason in _TENSOR_WORK:
+            self.breaks.append(cause)
+            self._split_by, self._has_seen_work = None, False
+        elif self._has_seen_work and self._split_by is None:
+            self._split_by = cause
+
+    def _close(self, r: Recorder) -> None:
+        self._recorder = None
+        r.release()
+        for frame in self._innermost.chain() if self._innermost else ():
+            frame.model = frame.awaited = frame.outcome = None
+            frame.hooks_callees = True
+        if self._collects:
+            gc.enable()
+
+    def _detach_from(self, outermost: Frame) -> None:
+        """Leave this frame, and those that it has called, to the interpreter."""
+        while self._innermost is not None and self._innermost is not outermost.caller:
+            self._innermost.attached = False
+            self._innermost = self._innermost.caller
+
+    def _stop(self) -> None:
+        if self._recorder is not None:
+            self._close(self._recorder)
+        if self._innermost is not None:
+            self._detach_from(self._innermost.chain()[0])
+
+
+class _Deferred:
+    """Keeps a trace, the first time that it is called."""
+
+    action: Callable[[Any], None] | None = None
+
+    def __call__(self, inputs: Any = None) -> None:
+        action, self.action = self.action, None
+        if action is not None:
+            action(inputs or {})
+
+
+def _advance(frame: Frame, outcome: Any) -> None:
+    model = frame.model
+    assert model is not None
+    try:
+        frame.awaited = model.throw(outcome) if type(outcome) is Raised else model.send(outcome)
+    except StopIteration:
+        frame.model = frame.awaited = None
+    except Raised as raised:
+        frame.model = frame.awaited = None
+        _unwind(frame, raised)
+
+
+def _unwind(frame: Frame, raised: Raised) -> None:
+    handler = frame.instructions[frame.index].handler
+    frame.needs_check = False
+    if handler is None:
+        frame.outcome, frame.next = Raised(raised.exception), -1
+        return
+    del frame.stack[handler.depth :]
+    if handler.pushes_lasti:
+        frame.stack.append(Transient(int, raised.exception.birth))
+    frame.stack.append(raised.exception)
+    frame.next = handler.target
+
+
+def _check_top(frame: Frame) -> None:
+    """A wrong model is caught here, at capture, and not in a replay."""
+    shadow, real = frame.stack[-1], frame.read_stack(len(frame.stack) - 1)
+    if isinstance(shadow, Tensor):
+        agrees = shadow.reference() is real
+    elif isinstance(shadow, Plain):
+        agrees = _C.is_equal(real, shadow.real)
+    else:
+        agrees = type(shadow) is not Obj or _C.is_subtype(type(real), shadow.base)
+    assert agrees, f"a {type(real).__name__} differs from its shadow"
+
+
+def _closes_quietly(r: Recorder, code: CodeType) -> bool:
+    cleanups = [
+        has_cleanup
+        for made, has_cleanup in r.obligations.items()
+        if isinstance(made, iteration.Generator) and made.frame.code.real is code
+    ]
+    return bool(cleanups) and not any(cleanups)

@@ -1,0 +1,180 @@
+"""Native parts of torch, `functools` and `contextvars` that models lean on."""
+
+from __future__ import annotations
+
+import functools
+import types
+from contextvars import ContextVar, Token
+from typing import Any
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture import attributes, calls, classes, host, iteration
+from magpy_nb.capture.natives.mappings import update
+from magpy_nb.capture.natives.objects import boolean
+from magpy_nb.capture.natives.table import models
+from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.shadows import (
+    FALSE,
+    NONE,
+    WAIT,
+    Cut,
+    Obj,
+    Plain,
+    Run,
+    Shadow,
+    Tensor,
+    Transient,
+    new_object,
+    unmodelled,
+)
+from magpy_nb.capture.stores import entries_of, items_of, new_dict, new_sequence
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step
+
+_TORCH: Any = torch._C
+
+
+@models(torch.is_grad_enabled)
+def _is_grad_enabled(r: Recorder) -> Shadow:
+    return boolean(r.grad_mode)
+
+
+@models(_TORCH._set_grad_enabled)
+def _set_grad_enabled(r: Recorder, mode: Shadow, /) -> None:
+    if r.kind(mode) is not bool:
+        raise Cut(Reason.RAISES, "set_grad_enabled()")
+    r.assign(r, "grad_mode", r.pin(mode))
+
+
+@models(_TORCH._has_torch_function_unary, _TORCH._has_torch_function_variadic)
+def _has_torch_function(r: Recorder, *values: Shadow) -> Shadow:
+    """Every record is guarded on there being no mode."""
+    for value in values:
+        if isinstance(value, Tensor | Plain):
+            r.kind(value)
+        elif classes.special(r, value, "__torch_function__") is not None:
+            raise Cut(Reason.TENSOR_OP, f"an op on a {name_of_type(value)}")
+    return FALSE
+
+
+@models(_TORCH._has_torch_function)
+def _any_has_torch_function(r: Recorder, values: Shadow, /) -> Run[Shadow]:
+    return _has_torch_function(r, *(yield from iteration.unpack(r, values, True)))
+
+
+@models(_TORCH._log_api_usage_once)
+def _log_usage(r: Recorder, event: Shadow, /) -> None:
+    r.push(r.calls, (_TORCH._log_api_usage_once, r.pin(event)))
+
+
+@models(_C.call_hooked)
+def _call_hooked(
+    r: Recorder, context: Shadow, function: Shadow, args: Shadow, kwargs: Shadow, /, *, _tail: bool
+) -> Run[Shadow]:
+    """A compiled function that is called from a region is part of that region."""
+    arguments = items_of(r, args).all(r)[:]
+    return (yield from calls.call(r, function, arguments, keywords_of(r, kwargs), _tail))
+
+
+def keywords_of(r: Recorder, mapping: Shadow) -> dict[str, Shadow]:
+    keywords = {r.pin(key): value for key, value in entries_of(r, mapping).pairs(r)}
+    if not all(type(name) is str for name in keywords):
+        raise Cut(Reason.RAISES, "**")
+    return keywords
+
+
+@models(types.SimpleNamespace)
+def _namespace(r: Recorder, **values: Shadow) -> Run[Shadow]:
+    made = new_object(types.SimpleNamespace)
+    yield from update(r, attributes.attributes_of(r, made) or NONE, **values)
+    return made
+
+
+@models(functools.partial)
+def _partial(r: Recorder, function: Shadow, /, *args: Shadow, **kwargs: Shadow) -> Shadow:
+    if r.kind(function) is functools.partial or classes.special(r, function, "__call__") is None:
+        raise unmodelled("this use of partial")
+    keywords = new_dict(r, [(Plain(name), value) for name, value in kwargs.items()])
+    return new_object(
+        functools.partial, func=function, args=new_sequence(tuple, args), keywords=keywords
+    )
+
+
+@models(vars(functools.partial)["__call__"])
+def _call_partial(
+    r: Recorder, partial: Obj, /, *args: Shadow, _tail: bool, **kwargs: Shadow
+) -> Run[Shadow]:
+    function, first, keywords = (
+        classes.member(r, partial, functools.partial, name) or NONE
+        for name in ("func", "args", "keywords")
+    )
+    arguments = [*items_of(r, first).all(r), *args]
+    return (yield from calls.call(r, function, arguments, keywords_of(r, keywords) | kwargs, _tail))
+
+
+@models(vars(calls.CachedFunction)["__call__"])
+def _call_cached(r: Recorder, cache: Obj, /, *args: Shadow, _tail: bool) -> Run[Shadow]:
+    """A read of the cache. The call is repeated as an effect, so that it counts as a hit."""
+    pairs = [_cache_key(r, value) for value in args]
+    reals, operands = tuple(real for real, _ in pairs), tuple(operand for _, operand in pairs)
+    r.frame.is_tolerant = True
+    if _C.cached_result(cache.real, reals) is _C.MISSING and _tail:
+        yield WAIT
+    real = _C.cached_result(cache.real, reals)
+    if real is _C.MISSING:
+        raise Cut(Reason.UNKNOWN_CALL, "a cached function")
+    r.push(r.calls, (cache.step, *operands))
+    return (
+        r.find(real, _C.cached_result, cache.step, Step(Kind.HOST, _C.make_tuple, operands)) or NONE
+    )
+
+
+def _cache_key(r: Recorder, value: Shadow) -> tuple[Any, Any]:
+    if host.is_data(r, value) and r.kind(value) is not list:
+        return host.Operands(r, pin=True)(value)
+    if not classes.inherits(r, r.class_of(value), object, "__hash__", "__eq__"):
+        raise unmodelled(f"a {name_of_type(value)} as a key")
+    return value.real, r.operand(value)
+
+
+def _context_value(r: Recorder, variable: Obj) -> Shadow | None:
+    if "<value>" not in variable.fields:
+        r.touch(variable)
+        real = variable.real.get(_C.MISSING)
+        variable.fields["<value>"] = r.find(real, ContextVar.get, variable.step, _C.MISSING)
+    return variable.fields["<value>"]
+
+
+@models(ContextVar.get)
+def _get(r: Recorder, variable: Obj, default: Shadow | None = None, /) -> Shadow:
+    value = _context_value(r, variable) or default
+    if value is not None:
+        return value
+    try:
+        return r.read(variable.real.get(), ContextVar.get, variable.step)
+    except LookupError:
+        raise Cut(Reason.RAISES, "ContextVar.get()") from None
+
+
+@models(ContextVar.set)
+def _set(r: Recorder, variable: Obj, value: Shadow, /) -> Shadow:
+    """No replay can make a token, so a trace covers a `set` only together with its `reset`."""
+    token = Transient(Token, r.frame.checkpoint())
+    token.fields |= {"<variable>": variable, "<old>": _context_value(r, variable)}
+    token.fields["<outer>"] = variable.fields.get("<token>")
+    r.put(variable.fields, "<value>", value)
+    r.put(variable.fields, "<token>", token)
+    r.put(r.obligations, token, True)
+    r.assign(r, "must_be_distinct", True)
+    return token
+
+
+@models(ContextVar.reset)
+def _reset(r: Recorder, variable: Obj, token: Shadow, /) -> None:
+    if not isinstance(token, Obj) or variable.fields.get("<token>") is not token:
+        raise unmodelled("this reset of a context variable")
+    r.put(variable.fields, "<value>", token.fields["<old>"])
+    r.put(variable.fields, "<token>", token.fields["<outer>"])
+    r.put(r.obligations, token, False)

@@ -1,0 +1,96 @@
+"""The tables that a native callable is looked up in. Any other is left to the interpreter."""
+
+from __future__ import annotations
+
+import cmath
+import inspect
+import math
+import operator
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import DATA_TYPES, DESCRIPTORS, NONE, Run, Shadow, unmodelled
+from magpy_nb.trace import ambient
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+
+class Model:
+    """A function of the recorder and the shadows of the arguments. It may be a generator.
+
+    One that has a parameter `_tail` is told whether the call is its instruction's last act.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function = function
+        self.name = name
+        self.wants_tail = "_tail" in inspect.signature(function).parameters
+
+    def run(
+        self, r: Recorder, args: Sequence[Shadow], kwargs: Mapping[str, Any], tail: bool
+    ) -> Run[Shadow]:
+        try:
+            result = self.function(r, *args, **kwargs, **{"_tail": tail} if self.wants_tail else {})
+        except TypeError as error:
+            assert error.__traceback__ is not None
+            if error.__traceback__.tb_next is not None:
+                raise
+            raise unmodelled(f"{self.name}() with these arguments") from None
+        if type(result) is types.GeneratorType:
+            result = yield from result
+        return result or NONE
+
+
+MODELS: dict[Any, Model] = {}
+
+
+def models(*natives: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for native in natives:
+            MODELS[native] = Model(function, native.__name__)
+        return function
+
+    return register
+
+
+def methods(name: str, *owners: Any) -> Callable[[Function], Function]:
+    return models(*(getattr(owner, name) for owner in owners))
+
+
+# Given plain data, their result depends on nothing else.
+_PURE = {
+    *(range, complex, bytes, divmod, round, pow, chr, ord, bin, hex, oct, ascii),
+    *(operator.concat, operator.countOf, operator.indexOf),
+    *(torch.device, torch.finfo, torch.iinfo, _C._nn._parse_to),
+    *(torch.promote_types, torch.can_cast),
+    *(
+        function
+        for module in (math, cmath)
+        for function in vars(module).values()
+        if type(function) is types.BuiltinFunctionType
+    ),
+}
+
+# They read the state of the process, which only a call that ends the trace can change.
+READERS = {
+    *(getter for getter in ambient.SETTINGS.values() if type(getter) is types.BuiltinFunctionType),
+    *(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled),
+    *(_C._is_any_autocast_enabled, _C._is_autocast_available, _C._get_default_device),
+    *(_C._get_tracing_state, _C._is_tracing, _C._get_cudnn_enabled),
+    *(_C._are_functorch_transforms_active, _C._is_torch_function_mode_enabled),
+    *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack),
+    *(_C._get_deterministic_algorithms_warn_only, _C._get_privateuse1_backend_name),
+    sys.getrecursionlimit,
+}
+
+
+def is_pure(function: Any) -> bool:
+    if type(function) in DESCRIPTORS:
+        return function.__objclass__ in DATA_TYPES
+    return function in _PURE

@@ -1,0 +1,158 @@
+"""Conversions, text, and the functions of `operator`."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture import calls, classes, host, iteration, operators, tensor_values
+from magpy_nb.capture.natives.objects import boolean
+from magpy_nb.capture.natives.table import models
+from magpy_nb.capture.policy import Policy
+from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.shadows import FALSE, NONE, Cut, Obj, Plain, Run, Shadow, Tensor, unmodelled
+from magpy_nb.capture.stores import namespace, new_sequence
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step
+
+EMPTY = Plain("")
+
+
+@models(len)
+def _len(r: Recorder, value: Shadow, /) -> Run[Shadow]:
+    return (yield from operators.length(r, value))
+
+
+@models(bool, operator.truth)
+def _bool(r: Recorder, value: Shadow = FALSE, /) -> Run[Shadow]:
+    if isinstance(value, Tensor):
+        return tensor_values.read(r, value, bool)
+    return boolean((yield from operators.truth(r, value)))
+
+
+@models(operator.not_)
+def _not(r: Recorder, value: Shadow, /) -> Run[Shadow]:
+    return boolean(not (yield from operators.truth(r, value)))
+
+
+def _model_number(kind: type) -> None:
+    @models(kind)
+    def _convert(r: Recorder, *args: Shadow) -> Shadow:
+        if len(args) == 1 and isinstance(args[0], Tensor):
+            return tensor_values.read(r, args[0], kind)
+        return host.compute(r, kind, args)
+
+
+_model_number(int)
+_model_number(float)
+
+
+@models(operator.index)
+def _index(r: Recorder, value: Shadow, /) -> Run[Shadow]:
+    return host.compute(r, operator.index, [(yield from operators.as_index(r, value))])
+
+
+def _model_unary(native: Callable[..., Any], name: str) -> None:
+    @models(native)
+    def _operate(r: Recorder, value: Shadow, /, *, _tail: bool) -> Run[Shadow]:
+        return (yield from operators.unary(r, name, value, _tail))
+
+
+for _name in ("abs", "neg", "pos", "invert"):
+    _model_unary(getattr(operator, _name), _name)
+_model_unary(abs, "abs")
+
+
+def _model_binary(symbol: str) -> None:
+    @models(operators.OPERATORS[symbol].function)
+    def _operate(r: Recorder, left: Shadow, right: Shadow, /, *, _tail: bool) -> Run[Shadow]:
+        return (yield from operators.binary(r, symbol, left, right, _tail))
+
+
+for _symbol in operators.OPERATORS:
+    _model_binary(_symbol)
+
+
+@models(operator.getitem)
+def _getitem(r: Recorder, container: Shadow, key: Shadow, /, *, _tail: bool) -> Run[Shadow]:
+    return (yield from operators.get_item(r, container, key, _tail))
+
+
+def _as_text(r: Recorder, result: Shadow) -> Shadow:
+    if r.kind(result) is not str or not isinstance(result, Plain):
+        raise unmodelled(f"a {name_of_type(result)} as text")
+    return result
+
+
+@models(str)
+def to_str(r: Recorder, value: Shadow = EMPTY, /) -> Run[Shadow]:
+    if host.is_data(r, value):
+        return host.compute(r, str, [value])
+    return _as_text(r, (yield from calls.call_special(r, value, "__str__")))
+
+
+@models(repr)
+def to_repr(r: Recorder, value: Shadow, /) -> Run[Shadow]:
+    if host.is_data(r, value):
+        return host.compute(r, repr, [value])
+    return _as_text(r, (yield from calls.call_special(r, value, "__repr__")))
+
+
+@models(format)
+def to_format(r: Recorder, value: Shadow, spec: Shadow = EMPTY, /) -> Run[Shadow]:
+    if host.is_data(r, value):
+        return host.compute(r, format, [value, spec])
+    return _as_text(r, (yield from calls.call_special(r, value, "__format__", [spec])))
+
+
+@models(str.join)
+def join(r: Recorder, separator: Shadow, parts: Shadow, /) -> Run[Shadow]:
+    items = yield from iteration.unpack(r, parts, True)
+    return host.compute(r, str.join, [separator, new_sequence(tuple, items)])
+
+
+@models(print)
+def _print(r: Recorder, *values: Shadow, **options: Shadow) -> None:
+    """An effect, while its arguments are data and `sys.stdout` runs no code of the user's."""
+    if not options.keys() <= {"sep", "end", "flush"}:
+        raise Cut(Reason.UNKNOWN_CALL, "print() to a file")
+    _guard_stdout(r)
+    operands = [_printable(r, value) for value in values]
+    for name, option in options.items():
+        if r.kind(option) not in ((bool,) if name == "flush" else (str, type(None))):
+            raise Cut(Reason.RAISES, "print()")
+        operands.append(r.operand(option))
+    r.push(r.calls, (_C.call_with_keywords, print, tuple(options), *operands))
+    r.frame.is_tolerant = True
+
+
+def _printable(r: Recorder, value: Shadow) -> Any:
+    if not isinstance(value, Tensor):
+        shown = host.compute(r, str, [value])
+        return r.operand(shown)
+    tensor = tensor_values.guarded(r, value)
+    if tensor.requires_grad or type(tensor) is not torch.Tensor:
+        raise Cut(Reason.UNKNOWN_CALL, "print() of a tensor that requires grad")
+    return Step(Kind.HOST, str, (tensor_values.snapshot(r, value),))
+
+
+def _guard_stdout(r: Recorder) -> None:
+    entries = namespace(r, r.read(vars(sys), _C.instance_dict, sys))
+    stream = entries.named(r, "stdout")
+    if "stdout" not in entries.written and isinstance(stream, Obj):
+        write = classes.special(r, stream, "write")
+        if isinstance(write, Plain):
+            r.pin(write)
+            return
+        if isinstance(write, Obj) and classes.is_function(r, write):
+            code = classes.member(r, write, types.FunctionType, "__code__") or NONE
+            if _C.site_of(code.real).policy == Policy.SEALED:
+                r.guard(_C.is_same, code.step, code.real)
+                return
+    raise Cut(Reason.UNKNOWN_CALL, "print() to this stream")

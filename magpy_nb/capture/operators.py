@@ -1,0 +1,253 @@
+"""Operators, truth and identity: which method answers, and what the answer depends on."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture import calls, classes, host, iteration, tensor_values, tensors
+from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.shadows import (
+    FALSE,
+    TRUE,
+    Cut,
+    Obj,
+    Plain,
+    Run,
+    Shadow,
+    Tensor,
+    unmodelled,
+)
+from magpy_nb.trace.reasons import Reason
+
+NOT_IMPLEMENTED = Plain(NotImplemented)
+# Equal values of these types may or may not be one object.
+_COPIABLE = (int, float, complex, str, bytes, range, torch.Size, torch.device)
+
+
+class Operator(NamedTuple):
+    function: Callable[..., Any]
+    method: str
+    reflected: str
+    in_place: str | None = None
+
+
+def _arithmetic(symbol: str, name: str) -> dict[str, Operator]:
+    methods = f"__{name}__", f"__r{name}__"
+    return {
+        symbol: Operator(getattr(operator, methods[0]), *methods),
+        f"{symbol}=": Operator(getattr(operator, f"i{name}"), *methods, f"__i{name}__"),
+    }
+
+
+OPERATORS: dict[str, Operator] = {}
+for _symbol, _name in zip(
+    ["+", "-", "*", "/", "//", "%", "**", "@", "<<", ">>", "&", "|", "^"],
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "matmul",
+        "lshift",
+        "rshift",
+        "and",
+        "or",
+        "xor",
+    ],
+    strict=True,
+):
+    OPERATORS |= _arithmetic(_symbol, _name)
+COMPARISONS = {
+    symbol: Operator(getattr(operator, name), f"__{name}__", f"__{reflected}__")
+    for symbol, name, reflected in zip(
+        ["<", "<=", "==", "!=", ">", ">="],
+        ["lt", "le", "eq", "ne", "gt", "ge"],
+        ["gt", "ge", "eq", "ne", "lt", "le"],
+        strict=True,
+    )
+}
+OPERATORS |= COMPARISONS
+
+
+def binary(r: Recorder, symbol: str, left: Shadow, right: Shadow, tail: bool) -> Run[Shadow]:
+    op = OPERATORS[symbol]
+    if isinstance(left, Plain) and isinstance(right, Plain):
+        return host.compute(r, op.function, [left, right])
+    if tensors.are_operands(r, left, right):
+        return (yield from tensors.operate(r, op, left, right, tail))
+    if _is_computed_natively(r, symbol, left, right):
+        return host.compute(r, op.function, [left, right])
+
+    attempts = [(op.method, left, right), (op.reflected, right, left)]
+    left_class, right_class = r.class_of(left), r.class_of(right)
+    if identical(r, left_class, right_class):
+        attempts = attempts if symbol in COMPARISONS else attempts[:1]
+    elif classes.is_subclass(r, right_class, left_class):
+        if symbol in COMPARISONS:
+            attempts.reverse()
+        elif isinstance(classes.lookup(r, right_class, op.reflected), Obj):
+            raise unmodelled(f"{symbol} of a class and its subclass")
+    if op.in_place is not None:
+        attempts.insert(0, (op.in_place, left, right))
+    for name, owner, other in attempts:
+        method = classes.special(r, owner, name)
+        if method is None or _declines(r, owner, other):
+            continue
+        result = yield from calls.call_method(r, method, owner, [other])
+        if not identical(r, result, NOT_IMPLEMENTED):
+            return result
+    if symbol not in ("==", "!="):
+        raise Cut(Reason.RAISES, symbol)
+    return TRUE if identical(r, left, right) == (symbol == "==") else FALSE
+
+
+def _is_computed_natively(r: Recorder, symbol: str, left: Shadow, right: Shadow) -> bool:
+    """For `"%d" % (n,)`, `shape + (1,)` and `version >= (2, 1)`."""
+    kinds = r.kind(left), r.kind(right)
+    has_plain = isinstance(left, Plain) or isinstance(right, Plain)
+    applies = (
+        (kinds[0] is str and symbol in ("%", "%="))
+        or (has_plain and torch.Size in kinds and list not in kinds)
+        or (symbol in COMPARISONS and kinds[0] is kinds[1])
+    )
+    return applies and host.is_data(r, left) and host.is_data(r, right)
+
+
+def _declines(r: Recorder, owner: Shadow, other: Shadow) -> bool:
+    """Whether a number's or a tensor's method is sure to give NotImplemented."""
+    if isinstance(owner, Tensor):
+        is_foreign = r.kind(other) in (object, type(None), str)
+        return is_foreign and classes.special(r, other, "__torch_function__") is None
+    if not isinstance(owner, Plain) or not isinstance(other, Obj):
+        return False
+    kind = r.kind(owner)
+    if kind in (int, float, bool, type(None)):
+        return not issubclass(r.kind(other), int | float)
+    return r.kind(other) in (object, list, dict) and not classes.special(r, other, "__index__")
+
+
+def unary(r: Recorder, name: str, value: Shadow, tail: bool) -> Run[Shadow]:
+    if isinstance(value, Plain):
+        return host.compute(r, getattr(operator, name), [value])
+    if isinstance(value, Tensor):
+        return (yield from tensors.operate_on_one(r, name, value, tail))
+    return (yield from calls.call_special(r, value, f"__{name}__", tail=tail))
+
+
+def truth(r: Recorder, value: Shadow) -> Run[bool]:
+    if isinstance(value, Plain):
+        return truth_of_plain(r, value)
+    if isinstance(value, Tensor):
+        return truth_of_plain(r, tensor_values.read(r, value, bool))
+    for name in ("__bool__", "__len__"):
+        method = classes.special(r, value, name)
+        if method is not None:
+            result = yield from calls.call_method(r, method, value, [])
+            if r.kind(result) is not (bool if name == "__bool__" else int):
+                raise unmodelled(f"{name} of a {name_of_type(value)}")
+            assert isinstance(result, Plain)
+            return truth_of_plain(r, result)
+    return True
+
+
+def truth_of_plain(r: Recorder, value: Plain) -> bool:
+    if not value.is_pinned and r.kind(value) in (int, float, str):
+        r.guard(operator.truth if value.real else operator.not_, value.step)
+        return bool(value.real)
+    return bool(r.pin(value))
+
+
+def identical(r: Recorder, left: Shadow, right: Shadow) -> bool:
+    if left is right:
+        return True
+    if isinstance(left, Plain) and isinstance(right, Plain):
+        if r.kind(left) is not r.kind(right):
+            return False
+        if r.pin(left) != r.pin(right) and left.real == left.real:
+            return False
+        if type(left.real) in _COPIABLE and (
+            left.real is not right.real or left.step or right.step
+        ):
+            raise unmodelled("`is` on numbers or text")
+        return left.real is right.real
+    if isinstance(left, Plain):
+        left, right = right, left
+    assert isinstance(left, Obj)
+    if left.base in (tuple, frozenset) and r.kind(right) is left.base:
+        raise unmodelled("`is` on tuples")
+    if left.is_new or (isinstance(right, Obj) and right.is_new):
+        return False
+    if not (isinstance(right, Plain) and right.real is None and left.cls is not None):
+        r.guard(operator.is_not, left.step, r.operand(right))
+    return False
+
+
+def equal(r: Recorder, left: Shadow, right: Shadow) -> Run[bool]:
+    """As containers compare their items."""
+    if left is right:
+        return True
+    if isinstance(left, Obj) and isinstance(right, Obj) and left.base not in (tuple, frozenset):
+        identical(r, left, right)
+    return (yield from truth(r, (yield from binary(r, "==", left, right, False))))
+
+
+def contains(r: Recorder, container: Shadow, item: Shadow) -> Run[bool]:
+    if isinstance(container, Plain):
+        return (yield from truth(r, host.compute(r, operator.contains, [container, item])))
+    method = classes.special(r, container, "__contains__")
+    if method is not None:
+        return (yield from truth(r, (yield from calls.call_method(r, method, container, [item]))))
+    iterator = yield from iteration.iterate(r, container)
+    while (candidate := (yield from iteration.advance(r, iterator))) is not None:
+        if (yield from equal(r, candidate, item)):
+            return True
+    return False
+
+
+def length(r: Recorder, value: Shadow) -> Run[Shadow]:
+    if isinstance(value, Plain):
+        return host.compute(r, len, [value])
+    size = yield from calls.call_special(r, value, "__len__")
+    if r.kind(size) is not int:
+        raise unmodelled(f"the length of a {name_of_type(value)}")
+    return size
+
+
+def get_item(r: Recorder, container: Shadow, key: Shadow, tail: bool) -> Run[Shadow]:
+    if classes.is_class(r, container) and classes.special(r, container, "__getitem__") is None:
+        raise unmodelled("a generic alias")
+    if isinstance(container, Plain):
+        if r.kind(container) is torch.Size and r.kind(key) is int:
+            assert isinstance(key, Plain)
+            if not -len(r.pin(container)) <= r.pin(key) < len(container.real):
+                raise r.error(IndexError)
+        return host.compute(r, operator.getitem, [container, key])
+    return (yield from calls.call_special(r, container, "__getitem__", [key], tail))
+
+
+def set_item(r: Recorder, container: Shadow, key: Shadow, value: Shadow) -> Run[None]:
+    method = classes.special(r, container, "__setitem__")
+    is_tensors = isinstance(container, Tensor) and classes.is_native(
+        r, method, _C.class_entry(torch._C.TensorBase, "__setitem__")
+    )
+    # A Python method's result is dropped, so its frame is no tail. A tensor op has no result.
+    yield from calls.call_special(r, container, "__setitem__", [key, value], tail=is_tensors)
+
+
+def as_index(r: Recorder, value: Shadow) -> Run[Plain]:
+    if isinstance(value, Tensor):
+        return tensor_values.read(r, value, operator.index)
+    if not isinstance(value, Plain):
+        value = yield from calls.call_special(r, value, "__index__")
+    if r.kind(value) not in (int, bool):
+        raise Cut(Reason.RAISES, f"a {name_of_type(value)} as an index")
+    assert isinstance(value, Plain)
+    return value

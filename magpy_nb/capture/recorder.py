@@ -1,0 +1,308 @@
+"""One trace in the making: its steps, the outside objects it has met, and an undo log."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture.frames import Checkpoint, Frame
+from magpy_nb.capture.shadows import (
+    NULL,
+    Cut,
+    Obj,
+    Plain,
+    Raised,
+    Shadow,
+    Tensor,
+    Transient,
+    Unread,
+    is_fixed_class,
+    is_plain,
+    is_tensor_class,
+    unmodelled,
+)
+from magpy_nb.capture.witness import Witness
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step
+
+# A value that has been this many things is not worth a record for each.
+MAX_PINNED_VALUES = 4
+_ABSENT = object()
+
+
+class Lessons:
+    """What earlier captures from the same place have shown."""
+
+    def __init__(self) -> None:
+        # The values that were seen at the end of each path of reads.
+        self.values: dict[int, set[Any]] = {}
+        # Instructions, as (routine, index).
+        self.unstable_branches: set[tuple[Any, int]] = set()
+        self.raising: set[tuple[Any, int]] = set()
+
+
+class Recorder:
+    frame: Frame  # the one that is running
+
+    def __init__(self, lessons: Lessons) -> None:
+        self.lessons = lessons
+        self.frames = Step(Kind.FRAMES, None, ())
+        self.steps: list[Step] = []
+        # Each is a function and its arguments, and takes back one change to a shadow.
+        self.changes: list[tuple[Any, ...]] = []
+        self.outside: dict[int, Obj] = {}
+        self.snapshots: list[Shadow] = []
+        self.fixed_lookups: dict[Any, Shadow | None] = {}
+        self.known_subclasses: set[tuple[Any, Any]] = set()
+        # Objects whose overlays, or whose use as keys, assume that they are not one another.
+        self.distinct: dict[Obj, None] = {}
+        self.must_be_distinct = False
+        self.written: dict[Obj, None] = {}
+        # For each slot or cell that was written, its descriptor.
+        self.written_fields: dict[tuple[Obj, str], Shadow] = {}
+        # Effects that are calls, each a function and its operands.
+        self.calls: list[tuple[Any, ...]] = []
+        # New objects that have to exist after a replay, even if nothing refers to them.
+        self.obligations: dict[Obj, bool] = {}
+        self.handled: Shadow | None = None  # the exception in hand
+
+        self.entry_grad_mode = self.grad_mode = torch.is_grad_enabled()
+        self.operations = 0
+        self.last_operation = 0  # the number of steps, just after it
+        self.instructions = 0
+        self.writes_inputs = False
+        self.results: list[Tensor] = []
+        self.inputs: dict[Step, torch.Tensor] = {}
+        self.lifted: dict[tuple[Step, torch.dtype], Tensor] = {}
+        self.witness = Witness()
+        # The first branch on a result of the graph, if no tensor op has followed it.
+        self.trailing_branch: Checkpoint | None = None
+        self._paths: dict[Step, int] = {}
+
+    # Changing shadows.
+
+    def assign(self, target: Any, name: str, value: Any) -> None:
+        self.changes.append((setattr, target, name, getattr(target, name)))
+        setattr(target, name, value)
+
+    def put(self, table: dict[Any, Any], key: Any, value: Any = None) -> None:
+        old = table.get(key, _ABSENT)
+        undo = (table.pop, key) if old is _ABSENT else (table.__setitem__, key, old)
+        self.changes.append(undo)
+        table[key] = value
+
+    def push(self, items: list[Any], value: Any) -> None:
+        self.changes.append((items.pop,))
+        items.append(value)
+
+    def rewind(self, checkpoint: Checkpoint) -> None:
+        del self.steps[checkpoint.steps :]
+        while len(self.changes) > checkpoint.changes:
+            undo, *arguments = self.changes.pop()
+            undo(*arguments)
+
+    def release(self) -> None:
+        """Let go of the user's objects now: shadows may refer to each other in cycles."""
+        self.witness.stop()
+        for shadow in (*self.outside.values(), *self.snapshots):
+            shadow.real = None
+            if isinstance(shadow, Obj):
+                shadow.content = None
+        self.outside.clear()
+        self.inputs.clear()
+        self.changes.clear()
+
+    # Reading.
+
+    def read(self, real: Any, function: Callable[..., Any], *args: Any) -> Shadow:
+        """The shadow of `real`, which is what `function(*args)` gives."""
+        return self.wrap(real, Step(Kind.HOST, function, args))
+
+    def find(self, real: Any, function: Callable[..., Any], *args: Any) -> Shadow | None:
+        """As `read`, for a function that may give MISSING."""
+        step = Step(Kind.HOST, function, args)
+        if real is _C.MISSING:
+            self.guard(_C.is_same, step, real)
+            return None
+        self.guard(_C.is_present, step)
+        return self.wrap(real, step)
+
+    def wrap(self, real: Any, step: Step) -> Shadow:
+        known = self.outside.get(id(real))
+        if known is not None:
+            self.guard(_C.is_same, step, known.step)
+            return known
+        if is_plain(real):
+            return Plain(real, step, step.late)
+        kind = type(real)
+        made: Obj
+        if is_tensor_class(kind) and is_dense(real):
+            made = Tensor(real, step, is_result=False)
+        else:
+            made = Obj(_C.native_base(kind), None, real, step)
+        if kind is tuple or kind is frozenset or kind is slice:
+            self.snapshots.append(made)  # immutable, so which one it is doesn't matter
+        else:
+            self.outside[id(real)] = made
+        return made
+
+    def unread(self, real: Any, step: Step) -> Unread:
+        made = Unread(real, step)
+        self.snapshots.append(made)
+        return made
+
+    def resolve(self, local: Shadow) -> Shadow:
+        """A local's value, which is NULL if it is unbound."""
+        if not isinstance(local, Unread):
+            return local
+        if local.shadow is None:
+            assert local.step is not None
+            is_bound = local.real is not _C.MISSING
+            self.guard(
+                *(_C.is_present, local.step) if is_bound else (_C.is_same, local.step, NULL.real)
+            )
+            local.shadow = self.wrap(local.real, local.step) if is_bound else NULL
+        return local.shadow
+
+    # Guards.
+
+    def guard(self, function: Callable[..., Any], *args: Any, note: Any = None) -> None:
+        step = Step(Kind.GUARD, function, args, note)
+        if step.late:
+            step.note = self.frame.routine, self.frame.index
+            self._before_late_guard(step.note)
+        self.steps.append(step)
+
+    def _before_late_guard(self, place: tuple[Any, int]) -> None:
+        for unrolled in self.frame.open_loops:
+            if unrolled.loop.can_exit_early:
+                raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
+        if place in self.lessons.unstable_branches:
+            raise Cut(Reason.UNSTABLE_BRANCH)
+        checkpoint = self.frame.checkpoint()
+        if self.trailing_branch is None and checkpoint.steps >= self.last_operation:
+            self.assign(self, "trailing_branch", checkpoint)
+
+    def expect(self, outcome: bool, function: Callable[..., Any], *args: Any) -> bool:
+        """Guard that a native test, which gives a bool, comes out as it does now."""
+        if any(isinstance(arg, Step) for arg in args):
+            if outcome:
+                self.guard(function, *args)
+            else:
+                self.guard(operator.not_, Step(Kind.HOST, function, args))
+        return outcome
+
+    def pin(self, value: Shadow) -> Any:
+        """The value as a constant."""
+        if not isinstance(value, Plain):
+            raise unmodelled(f"this use of a {name_of_type(value)}")
+        if not value.is_pinned:
+            assert value.step is not None
+            if value.step.late and type(value.real) is not bool:
+                raise Cut(Reason.NUMBER_FROM_TENSOR, "Python")
+            if type(value.real) in (int, float, str) and self._note(value) > MAX_PINNED_VALUES:
+                raise Cut(Reason.CHANGING_VALUE)
+            self.guard(_C.is_equal, value.step, value.real)
+            value.is_pinned = value.is_typed = True
+        return value.real
+
+    def varies(self, value: Plain) -> bool:
+        return not value.is_pinned and (value.is_volatile or self._note(value) > 1)
+
+    def _note(self, value: Plain) -> int:
+        assert value.step is not None
+        seen = self.lessons.values.setdefault(self._path(value.step), set())
+        if len(seen) <= MAX_PINNED_VALUES:
+            seen.add(repr(value.real))
+        return len(seen)
+
+    def _path(self, root: Step) -> int:
+        paths, pending = self._paths, [root]
+        while pending:
+            step = pending[-1]
+            unknown = [arg for arg in step.args if isinstance(arg, Step) and arg not in paths]
+            if unknown and step.kind is Kind.HOST:
+                pending += unknown
+                continue
+            parts = [paths.get(arg) if isinstance(arg, Step) else repr(arg) for arg in step.args]
+            paths[pending.pop()] = hash((repr(step.function), *parts))
+        return paths[root]
+
+    def operand(self, value: Shadow) -> Any:
+        """What stands for a constant or an outside value among a step's arguments."""
+        if isinstance(value, Plain) and value.is_pinned:
+            return value.real
+        if value.step is None:
+            raise unmodelled(f"this use of a new {name_of_type(value)}")
+        return value.step
+
+    def kind(self, value: Shadow) -> type:
+        """The native class of a value, guarded."""
+        if isinstance(value, Obj):
+            if value.cls is None:
+                self.class_of(value)
+            return value.base
+        assert isinstance(value, Plain)
+        if not value.is_typed:
+            self.guard(_C.has_type, value.step, type(value.real))
+            value.is_typed = True
+        return type(value.real)
+
+    def class_of(self, value: Shadow) -> Shadow:
+        if not isinstance(value, Obj):
+            return Plain(self.kind(value))
+        if value.cls is None:
+            cls = type(value.real)
+            if is_fixed_class(cls):
+                self.guard(_C.has_type, value.step, cls)
+                value.cls = Plain(cls)
+            else:
+                value.cls = self.read(cls, _C.type_of, value.step)
+                self.layout_of(value.cls)
+        return value.cls
+
+    def layout_of(self, cls: Shadow) -> type:
+        """The native base of a class, guarded."""
+        if isinstance(cls, Plain):
+            return _C.native_base(self.pin(cls))
+        assert isinstance(cls, Obj)
+        base = _C.native_base(cls.real)
+        if "<layout>" not in cls.fields:
+            cls.fields["<layout>"] = None
+            self.guard(_C.is_same, Step(Kind.HOST, _C.native_base, (cls.step,)), base)
+        return base
+
+    def drop(self, real: Any, step: Step) -> None:
+        """An outside value loses a reference. A replay frees it at the end, so no code may run."""
+        if not _C.dies_quietly(real):
+            raise Cut(Reason.FINALIZER)
+        self.guard(_C.dies_quietly, step)
+
+    def touch(self, outside: Obj) -> None:
+        if outside not in self.distinct:
+            self.put(self.distinct, outside)
+
+    def mark_written(self, outside: Obj) -> None:
+        if outside not in self.written:
+            self.touch(outside)
+            self.put(self.written, outside)
+            self.assign(self, "must_be_distinct", True)
+
+    def error(self, cls: type[BaseException]) -> Raised:
+        return Raised(Transient(cls, self.frame.checkpoint()))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether sizes and strides describe it, and it holds data."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return tensor.layout is torch.strided and not special and torch._C._has_storage(tensor)
+
+
+def name_of_type(value: Shadow) -> str:
+    cls = value.cls.real if isinstance(value, Obj) and value.cls else type(value.real)
+    name: str = type.__dict__["__name__"].__get__(cls)
+    return name

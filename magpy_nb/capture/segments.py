@@ -1,0 +1,123 @@
+"""The two ends of a trace: shadowing live frames, and finding a place where it can stop."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from magpy_nb import _C
+from magpy_nb.capture import loops
+from magpy_nb.capture.escape import CannotEscape, Escape
+from magpy_nb.capture.frames import Checkpoint, Frame
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import Plain, Run, Shadow
+from magpy_nb.trace import ambient
+from magpy_nb.trace.frames import CODE, GLOBALS, NAMES, SLOTS, Suspended
+from magpy_nb.trace.reasons import Origin
+from magpy_nb.trace.steps import Kind, Step, Trace
+
+
+class Ending(NamedTuple):
+    trace: Trace | None  # None if no replay could leave things as they were
+    exit: Checkpoint | None  # None if it returns
+
+
+def read_frames(frame: Frame, index: int) -> list[Suspended]:
+    suspended = [frame.read_frame(index, frame.instructions[index].depth)]
+    while frame.caller is not None:
+        suspended.append(frame.caller.read_frame(frame.caller_index, len(frame.caller_stack)))
+        frame = frame.caller
+    return suspended[::-1]
+
+
+def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> None:
+    """Everything in the frames becomes an input of the new trace."""
+    r.frame = innermost
+    for level, (frame, reals) in enumerate(zip(innermost.chain(), suspended, strict=True)):
+        source = Step(Kind.HOST, _C.item_at, (r.frames, level))
+        names = frame.routine.slot_names
+
+        def step(position: int, name: str, source: Step = source) -> Step:
+            return Step(Kind.HOST, _C.item_at, (source, position), name)
+
+        frame.code = Plain(reals[CODE], step(CODE, "the code"))
+        frame.globals = r.wrap(reals[GLOBALS], step(GLOBALS, ""))  # type: ignore[assignment]
+        frame.names = r.wrap(reals[NAMES], step(NAMES, ""))
+        frame.locals = [r.unread(reals[at], step(at, name)) for at, name in enumerate(names, SLOTS)]
+        frame.stack = [
+            _stack_value(r, reals[at], step(at, "a value in mid-statement"))
+            for at in range(SLOTS + len(names), len(reals))
+        ]
+        frame.first_stack = frame.stack[:]
+        frame.open_loops, frame.model, frame.awaited = [], None, None
+        if frame.caller is not None:
+            frame.caller_stack = frame.caller.stack[:]
+            _await_callee(r, frame.caller, frame)
+
+
+def _stack_value(r: Recorder, real: object, step: Step) -> Shadow:
+    value = r.wrap(real, step)
+    if isinstance(value, Plain):
+        value.is_volatile = True  # a loop's item, or what a call that we can't see into gave
+    return value
+
+
+def _await_callee(r: Recorder, caller: Frame, callee: Frame) -> None:
+    def take_result() -> Run[None]:
+        caller.stack.append((yield callee))
+
+    caller.index, caller.next = callee.caller_index, callee.caller_index + 1
+    # No trace can end before a call that was under way when it began.
+    caller.start = (caller.index, [], -1, -1, -1)
+    caller.model = take_result()
+    next(caller.model)
+
+
+def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shadow | None) -> Ending:
+    """End at `exit`, or by returning `result`; or earlier, where that is needed or better."""
+    while True:
+        if exit is not None:
+            if exit.time < 0:
+                return Ending(None, exit)
+            r.rewind(exit)
+        # The interpreter takes this branch, so the graph is of use whichever way it goes.
+        if r.trailing_branch is not None:
+            exit = r.trailing_branch
+            continue
+        escape, operand = Escape(r), None
+        try:
+            if exit is not None:
+                escape.leave_at(exit)
+            else:
+                assert result is not None
+                operand = escape.leave_by_return(result)
+        except CannotEscape as obstacle:
+            if obstacle.birth is None:
+                return Ending(None, exit)
+            assert exit is None or obstacle.birth.time < exit.time
+            exit = obstacle.birth
+            continue
+        return Ending(_trace(r, origin, escape, exit, operand), exit)
+
+
+def _trace(
+    r: Recorder, origin: Origin, escape: Escape, exit: Checkpoint | None, result: object
+) -> Trace:
+    if r.must_be_distinct and len(r.distinct) > 1:
+        r.guard(_C.are_distinct, *(outside.step for outside in r.distinct))
+    specs = [step.spec for step in (*r.steps, *r.inputs) if step.spec is not None]
+    is_whole = exit is None or (
+        exit.frame.caller is None and loops.turns_at(exit.frame.routine, exit.position)
+    )
+    return Trace(
+        frames=r.frames,
+        steps=r.steps,
+        builds=escape.builds,
+        effects=escape.effects,
+        result=result,
+        returns=exit is None,
+        is_whole=is_whole,
+        origin=origin,
+        ambient=ambient.read(any(spec.device.type == "cuda" for spec in specs)),
+        grad_enabled=r.entry_grad_mode,
+        operations=r.operations,
+    )

@@ -1,0 +1,184 @@
+"""Stand-ins for the values of a run, and the signals that models send."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Step
+
+if TYPE_CHECKING:
+    from magpy_nb.capture.frames import Checkpoint
+
+T = TypeVar("T")
+# It yields a Frame that is about to be entered, or WAIT for the instruction's real result.
+Run: TypeAlias = Generator[Any, Any, T]
+WAIT = object()
+
+NUMBERS = (int, float)
+DESCRIPTORS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+)
+# Immutable, and none of their methods has an effect.
+DATA_TYPES = frozenset(
+    {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+    | {torch.finfo, torch.iinfo, types.CodeType}
+)
+_PLAIN_TYPES = DATA_TYPES | set(DESCRIPTORS)
+
+
+class Shadow:
+    """`step` fetches the value again at replay. It is None for constants and for new objects."""
+
+    __slots__ = ("real", "step")
+    real: Any
+    step: Step | None
+
+
+class Plain(Shadow):
+    """A value that a record may hold as a constant. Until it is pinned, it is symbolic."""
+
+    __slots__ = ("is_pinned", "is_typed", "is_volatile")
+
+    def __init__(self, real: Any, step: Step | None = None, is_volatile: bool = False) -> None:
+        self.real = real
+        self.step = step
+        self.is_pinned = self.is_typed = step is None
+        self.is_volatile = is_volatile
+
+
+class Obj(Shadow):
+    """An object with identity. One that the run made has no `real`: it is all in these fields."""
+
+    __slots__ = ("attributes", "base", "cls", "content", "fields")
+
+    def __init__(
+        self, base: type, cls: Shadow | None, real: Any = None, step: Step | None = None
+    ) -> None:
+        self.real = real
+        self.step = step
+        self.base = base  # the native class that lays it out
+        self.cls = cls  # None until it is guarded
+        self.attributes: Obj | None = None  # its __dict__
+        self.fields: dict[str, Shadow | None] = {}  # slots and native members; None if empty
+        self.content: Any = None  # Items or Entries, or the look-ups made on a class
+
+    @property
+    def is_new(self) -> bool:
+        return self.step is None
+
+
+class Tensor(Obj):
+    """A result of the graph is held weakly, so that capture frees memory when eager would."""
+
+    __slots__ = ("is_guarded", "node", "reference")
+
+    def __init__(self, real: torch.Tensor, step: Step, is_result: bool) -> None:
+        super().__init__(torch._C.TensorBase, Plain(type(real)) if is_result else None)
+        self.node = step
+        self.reference = weakref.ref(real)
+        self.is_guarded = is_result
+        if not is_result:
+            self.real, self.step = real, step
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        tensor = self.reference()
+        assert tensor is not None, "the shadow outlived its tensor"
+        return tensor
+
+
+class Unread(Shadow):
+    """A local from before the trace. Passing it along unread needs no guard."""
+
+    __slots__ = ("shadow",)
+
+    def __init__(self, real: Any, step: Step) -> None:
+        self.real = real
+        self.step = step
+        self.shadow: Shadow | None = None
+
+
+class Transient(Obj):
+    """A new object that a replay may be unable to make. The trace then ends before its birth."""
+
+    __slots__ = ("birth",)
+
+    def __init__(self, base: type, birth: Checkpoint, cls: Shadow | None = None) -> None:
+        super().__init__(base, cls or Plain(base))
+        self.birth = birth
+
+
+class Cut(Exception):
+    """Ends the trace, at `checkpoint` or else before the current instruction."""
+
+    def __init__(
+        self, reason: Reason, detail: str = "", checkpoint: Checkpoint | None = None
+    ) -> None:
+        self.reason = reason
+        self.detail = detail
+        self.checkpoint = checkpoint
+
+
+class Raised(Exception):
+    """The user's program raises, and the guards so far imply that it does."""
+
+    def __init__(self, exception: Transient) -> None:
+        self.exception = exception
+
+
+NONE, TRUE, FALSE, NULL = Plain(None), Plain(True), Plain(False), Plain(_C.MISSING)
+
+
+def unmodelled(what: str) -> Cut:
+    return Cut(Reason.UNMODELLED, what)
+
+
+def is_fixed_class(cls: type) -> bool:
+    """Whether a class is known by identity. Any other may be redefined, and still hit."""
+    return is_tensor_class(cls) or _C.native_base(cls) is cls
+
+
+def is_tensor_class(cls: type) -> bool:
+    return cls is torch.Tensor or cls is torch.nn.Parameter
+
+
+def is_plain(value: Any) -> bool:
+    kind = type(value)
+    if type(kind) is type and kind in _PLAIN_TYPES:
+        return True
+    if kind is types.BuiltinFunctionType:
+        owner = value.__self__
+        return owner is None or type(owner) is types.ModuleType or _is_native_owner(owner)
+    return value is _C.MISSING or (_C.is_subtype(kind, type) and is_fixed_class(value))
+
+
+def _is_native_owner(owner: Any) -> bool:
+    # A function that pybind11 made is bound to a private record of its own.
+    if type(owner).__name__.startswith(("PyCapsule", "pybind11_detail_function_record")):
+        return True
+    return _C.is_subtype(type(owner), type) and is_fixed_class(owner)
+
+
+def new_object(base: type, **fields: Shadow | None) -> Obj:
+    made = Obj(base, Plain(base))
+    made.fields = fields
+    return made
+
+
+def new_method(function: Shadow, owner: Shadow) -> Obj:
+    """A bound method. One of a native function is a `BuiltinMethodType`."""
+    is_native = isinstance(function, Plain) and type(function.real) in DESCRIPTORS
+    base = types.BuiltinMethodType if is_native else types.MethodType
+    return new_object(base, __func__=function, __self__=owner)

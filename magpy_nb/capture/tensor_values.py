@@ -1,0 +1,95 @@
+"""Looking at a tensor: the guard on its metadata, and reads of its values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import Cut, Plain, Shadow, Tensor, unmodelled
+from magpy_nb.capture.stores import new_sequence
+from magpy_nb.trace.graph import Op, TensorSpec
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step, TensorStep
+
+MAX_LISTED = 256
+_BASE: Any = torch._C.TensorBase
+READERS: dict[str, Callable[[Any], Any]] = {
+    "item": _BASE.item,
+    "tolist": _BASE.tolist,
+    "is_nonzero": bool,
+    "__bool__": bool,
+    "__int__": int,
+    "__float__": float,
+    "__index__": operator.index,
+}
+
+
+def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
+    """The real tensor. Its type, dtype, device, sizes, strides and flags are now constants."""
+    tensor = value.tensor
+    if not value.is_guarded:
+        value.is_guarded, value.cls = True, Plain(type(tensor))
+        value.node.spec = TensorSpec.of(tensor)
+        # A native comparison of metadata. It keeps no tensor, and takes no part in tracing.
+        guards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+        check = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        r.guard(check, value.node, note=value.node.spec)
+        r.inputs[value.node] = tensor
+    return tensor
+
+
+def snapshot(r: Recorder, value: Tensor) -> Step:
+    """A result of the graph that holds the tensor's present values, whatever is written later."""
+    tensor, step = guarded(r, value), value.node
+    for name in ("detach", "clone") if tensor.requires_grad else ("clone",):
+        step = TensorStep(Op("method", name), (step,), {}, r.grad_mode, r.frame.origin())
+        r.steps.append(step)
+    stride = torch.empty_like(tensor, device="meta").stride()
+    step.spec = TensorSpec(tuple(tensor.shape), stride, tensor.dtype, tensor.device, False)
+    return step
+
+
+def read(r: Recorder, value: Tensor, reader: Callable[[Any], Any]) -> Plain:
+    real, step = _read(r, value, reader)
+    return _number(real, step)
+
+
+def read_by_name(r: Recorder, value: Tensor, name: str) -> Shadow:
+    if name != "tolist":
+        return read(r, value, READERS[name])
+    if guarded(r, value).numel() > MAX_LISTED:
+        raise unmodelled("tolist() of a large tensor")
+    return _listed(*_read(r, value, _BASE.tolist))
+
+
+def _read(r: Recorder, value: Tensor, reader: Callable[[Any], Any]) -> tuple[Any, Step]:
+    tensor = guarded(r, value)
+    if tensor.requires_grad and reader in (int, float):
+        raise unmodelled("a conversion that warns")
+    try:
+        real = reader(tensor)
+    except Exception:
+        raise Cut(Reason.RAISES, "reading a tensor's value") from None
+    # The value of an input can be read before the graph, if the graph has yet to write to any.
+    source = snapshot(r, value) if value.is_new or r.writes_inputs else value.node
+    step = Step(Kind.HOST, reader, (source,))
+    r.steps.append(step)
+    return real, step
+
+
+def _number(real: Any, step: Step) -> Plain:
+    number = Plain(real, step, is_volatile=True)
+    number.is_typed = True
+    return number
+
+
+def _listed(real: Any, step: Step) -> Shadow:
+    if type(real) is not list:
+        return _number(real, step)
+    steps = (Step(Kind.HOST, _C.item_at, (step, position)) for position in range(len(real)))
+    return new_sequence(list, map(_listed, real, steps))

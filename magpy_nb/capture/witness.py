@@ -1,0 +1,115 @@
+"""Sees what one tensor op does beneath its name: writes, random draws, dependence on data."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+class _Traits(NamedTuple):
+    written: tuple[tuple[int, str], ...]
+    is_random: bool
+    depends_on_data: bool
+    changes_metadata: bool
+    is_composite: bool
+
+
+class Witness:
+    """A dispatch mode. It is no `TorchDispatchMode`, whose subclasses import TorchDynamo."""
+
+    supports_higher_order_operators = False
+
+    def __init__(self) -> None:
+        self.is_active = False
+        self._clear()
+
+    def start(self) -> None:
+        self._clear()
+        self.is_active = True
+        _C._push_on_torch_dispatch_stack(self)
+
+    def stop(self) -> None:
+        if self.is_active:
+            self.is_active = False
+            _C._pop_torch_dispatch_stack(None)
+
+    def _clear(self) -> None:
+        self.dispatches = 0
+        self.written: set[int] = set()
+        self.reshaped: set[int] = set()
+        self.random_device: torch.device | None = None
+        self.depends_on_data = False
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        traits = _traits(op)
+        if traits.is_composite:  # Under inference mode, these arrive whole.
+            _C._push_on_torch_dispatch_stack(self)
+            try:
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+            finally:
+                _C._pop_torch_dispatch_stack(None)
+        self.dispatches += 1
+        written = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+        if "batch_norm" in op.__name__:
+            written += _running_statistics(op, args)
+        storages = {storage_id(tensor) for tensor in _tensors(written)}
+        (self.reshaped if traits.changes_metadata else self.written).update(storages)
+        self.depends_on_data |= traits.depends_on_data and not _is_integer_index(op, args)
+        result = op._op(*args, **kwargs)
+        if traits.is_random:
+            self.random_device = next(iter(_tensors([result, *args]))).device
+        return result
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    identity: int = _C._storage_address(tensor) if _C._has_storage(tensor) else id(tensor)
+    return identity
+
+
+@cache
+def _traits(op: Any) -> _Traits:
+    tags, has_kernel = op.tags, _C._dispatch_has_kernel_for_dispatch_key
+    is_known = _C._dispatch_has_kernel(op.name())
+    return _Traits(
+        tuple(
+            (position, argument.name)
+            for position, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ),
+        torch.Tag.nondeterministic_seeded in tags,
+        torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
+        torch.Tag.inplace_view in tags and "lift_fresh" not in op.__name__,
+        is_known
+        and has_kernel(op.name(), _COMPOSITE)
+        and not any(has_kernel(op.name(), key) for key in ("CPU", "CompositeExplicitAutograd")),
+    )
+
+
+def _running_statistics(op: Any, args: tuple[Any, ...]) -> list[Any]:
+    """Batch norm writes these in training, though its schema doesn't say so."""
+    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    return [named.get("running_mean"), named.get("running_var")] if named.get("training") else []
+
+
+def _is_integer_index(op: Any, args: tuple[Any, ...]) -> bool:
+    if op is not torch.ops.aten.index.Tensor:
+        return False
+    return all(index.dtype not in (torch.bool, torch.uint8) for index in _tensors(args[1]))
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found

@@ -1,0 +1,93 @@
+"""Takes the tensor ops out of a trace, as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from magpy_nb.trace.graph import Graph, Node, Ref, TensorSpec
+from magpy_nb.trace.steps import Step, TensorStep, Trace, steps_in
+
+
+class Extracted(NamedTuple):
+    graph: Graph
+    inputs: list[Step]
+    outputs: list[Step]
+
+
+def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
+    """`tensors` has the real one for each input."""
+    nodes = [step for step in trace.steps if isinstance(step, TensorStep)]
+    used = (step for node in nodes for step in steps_in((node.args, node.kwargs)))
+    inputs = list(dict.fromkeys(step for step in used if not isinstance(step, TensorStep)))
+    outputs = _results_used(trace)
+    refs = {step: Ref(index) for index, step in enumerate([*inputs, *nodes])}
+    written = {owner for node in nodes for owner in node.writes}
+    mutated = [index for index, step in enumerate(inputs) if step in written]
+
+    def refer(value: Any) -> Any:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return kind(map(refer, value))
+        if kind is slice:
+            return slice(*refer((value.start, value.stop, value.step)))
+        return refs[value] if isinstance(value, Step) else value
+
+    def as_node(step: TensorStep) -> Node:
+        kwargs = {name: refer(value) for name, value in step.kwargs.items()}
+        return Node(step.function, refer(step.args), kwargs, step.grad_enabled, step.origin)
+
+    graph = Graph(
+        inputs=_specs(inputs),
+        nodes=tuple(map(as_node, nodes)),
+        outputs=tuple(refs[step] for step in outputs),
+        output_specs=_specs(outputs),
+        mutated=tuple(mutated),
+        overlapping=_overlap([tensors[step] for step in inputs], mutated),
+        random_devices=tuple(dict.fromkeys(filter(None, (node.random_device for node in nodes)))),
+        ambient=trace.ambient,
+    )
+    return Extracted(graph, inputs, outputs)
+
+
+def extent(spec: TensorSpec) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if 0 in spec.shape:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.stride, strict=True))
+    return (last + 1) * spec.dtype.itemsize
+
+
+def _specs(steps: Iterable[Step]) -> tuple[TensorSpec, ...]:
+    specs = tuple(step.spec for step in steps)
+    assert None not in specs
+    return specs  # type: ignore[return-value]
+
+
+def _results_used(trace: Trace) -> list[Step]:
+    results: dict[Step, None] = {}
+    seen: set[Step] = set()
+    users = [step for step in trace.steps if not isinstance(step, TensorStep)]
+    pending = [*users, *trace.builds, *trace.effects, *steps_in(trace.result)][::-1]
+    while pending:
+        step = pending.pop()
+        if isinstance(step, TensorStep):
+            results[step] = None
+        elif step.late and step not in seen:
+            seen.add(step)
+            pending += [arg for arg in step.args if isinstance(arg, Step)][::-1]
+    return list(results)
+
+
+def _overlap(tensors: list[torch.Tensor], mutated: list[int]) -> bool:
+    if not mutated:
+        return False
+    spans = [(tensor.data_ptr(), extent(TensorSpec.of(tensor))) for tensor in tensors]
+    return any(
+        start < other + other_size and other < start + size
+        for index in mutated
+        for start, size in spans[index : index + 1]
+        for other, other_size in spans[:index] + spans[index + 1 :]
+    )

@@ -1,0 +1,94 @@
+"""Lays steps out as a native program. A step that another needs is placed just before it."""
+
+from __future__ import annotations
+
+import enum
+from array import array
+from typing import Any
+
+from magpy_nb import _C
+from magpy_nb.trace.steps import Kind, Step
+
+
+class _Action(enum.IntEnum):
+    """The native side knows these by number."""
+
+    CALL = 0
+    CHECK = 1
+    UNDO = 2
+
+
+class ProgramWriter:
+    def __init__(self, frames: Step) -> None:
+        self.steps: list[Step] = []
+        # Stands for the function that a replay is given to run the graph with.
+        self.graph_function = Step(Kind.FRAMES, None, ())
+        self._actions: list[_Action] = []
+        self._places: dict[Step, int] = {frames: -2, self.graph_function: -1}
+
+    def add(self, root: Step, action: _Action | None = None) -> Step:
+        pending = [root]
+        while pending:
+            step = pending[-1]
+            missing = self._missing(step)
+            if step in self._places:
+                pending.pop()
+            elif missing:
+                pending += missing[::-1]
+            else:
+                assert step.kind is not Kind.TENSOR, "a result is used before the graph"
+                default = _Action.CHECK if step.kind is Kind.GUARD else _Action.CALL
+                self._places[step] = len(self.steps)
+                self.steps.append(step)
+                self._actions.append(default if action is None or step is not root else action)
+        return root
+
+    def call(self, function: Any, *args: Any) -> Step:
+        return self.add(Step(Kind.HOST, function, args))
+
+    def check(self, function: Any, *args: Any, note: Any = None) -> None:
+        self.add(Step(Kind.GUARD, function, args, note))
+
+    def on_failure(self, function: Any, *args: Any) -> None:
+        """Called if a later step fails. The last that was added is called first."""
+        self.add(Step(Kind.EFFECT, function, args), _Action.UNDO)
+
+    def prepare(self, step: Step, late: bool) -> None:
+        """Add what the step needs: all of it, or only what need not wait for the graph."""
+        pending, seen = self._missing(step), set()
+        while pending:
+            needed = pending.pop()
+            if late or not (needed.late or needed.kind is Kind.BUILD):
+                self.add(needed)
+            elif needed.kind is Kind.HOST and needed not in seen:
+                seen.add(needed)
+                pending += self._missing(needed)
+
+    def alias(self, step: Step, placed: Step) -> None:
+        self._places[step] = self._places[placed]
+
+    def finish(self, guards_end: int, commit: int, result: Any) -> _C.Program:
+        constants: dict[int, tuple[int, Any]] = {}
+        operands = [(step.function, *step.args) for step in self.steps]
+        for value in (result, *(value for row in operands for value in row)):
+            if not isinstance(value, Step):
+                constants.setdefault(id(value), (len(constants), value))
+        first = len(constants) + 2
+
+        def register(value: Any) -> int:
+            is_step = isinstance(value, Step)
+            return first + self._places[value] if is_step else constants[id(value)][0]
+
+        words = array("i")
+        for action, row in zip(self._actions, operands, strict=True):
+            words.extend((action, len(row) - 1, *map(register, row)))
+        values = tuple(value for _, value in constants.values())
+        return _C.Program(values, words.tobytes(), guards_end, commit, register(result))
+
+    def _missing(self, step: Step) -> list[Step]:
+        places = self._places
+        return [
+            arg
+            for arg in (step.function, *step.args)
+            if isinstance(arg, Step) and arg not in places
+        ]

@@ -1,0 +1,144 @@
+"""A trace as a program: guards, backups, the graph, late guards, builds, and then effects."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.compiler.passes.graphs import Extracted, extent, extract_graph
+from magpy_nb.compiler.passes.guards import merge_guards
+from magpy_nb.compiler.program import ProgramWriter
+from magpy_nb.trace import ambient
+from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.steps import Kind, Step, Trace
+
+_TORCH: Any = torch._C
+_DATA = _C.class_entry(_TORCH.TensorBase, "data")
+_VERSION = _C.class_entry(_TORCH.TensorBase, "_version")
+
+
+@dataclass(frozen=True, slots=True)
+class Assembled:
+    program: _C.Program
+    # What each of the program's steps was, to explain a failure with.
+    steps: list[Step]
+    # Steps from here on come after the graph has started.
+    guards_end: int
+    graph: Graph | None
+    example_inputs: list[torch.Tensor]
+
+
+def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
+    writer = ProgramWriter(trace.frames)
+    steps = [step for step in merge_guards(trace.steps) if step.kind is not Kind.TENSOR]
+    late = [step for step in steps if step.late]
+    has_graph = any(step.kind is Kind.TENSOR for step in trace.steps)
+    extracted = extract_graph(trace, tensors) if has_graph else None
+
+    _check_settings(writer, trace)
+    for step in steps:
+        if not step.late:
+            writer.add(step)
+    result = Step(Kind.HOST, None, (trace.result,))
+    for step in (*late, *trace.builds, *trace.effects, result):
+        writer.prepare(step, late=False)
+    if extracted is not None:
+        _check_memory(writer, extracted)
+    guards_end = len(writer.steps)
+
+    if extracted is not None:
+        _back_up(writer, extracted, tensors)
+        _run_graph(writer, extracted, trace.grad_enabled)
+    for step in (*late, *trace.builds):
+        writer.add(step)
+    for step in (*trace.effects, result):
+        writer.prepare(step, late=True)
+    commit = len(writer.steps)
+    for step in trace.effects:
+        writer.add(step)
+
+    program = writer.finish(guards_end, commit, trace.result)
+    if extracted is None:
+        return Assembled(program, writer.steps, guards_end, None, [])
+    examples = [tensors[step] for step in extracted.inputs]
+    return Assembled(program, writer.steps, guards_end, extracted.graph, examples)
+
+
+def assemble_guards(trace: Trace) -> _C.Program:
+    """A program that only says whether the trace applies."""
+    writer = ProgramWriter(trace.frames)
+    for step in merge_guards(trace.steps):
+        if not step.late:
+            writer.add(step)
+    return writer.finish(len(writer.steps), len(writer.steps), None)
+
+
+def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
+    for name, is_on in ambient.INTERCEPTORS.items():
+        writer.check(operator.not_, Step(Kind.HOST, is_on, (), name))
+    getters = ambient.getters(uses_cuda=True)
+    settings = [(name, getters[name], value) for name, value in trace.ambient]
+    for name, getter, value in [
+        ("grad mode", torch.is_grad_enabled, trace.grad_enabled),
+        *settings,
+    ]:
+        writer.check(_C.is_equal, Step(Kind.HOST, getter, (), name), value)
+
+
+def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:
+    """Compiled code assumes that what it writes to is no part of another input."""
+    graph, inputs, _ = extracted
+    for step in inputs:
+        writer.add(step)
+    if not graph.mutated or graph.overlapping or len(inputs) == 1:
+        return
+    ranges: list[Any] = []
+    for index in sorted(range(len(inputs)), key=lambda index: index not in graph.mutated):
+        address = Step(Kind.HOST, _TORCH.TensorBase.data_ptr, (inputs[index],))
+        ranges += address, extent(graph.inputs[index])
+    writer.check(_C.are_disjoint, len(graph.mutated), *ranges)
+
+
+def _back_up(
+    writer: ProgramWriter, extracted: Extracted, tensors: dict[Step, torch.Tensor]
+) -> None:
+    graph, inputs, _ = extracted
+    for step in (inputs[index] for index in graph.mutated):
+        values = writer.call(_TORCH.TensorBase.clone, writer.call(_C.field, step, _DATA))
+        version = None if tensors[step].is_inference() else writer.call(_C.field, step, _VERSION)
+        writer.on_failure(_restore, step, values, version)
+    for device in graph.random_devices:
+        generator = _default_generator(device)
+        writer.on_failure(generator.set_state, writer.call(generator.get_state))
+
+
+def _restore(tensor: torch.Tensor, values: torch.Tensor, version: int | None) -> None:
+    # An expanded dimension has one element in memory, and `copy_` refuses to write it twice.
+    once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    tensor.data[once] = values[once]
+    if version is not None:
+        _TORCH._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
+    return generator
+
+
+def _run_graph(writer: ProgramWriter, extracted: Extracted, grad_enabled: bool) -> None:
+    graph, inputs, outputs = extracted
+    switches = graph.grad_enabled != grad_enabled
+    if switches:
+        writer.on_failure(_TORCH._set_grad_enabled, grad_enabled)
+        writer.call(_TORCH._set_grad_enabled, graph.grad_enabled)
+    results = writer.call(writer.graph_function, *inputs)
+    if switches:
+        writer.call(_TORCH._set_grad_enabled, grad_enabled)
+    for position, step in enumerate(outputs):
+        writer.alias(step, writer.call(_C.item_at, results, position))

@@ -1,0 +1,98 @@
+"""One run under the monitor: its traces become records, and its breaks enter the log."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magpy_nb.capture.monitor import Monitor
+from magpy_nb.compiler.record import assemble, assemble_guards
+from magpy_nb.errors import GraphBreakError
+from magpy_nb.runtime.graphs import SharedGraph
+from magpy_nb.runtime.options import Options
+from magpy_nb.runtime.points import Point
+from magpy_nb.runtime.records import Record
+from magpy_nb.runtime.stats import source_label
+from magpy_nb.trace.frames import Suspended
+from magpy_nb.trace.reasons import Cause
+from magpy_nb.trace.steps import Step, Trace
+
+if TYPE_CHECKING:
+    from magpy_nb.runtime.driver import Driver
+
+
+class Capture:
+    def __init__(self, driver: Driver, point: Point, options: Options) -> None:
+        self.driver = driver
+        self.point = point
+        self.options = options
+        self.kept: list[tuple[Point, Record]] = []
+        self.requested: list[SharedGraph] = []
+        self._is_first = True
+
+    def run(self, frames: list[Suspended]) -> Any:
+        monitor, start = Monitor(self._start_at), time.perf_counter()
+        try:
+            result = monitor.run(frames)
+        finally:
+            self._conclude(monitor, time.perf_counter() - start)
+        if monitor.breaks and self.options.fullgraph:
+            for point, record in self.kept:
+                point.records = [other for other in point.records if other is not record]
+            self.point.empty.clear()
+            self.point.forgive()
+            raise GraphBreakError(_describe(monitor.breaks[0]))
+        for shared in self.requested:
+            shared.wait()
+        return result
+
+    def _start_at(self, frames: list[Suspended]) -> _Start:
+        if self._is_first:
+            self._is_first = False
+            return _Start(self, self.point, is_wanted=True)
+        point = self.driver.points.continuation(frames, self.point)
+        is_known = any(record.program.check(frames)[0] < 0 for record in point.records)
+        return _Start(self, point, is_wanted=not is_known and point.may_capture())
+
+    def _conclude(self, monitor: Monitor, seconds: float) -> None:
+        driver, point = self.driver, self.point
+        point.log.capture_seconds += seconds
+        for cause in monitor.breaks:
+            driver.log_break(cause)
+        if monitor.fault is not None:
+            driver.give_up(point, monitor.fault)
+        elif monitor.empty_trace is not None:
+            point.empty.append(assemble_guards(monitor.empty_trace))
+            if self.kept:
+                point.forgive()
+
+
+class _Start:
+    def __init__(self, capture: Capture, point: Point, is_wanted: bool) -> None:
+        self.lessons = point.lessons
+        self._capture = capture
+        self._point = point
+        self._is_wanted = is_wanted
+
+    def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None:
+        if not self._is_wanted:
+            return
+        capture, driver = self._capture, self._capture.driver
+        assembled = assemble(trace, inputs)
+        record = Record(trace, assembled, driver.graphs)
+        point = driver.points.register(self._point)
+        point.add(record)
+        point.log.records += 1
+        capture.kept.append((point, record))
+        shared = record.use(capture.options)
+        if shared is not None and capture.options.wait:
+            shared.request(assembled.example_inputs)
+            capture.requested.append(shared)
+
+
+def _describe(cause: Cause) -> str:
+    origin = cause.origin
+    place = f" at {source_label(origin.filename)}, line {origin.line}" if origin else ""
+    return f"graph break{place}: {cause.message}. {cause.reason.hint}"

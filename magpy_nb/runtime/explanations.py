@@ -1,0 +1,134 @@
+"""Says why a guard failed, in the user's own names. It calls no code of the user's."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+import operator
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture.recorder import is_dense
+from magpy_nb.capture.shadows import DATA_TYPES, is_tensor_class
+from magpy_nb.trace.graph import TensorSpec
+from magpy_nb.trace.reasons import Origin
+from magpy_nb.trace.steps import Kind, Step
+
+if TYPE_CHECKING:
+    from magpy_nb.runtime.records import Record
+
+MAX_TEXT = 60
+_MODULE_TABLES = ("._modules", "._parameters", "._buffers")
+_NAME = type.__dict__["__name__"].__get__
+
+
+def explain(record: Record, failed: int, subject: Any) -> str:
+    step = record.steps[failed]
+    if step.late:
+        return "a branch on a tensor's value went the other way"
+    function, name = step.function, name_of(step.args[0] if step.args else None)
+    if step.kind is not Kind.GUARD:
+        return f"`{name_of(step)}` can no longer be computed"
+    if isinstance(step.note, TensorSpec):
+        return _tensor_change(name, step.note, subject)
+    if function is _C.are_distinct:
+        return "two objects that were separate are now one"
+    if function is _C.are_disjoint:
+        return "a tensor that is written to now overlaps another"
+    if function is _C.is_routine:
+        return f"`{name.removesuffix('.__code__')}` is no longer the same `{step.note}`"
+    if function is _C.is_present or subject is _C.MISSING:
+        return f"`{name}` no longer exists"
+    if function is _C.dies_quietly:
+        return f"`{name}` now has a finalizer"
+    if function is _C.has_type:
+        return f"`{name}` was a {step.args[1].__name__}, now a {_NAME(type(subject))}"
+    if function in (operator.truth, operator.not_):
+        return f"`{name}` was {function is operator.truth}, now {_show(subject)}"
+    expected = step.args[-1]
+    if expected is _C.MISSING:
+        return f"`{name}` didn't exist, and is now {_show(subject)}"
+    if function in (_C.is_equal, _C.is_same) and not isinstance(expected, Step):
+        return f"`{name}` was {_show(expected)}, now {_show(subject)}"
+    if function is _C.is_same:
+        return f"`{name}` is no longer `{name_of(expected)}`"
+    if function is operator.is_not:
+        return f"`{name}` is now `{name_of(expected)}`"
+    return f"`{name_of(step)}` no longer holds"
+
+
+def name_of(value: Any, depth: int = 0) -> str:
+    if not isinstance(value, Step):
+        return _show(value)
+    if isinstance(value.note, str) and value.kind is not Kind.GUARD:
+        return value.note
+    if depth > 30 or value.kind is Kind.TENSOR:
+        return "..."
+    function, names = value.function, [name_of(arg, depth + 1) for arg in value.args[:3]]
+    if function is _C.dict_entry:
+        return _entry_name(value.args[0], names[0], value.args[1], names[1])
+    if function in (_C.instance_dict, _C.cell_content):
+        return names[0]
+    if function in (_C.class_entry, _C.inherited_entry):
+        return f"{names[0]}.{value.args[-1]}"
+    if function is _C.field and not isinstance(value.args[1], Step):
+        return f"{names[0]}.{value.args[1].__name__}"
+    if function is _C.item_at:
+        return f"{names[0]}[{names[1]}]"
+    label = {_C.type_of: "type", _C.size_of: "len"}.get(function)
+    return f"{label or getattr(function, '__name__', 'f')}({', '.join(names)})"
+
+
+def _entry_name(mapping: Any, owner: str, key: Any, key_name: str) -> str:
+    if type(key) is not str:
+        return f"{owner}[{key_name}]"
+    if not owner or owner.endswith((".__globals__", "__builtins__")):
+        return key
+    if owner.endswith(_MODULE_TABLES):
+        return f"{owner.rpartition('.')[0]}.{key}"
+    is_attribute = isinstance(mapping, Step) and mapping.function is _C.instance_dict
+    return f"{owner}.{key}" if is_attribute else f"{owner}[{key_name}]"
+
+
+def _tensor_change(name: str, was: TensorSpec, tensor: Any) -> str:
+    if not is_tensor_class(type(tensor)) or not is_dense(tensor):
+        kind = tensor.layout if is_tensor_class(type(tensor)) else _NAME(type(tensor))
+        return f"`{name}` was a dense tensor, now a {kind}"
+    now = TensorSpec.of(tensor)
+    if len(was.shape) == len(now.shape):
+        for axis, (old, new) in enumerate(zip(was.shape, now.shape, strict=True)):
+            if old != new:
+                return f"`{name}.shape[{axis}]` was {old}, now {new}"
+    for field in dataclasses.fields(was):
+        old, new = getattr(was, field.name), getattr(now, field.name)
+        if old != new:
+            return f"`{name}.{field.name}` was {old}, now {new}"
+    return f"`{name}` is now another kind of tensor ({_NAME(type(tensor))})"
+
+
+def _show(value: Any) -> str:
+    kind = type(value)
+    if _C.is_subtype(kind, type):
+        return str(_NAME(value))
+    if kind in (types.FunctionType, types.BuiltinFunctionType, types.ModuleType):
+        return str(value.__name__)
+    if not _is_data(value):
+        return "a tensor" if _C.is_subtype(kind, torch.Tensor) else f"a {_NAME(kind)}"
+    text = repr(value) if kind is not int or value.bit_length() < 200 else "a huge int"
+    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "..."
+
+
+def _is_data(value: Any) -> bool:
+    kind = type(value)
+    return all(map(_is_data, value)) if kind is tuple else type(kind) is type and kind in DATA_TYPES
+
+
+def source_text(origin: Origin | None) -> tuple[str, int, str] | None:
+    """A place, by what is written there."""
+    if origin is None:
+        return None
+    text = linecache.getline(origin.filename, origin.line) or origin.filename
+    return origin.function, origin.line, text

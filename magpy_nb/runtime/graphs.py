@@ -1,0 +1,72 @@
+"""The session's graphs, and the function that runs each under each backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from magpy_nb.compiler.backends import Backend
+from magpy_nb.compiler.builds import Build, Compiler
+from magpy_nb.compiler.fx_module import GraphFunction, uncompiled
+from magpy_nb.errors import InternalError, is_strict
+from magpy_nb.runtime.events import EventLog, GraphLog
+from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.reasons import Origin, Reason
+
+
+class SharedGraph:
+    """One graph under one backend, shared by all the records that hold it."""
+
+    def __init__(self, graphs: Graphs, graph: Graph, backend: Backend, origin: Origin) -> None:
+        self.graph = graph
+        self.backend = backend
+        self.build: Build | None = None
+        self.log = GraphLog(graph.key, origin, len(graph.nodes), backend.name)
+        self._graphs = graphs
+
+    @functools.cached_property
+    def uncompiled(self) -> GraphFunction:
+        return uncompiled(self.graph)
+
+    @property
+    def compiled(self) -> GraphFunction | None:
+        return self.build and self.build.function
+
+    @property
+    def is_settled(self) -> bool:
+        return self.log.state in ("compiled", "uncompiled")
+
+    def request(self, inputs: Sequence[torch.Tensor]) -> None:
+        if self.build is None:
+            self.log.state = "compiling"
+            with torch.set_grad_enabled(self.graph.grad_enabled):
+                compiler = self._graphs.compiler
+                self.build = compiler.request(self.graph, self.backend, inputs, self._on_done)
+
+    def wait(self) -> None:
+        self._graphs.compiler.wait(self.build)
+        cause = self.log.cause
+        if cause is not None and cause.reason is Reason.FAULT and is_strict():
+            raise InternalError(cause.detail)
+
+    def _on_done(self, build: Build) -> None:
+        self.build = build
+        self.log.compile_seconds, self.log.cause = build.seconds, build.cause
+        self.log.state = "uncompiled" if build.function is None else "compiled"
+        self._graphs.log.compiles += build.function is not None
+
+
+class Graphs:
+    def __init__(self, compiler: Compiler, log: EventLog) -> None:
+        self.compiler = compiler
+        self.log = log
+        self._shared: dict[tuple[str, Backend], SharedGraph] = {}
+
+    def share(self, graph: Graph, backend: Backend, origin: Origin) -> SharedGraph:
+        key = graph.key, backend
+        if key not in self._shared:
+            self._shared[key] = SharedGraph(self, graph, backend, origin)
+            self.log.graphs.append(self._shared[key].log)
+        return self._shared[key]

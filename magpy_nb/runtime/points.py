@@ -1,0 +1,141 @@
+"""Places where frames get suspended, and when each is worth another capture."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from magpy_nb import _C
+from magpy_nb.capture.frames import origin_of
+from magpy_nb.capture.recorder import Lessons
+from magpy_nb.capture.routines import Routine
+from magpy_nb.runtime.events import EventLog, RegionLog
+from magpy_nb.runtime.records import Record
+from magpy_nb.trace.frames import CODE, INDEX, SLOTS, Suspended
+
+MAX_RECORDS = 8
+# A point that has only ever shown tensor-free runs is left alone after so many kinds, or runs.
+MAX_EMPTY_KINDS = 4
+MAX_EMPTY_RUNS = 32
+MAX_BACK_OFF = 1 << 16
+
+
+class Point:
+    """The start of a region, or the place where a trace of one goes on after a cut."""
+
+    def __init__(self, frames: list[Suspended], flavour: int, log: RegionLog | None) -> None:
+        innermost = frames[-1]
+        self.routine: Routine = _C.site_of(innermost[CODE]).routine
+        self.index: int = innermost[INDEX]
+        self.flavour = flavour
+        self.key = _key(frames, flavour)
+        self.is_entry = (
+            len(frames) == 1 and self.index == 0 and self.index not in self.routine.probes
+        )
+        probe = self.routine.probes.get(self.index)
+        self.is_loop = len(frames) == 1 and probe is not None and probe.is_loop
+        self.starts_region = self.is_entry or self.is_loop
+        kind = "loop" if self.is_loop else "statements" if self.routine.is_cell else "call"
+        self.log = log or RegionLog(kind, origin_of(innermost[CODE], self.index))
+        self.lessons = Lessons()
+        self.records: list[Record] = []  # the most recently used first
+        # Guards under which the code from here does no tensor work.
+        self.empty: list[_C.Program] = []
+        self.empty_runs = 0
+        self.is_dormant = False
+        self.captures = 0
+        self._misses_to_skip = 0
+
+    @property
+    def probe(self) -> _C.Probe:
+        return self.routine.entry if self.is_entry else self.routine.add_probe(self.index)
+
+    def holds(self, frames: list[Suspended]) -> bool:
+        return bool(_key(frames, self.flavour) == self.key)
+
+    def add(self, record: Record) -> None:
+        self.records = [record, *self.records[: MAX_RECORDS - 1]]
+        self.is_dormant = False
+        self.probe.active |= self.flavour
+
+    def promote(self, record: Record) -> None:
+        self.records = [record, *(other for other in self.records if other is not record)]
+
+    def may_capture(self) -> bool:
+        """Past its share of captures, a point waits twice as long for each further one."""
+        if self._misses_to_skip:
+            self._misses_to_skip -= 1
+            return False
+        self.captures += 1
+        if self.captures >= MAX_RECORDS:
+            self._misses_to_skip = min(8 << self.captures - MAX_RECORDS, MAX_BACK_OFF)
+        return True
+
+    def forgive(self) -> None:
+        """A record that has served often has paid for one capture."""
+        self.captures = max(self.captures - 1, 0)
+        self._misses_to_skip //= 2
+
+    def runs_without_tensors(self, frames: list[Suspended]) -> bool:
+        return any(guards.check(frames)[0] < 0 for guards in self.empty)
+
+    @property
+    def is_hopeless(self) -> bool:
+        is_empty = len(self.empty) >= MAX_EMPTY_KINDS or self.empty_runs >= MAX_EMPTY_RUNS
+        return is_empty and not self.records
+
+
+class Points:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._points: dict[Any, Point] = {}
+        self._by_probe: dict[_C.Probe, list[Point]] = {}
+        self._listed: set[int] = set()
+
+    def find(self, frames: list[Suspended], flavour: int) -> Point | None:
+        """None for a place that is neither a region's start, nor known from a capture."""
+        key = _key(frames, flavour)
+        point = self._points.get(key)
+        if point is None and len(frames) == 1:
+            point = Point(frames, flavour, None)
+            return self._register(point) if point.starts_region else None
+        return point
+
+    def continuation(self, frames: list[Suspended], origin: Point) -> Point:
+        """It is not known to `find` until `register` is called."""
+        key = _key(frames, origin.flavour)
+        return self._points.get(key) or Point(frames, origin.flavour, origin.log)
+
+    def register(self, point: Point) -> Point:
+        """The point that stands for its place, from now on. Its region joins the statistics."""
+        if id(point.log) not in self._listed:
+            self._listed.add(id(point.log))
+            self._log.regions.append(point.log)
+        return self._points.get(point.key) or self._register(point)
+
+    def retire(self, point: Point) -> None:
+        """Its frames run as plain Python. If all at its probe do, they no longer stop there."""
+        point.is_dormant = True
+        others = self._by_probe.get(point.probe, [])
+        if all(other.is_dormant for other in others if other.flavour == point.flavour):
+            point.probe.active &= ~point.flavour
+
+    def _register(self, point: Point) -> Point:
+        self._points[point.key] = point
+        self._by_probe.setdefault(point.probe, []).append(point)
+        return point
+
+
+def _key(frames: list[Suspended], flavour: int) -> Any:
+    """Code that all modules share, such as `Module.__call__`, has a point for each class."""
+    innermost = frames[-1]
+    routine, index = _C.site_of(innermost[CODE]).routine, innermost[INDEX]
+    subject = None
+    if not routine.is_cell and len(innermost) > SLOTS:
+        subject = _NAME(type(innermost[SLOTS if index == 0 else -1]))
+    if len(frames) == 1:
+        return routine, index, subject, flavour
+    callers = tuple((_C.site_of(frame[CODE]).routine, frame[INDEX]) for frame in frames[:-1])
+    return routine, index, subject, flavour, callers
+
+
+_NAME = type.__dict__["__name__"].__get__

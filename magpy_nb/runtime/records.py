@@ -1,0 +1,97 @@
+"""A record, and the choice of how its graph is run."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.compiler.record import Assembled
+from magpy_nb.runtime.contests import Contest
+from magpy_nb.runtime.graphs import Graphs, SharedGraph
+from magpy_nb.runtime.options import Options
+from magpy_nb.trace.steps import Trace
+
+# Runs of each contestant. The fastest counts, since noise only ever adds.
+TRIALS = 4
+
+
+class Record:
+    def __init__(self, trace: Trace, assembled: Assembled, graphs: Graphs) -> None:
+        self.program = assembled.program
+        self.steps = assembled.steps
+        self.guards_end = assembled.guards_end
+        self.graph = assembled.graph
+        self.returns = trace.returns
+        self.is_whole = trace.is_whole
+        self.origin = trace.origin
+        self.hits = 0
+        self.late_failures = 0
+        # The options of its last run, and what runs its graph under them.
+        self.options: Options | None = None
+        self.function: GraphFunction | None = None
+        # The best time of its graph's ops without a compiler, once that is known.
+        self.eager_seconds: float | None = None
+        self.contest: Contest | None = None
+        self._graphs = graphs
+
+    def use(self, options: Options) -> SharedGraph | None:
+        previous, self.options = self.options, options
+        if self.graph is None:
+            return None
+        shared = self._graphs.share(self.graph, options.backend, self.origin)
+        if previous != options:
+            self.function = _Warmup(self, shared, options.wait)
+            self.contest = self.eager_seconds = None
+        return shared
+
+
+class _Warmup:
+    """Runs a record's graph until its compiled code has arrived, and has been timed."""
+
+    def __init__(self, record: Record, shared: SharedGraph, wait: bool) -> None:
+        self._record = record
+        self._shared = shared
+        self._wait = wait
+        self._times: dict[GraphFunction, list[float]] = {}
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        shared = self._shared
+        shared.request(inputs)
+        if self._wait:
+            shared.wait()
+            self._settle(shared.compiled or shared.uncompiled)
+            return (shared.compiled or shared.uncompiled)(*inputs)
+        if not shared.is_settled:
+            return shared.uncompiled(*inputs)
+
+        contestants = dict.fromkeys((shared.compiled or shared.uncompiled, shared.uncompiled))
+        times = {function: self._times.setdefault(function, []) for function in contestants}
+        function = min(times, key=lambda function: len(times[function]))
+        start = _now(shared)
+        outputs = function(*inputs)
+        times[function].append(_now(shared) - start)
+        if self._is_decided(list(times.values())):
+            self._record.eager_seconds = min(times[shared.uncompiled])
+            self._settle(min(times, key=lambda function: min(times[function])))
+        return outputs
+
+    def _is_decided(self, times: list[list[float]]) -> bool:
+        """A clear win for compiled code needs no repeats, which would cost the user time."""
+        if not all(times):
+            return False
+        return min(map(len, times)) >= TRIALS or min(times[0]) < 0.8 * min(times[-1])
+
+    def _settle(self, function: GraphFunction) -> None:
+        if self._record.function is self:
+            self._record.function = function
+
+
+def _now(shared: SharedGraph) -> float:
+    graph = shared.graph
+    for device in {spec.device for spec in (*graph.inputs, *graph.output_specs)}:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+    return time.perf_counter()
