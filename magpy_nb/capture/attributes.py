@@ -40,6 +40,7 @@ _READABLE = (type, types.FunctionType, types.BuiltinFunctionType, functools.part
 GENERIC = (
     *(object, dict, list, tuple, set, frozenset, property, BaseException, slice),
     *(types.SimpleNamespace, types.GeneratorType, types.BuiltinFunctionType, types.FunctionType),
+    types.MappingProxyType,
     *(functools.partial, collections.defaultdict, collections.deque, int, float, str),
     type(functools.cache(len)),
     contextvars.ContextVar,
@@ -235,7 +236,7 @@ def _get_field(
     is_readable = type(real) is types.MemberDescriptorType or definer in _READABLE
     if (
         not is_readable
-        or name == "__annotations__"
+        or (definer is type and name == "__annotations__")
         or (is_native and owner.is_new and name not in owner.fields)
     ):
         raise unmodelled(f"the attribute {name} of a {name_of_type(owner)}")

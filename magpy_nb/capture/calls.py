@@ -115,7 +115,7 @@ def _call_native(
     if table.is_pure(function):
         return host.compute(r, function, args, kwargs)
     if function in table.READERS:
-        return host.compute(r, function, args, kwargs, reads_state=True)
+        return host.read_state(r, function, args, kwargs)
     if isinstance(function, type) and issubclass(function, BaseException):
         return Transient(function, r.frame.checkpoint())
     raise Cut(Reason.UNKNOWN_CALL, f"{_describe(function)}()")

@@ -95,7 +95,7 @@ class Escape:
         if base in (set, frozenset):
             return self._set(value)
         if isinstance(value, Transient):
-            made = value.rebuild(self) if isinstance(value, iteration.Iterator) else None
+            made = value.rebuild(self)
             if made is None:
                 raise CannotEscape(value.birth)
             return made
@@ -246,6 +246,7 @@ _CONSTRUCTOR_FIELDS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     super: ("__thisclass__", "__self__"),
     collections.defaultdict: ("default_factory",),
+    types.MappingProxyType: ("mapping",),
     types.CellType: (),
     types.SimpleNamespace: (),
 }

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture import classes
 from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import Cut, Obj, Plain, Shadow, is_plain, unmodelled
+from magpy_nb.capture.shadows import SUBCLASSED, Cut, Obj, Plain, Raised, Shadow, Transient, is_plain, unmodelled
 from magpy_nb.capture.stores import constant, items_of
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
@@ -22,9 +23,10 @@ SLICE_FIELDS = ("start", "stop", "step")
 class Operands:
     """Turns shadows of plain data into real values, and into arguments for a step."""
 
-    def __init__(self, r: Recorder, pin: bool = False) -> None:
+    def __init__(self, r: Recorder, pin: bool = False, allows_subclasses: bool = False) -> None:
         self.r = r
         self.pin = pin
+        self.allows_subclasses = allows_subclasses
         self.is_volatile = False
 
     def __call__(self, value: Shadow) -> tuple[Any, Any]:
@@ -36,6 +38,8 @@ class Operands:
             self.is_volatile |= value.is_volatile and not value.is_pinned
             return value.real, r.operand(value)
         base = r.kind(value)
+        if self.allows_subclasses and base in SUBCLASSED and value.step is not None:
+            return value.real, value.step
         if base is slice:
             return self._combine(slice, slice_parts(r, value))
         if base in (tuple, list) and isinstance(r.class_of(value), Plain):
@@ -59,7 +63,7 @@ def compute(
     pin: bool = False,
 ) -> Shadow:
     """`reads_state` is for a function whose result depends on more than its arguments."""
-    convert = Operands(r, pin)
+    convert = Operands(r, pin, _ignores_subclasses(function))
     names = tuple(kwargs or ())
     pairs = [convert(value) for value in (*args, *(kwargs or {}).values())]
     try:
@@ -73,6 +77,8 @@ def compute(
         return compute(r, function, args, kwargs, pin=True)
     if not is_plain(real) and type(real) is not tuple:
         raise unmodelled(f"a {type(real).__name__} that native code made")
+    if reads_state and not names and (function, operands) in r.state_reads:
+        return r.state_reads[function, operands]
     if names:
         step = Step(Kind.HOST, _C.call_with_keywords, (function, names, *operands))
     else:
@@ -82,7 +88,37 @@ def compute(
     if isinstance(result, Plain):
         result.is_volatile |= convert.is_volatile
         result.is_typed = not reads_state and function not in _VARIOUSLY_TYPED
+    if reads_state and not names:
+        r.state_reads[function, operands] = result
     return result
+
+
+def read_state(
+    r: Recorder, function: Callable[..., Any], args: Sequence[Shadow], kwargs: Mapping[str, Shadow]
+) -> Shadow:
+    """Libraries ask about devices that may be absent, and catch the error."""
+    if (function, ()) not in r.state_reads and not args and not kwargs:
+        error = _error_of(function)
+        if error is not None:
+            r.state_reads[function, ()] = r.read(error, _error_of, function)
+    known = r.state_reads.get((function, ())) if not args and not kwargs else None
+    if known is not None and isinstance(known.real, type):
+        raise Raised(Transient(r.layout_of(known), r.frame.checkpoint(), known))
+    return known or compute(r, function, args, kwargs, reads_state=True, pin=True)
+
+
+def _error_of(function: Callable[[], Any]) -> type | None:
+    try:
+        function()
+    except Exception as error:
+        return type(error)
+    return None
+
+
+def _ignores_subclasses(function: Any) -> bool:
+    """Whether it treats an enum member, say, as the number or the text that it is."""
+    is_slot = type(function) is types.WrapperDescriptorType
+    return is_slot and function.__objclass__ in SUBCLASSED and "mod" not in function.__name__
 
 
 def slice_parts(r: Recorder, value: Shadow) -> list[Shadow]:

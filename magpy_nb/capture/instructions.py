@@ -70,10 +70,7 @@ def _nothing(r: Recorder, frame: Frame, instruction: Instruction) -> None:
 
 @handles("POP_TOP")
 def _pop_top(r: Recorder, frame: Frame, instruction: Instruction) -> None:
-    value = frame.stack.pop()
-    if isinstance(value, Obj) and value in frame.first_stack:
-        assert value.step is not None
-        r.drop(value.real, value.step)
+    frame.stack.pop()
 
 
 @handles("PUSH_NULL")
@@ -124,7 +121,6 @@ def _load_and_clear(r: Recorder, frame: Frame, instruction: Instruction) -> None
 def _store_fast(r: Recorder, frame: Frame, instruction: Instruction) -> None:
     old = frame.locals[instruction.arg]
     if isinstance(old, Unread):
-        assert old.step is not None
         r.drop(old.real, old.step)
     _set_local(r, frame, instruction.arg, frame.stack.pop())
 
@@ -456,6 +452,10 @@ def _call_unpacking(r: Recorder, frame: Frame, instruction: Instruction) -> Run[
 def _return(r: Recorder, frame: Frame, instruction: Instruction) -> None:
     if instruction.name == "RETURN_CONST":
         _load_const(r, frame, instruction)
+    if frame.caller is not None:
+        for local in frame.locals:
+            if isinstance(local, Unread):
+                r.drop(local.real, local.step)
     frame.outcome, frame.has_returned = frame.stack.pop(), True
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 import itertools
 import types
@@ -13,6 +14,7 @@ import torch
 
 from magpy_nb import _C
 from magpy_nb.capture import calls, classes, host, operators
+from magpy_nb.capture.bytecode.listing import Instruction
 from magpy_nb.capture.frames import Frame
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
@@ -44,10 +46,6 @@ class Iterator(Transient):
     def advance(self, r: Recorder) -> Run[Shadow | None]:
         """The next item, or None after the last."""
         raise NotImplementedError
-
-    def rebuild(self, escape: Escape) -> Step | None:
-        """Makes the real iterator at replay, if that can be done."""
-        return None
 
     def _move(self, r: Recorder) -> int:
         r.assign(self, "position", self.position + 1)
@@ -224,13 +222,26 @@ class Generator(Iterator):
 
 
 def has_cleanup(frame: Frame) -> bool:
-    """Whether an exception that is thrown in at its `yield` would reach code of the user's."""
-    instruction = frame.instructions[frame.index]
-    while instruction.handler is not None:
-        instruction = frame.instructions[instruction.handler.target]
-        if instruction.name == "PUSH_EXC_INFO":
-            return True
+    """Whether the `GeneratorExit` that closes it at its `yield` would reach code of the user's."""
+    instructions = frame.instructions
+    handler = instructions[frame.index].handler
+    while handler is not None:
+        at = handler.target
+        if instructions[at].name == "PUSH_EXC_INFO":
+            at += 1
+            while _catches_an_ordinary_error(instructions[at : at + 3]):
+                at = instructions[at + 2].target
+            if instructions[at].name != "RERAISE":
+                return True
+        handler = instructions[at].handler
     return False
+
+
+def _catches_an_ordinary_error(clause: list[Instruction]) -> bool:
+    if [part.name for part in clause] != ["LOAD_GLOBAL", "CHECK_EXC_MATCH", "POP_JUMP_IF_FALSE"]:
+        return False
+    caught = getattr(builtins, clause[0].arg[0], None)
+    return isinstance(caught, type) and issubclass(caught, Exception)
 
 
 def _new_generator(function: types.FunctionType) -> Any:

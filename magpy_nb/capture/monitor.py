@@ -43,15 +43,7 @@ MAX_EMPTY_TRACES = 60
 _TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
 # Their result is compared with its shadow.
 _CHECKED = frozenset(
-    [
-        "CALL",
-        "CALL_FUNCTION_EX",
-        "LOAD_ATTR",
-        "BINARY_OP",
-        "BINARY_SUBSCR",
-        "COMPARE_OP",
-        "CONTAINS_OP",
-    ]
+    ("CALL CALL_FUNCTION_EX LOAD_ATTR BINARY_OP BINARY_SUBSCR COMPARE_OP CONTAINS_OP").split()
 )
 
 
@@ -189,6 +181,8 @@ class Monitor:
         if frame.model is not None:
             frame.needs_check = instruction.name in _CHECKED
             _advance(frame, None)
+        if frame.first_stack:
+            _check_taken(r, frame)
 
     def _settle(self, r: Recorder, frame: Frame, index: int) -> None:
         """The real instruction has ended. Its model has to end too, and agree."""
@@ -373,6 +367,15 @@ def _unwind(frame: Frame, raised: Raised) -> None:
         frame.stack.append(Transient(int, raised.exception.birth))
     frame.stack.append(raised.exception)
     frame.next = handler.target
+
+
+def _check_taken(r: Recorder, frame: Frame) -> None:
+    """The stack may have been the only owner of a value from before the trace."""
+    first, stack = frame.first_stack, frame.stack
+    while first and (len(first) > len(stack) or stack[len(first) - 1] is not first[-1]):
+        taken = first.pop()
+        if isinstance(taken, Obj):
+            r.drop(taken.real, taken.step)
 
 
 def _check_top(frame: Frame) -> None:

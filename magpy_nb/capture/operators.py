@@ -15,6 +15,7 @@ from magpy_nb.capture.shadows import (
     FALSE,
     TRUE,
     Cut,
+    Identity,
     Obj,
     Plain,
     Run,
@@ -46,31 +47,17 @@ def _arithmetic(symbol: str, name: str) -> dict[str, Operator]:
 
 OPERATORS: dict[str, Operator] = {}
 for _symbol, _name in zip(
-    ["+", "-", "*", "/", "//", "%", "**", "@", "<<", ">>", "&", "|", "^"],
-    [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "lshift",
-        "rshift",
-        "and",
-        "or",
-        "xor",
-    ],
+    ("+ - * / // % ** @ << >> & | ^").split(),
+    ("add sub mul truediv floordiv mod pow matmul lshift rshift and or xor").split(),
     strict=True,
 ):
     OPERATORS |= _arithmetic(_symbol, _name)
 COMPARISONS = {
     symbol: Operator(getattr(operator, name), f"__{name}__", f"__{reflected}__")
     for symbol, name, reflected in zip(
-        ["<", "<=", "==", "!=", ">", ">="],
-        ["lt", "le", "eq", "ne", "gt", "ge"],
-        ["gt", "ge", "eq", "ne", "lt", "le"],
+        ("< <= == != > >=").split(),
+        ("lt le eq ne gt ge").split(),
+        ("gt ge eq ne lt le").split(),
         strict=True,
     )
 }
@@ -79,7 +66,10 @@ OPERATORS |= COMPARISONS
 
 def binary(r: Recorder, symbol: str, left: Shadow, right: Shadow, tail: bool) -> Run[Shadow]:
     op = OPERATORS[symbol]
-    if isinstance(left, Plain) and isinstance(right, Plain):
+    if isinstance(left, Identity) and isinstance(right, Identity) and symbol in ("==", "!="):
+        return TRUE if identical(r, left.target, right.target) == (symbol == "==") else FALSE
+    is_union = symbol == "|" and classes.is_class(r, left)
+    if isinstance(left, Plain) and isinstance(right, Plain) and not is_union:
         return host.compute(r, op.function, [left, right])
     if tensors.are_operands(r, left, right):
         return (yield from tensors.operate(r, op, left, right, tail))
@@ -126,7 +116,7 @@ def _declines(r: Recorder, owner: Shadow, other: Shadow) -> bool:
     if isinstance(owner, Tensor):
         is_foreign = r.kind(other) in (object, type(None), str)
         return is_foreign and classes.special(r, other, "__torch_function__") is None
-    if not isinstance(owner, Plain) or not isinstance(other, Obj):
+    if not isinstance(owner, Plain) or not isinstance(other, Obj) or classes.is_class(r, owner):
         return False
     kind = r.kind(owner)
     if kind in (int, float, bool, type(None)):

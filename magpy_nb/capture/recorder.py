@@ -57,6 +57,7 @@ class Recorder:
         self.outside: dict[int, Obj] = {}
         self.snapshots: list[Shadow] = []
         self.fixed_lookups: dict[Any, Shadow | None] = {}
+        self.state_reads: dict[Any, Shadow] = {}
         self.known_subclasses: set[tuple[Any, Any]] = set()
         # Objects whose overlays, or whose use as keys, assume that they are not one another.
         self.distinct: dict[Obj, None] = {}
@@ -276,7 +277,7 @@ class Recorder:
             self.guard(_C.is_same, Step(Kind.HOST, _C.native_base, (cls.step,)), base)
         return base
 
-    def drop(self, real: Any, step: Step) -> None:
+    def drop(self, real: Any, step: Step | None) -> None:
         """An outside value loses a reference. A replay frees it at the end, so no code may run."""
         if not _C.dies_quietly(real):
             raise Cut(Reason.FINALIZER)

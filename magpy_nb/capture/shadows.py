@@ -14,6 +14,7 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Step
 
 if TYPE_CHECKING:
+    from magpy_nb.capture.escape import Escape
     from magpy_nb.capture.frames import Checkpoint
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ Run: TypeAlias = Generator[Any, Any, T]
 WAIT = object()
 
 NUMBERS = (int, float)
+SUBCLASSED = (int, float, str)  # by enums, mostly
 DESCRIPTORS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
@@ -118,6 +120,23 @@ class Transient(Obj):
     def __init__(self, base: type, birth: Checkpoint, cls: Shadow | None = None) -> None:
         super().__init__(base, cls or Plain(base))
         self.birth = birth
+
+    def rebuild(self, escape: Escape) -> Step | None:
+        """Makes the real object at replay, if that can be done."""
+        return None
+
+
+class Identity(Transient):
+    """What `id` gives. It differs at each replay, but works as a key."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Obj, birth: Checkpoint) -> None:
+        super().__init__(int, birth)
+        self.target = target
+
+    def rebuild(self, escape: Escape) -> Step | None:
+        return None if self.target.is_new else escape.build(id, self.target.step)
 
 
 class Cut(Exception):

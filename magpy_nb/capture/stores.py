@@ -6,6 +6,7 @@ import enum
 import operator
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from magpy_nb.capture import classes
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
     NONE,
+    SUBCLASSED,
     Cut,
+    Identity,
     Obj,
     Plain,
     Shadow,
@@ -33,6 +36,12 @@ Pair = tuple[Shadow, Shadow]
 
 # Python functions that hash what is only ever equal to itself.
 _IDENTITY_HASHES = (torch.Tensor.__hash__, enum.Enum.__hash__)
+_EXACT: dict[type, Any] = {int: int.__int__, float: float.__float__, str: str.__str__}
+
+
+@dataclass(frozen=True)
+class _AddressOf:
+    target: Obj
 
 
 class Items:
@@ -238,7 +247,12 @@ def token_of(r: Recorder, key: Shadow) -> Any:
     if isinstance(key, Plain):
         return r.pin(key)
     assert isinstance(key, Obj)
+    if isinstance(key, Identity):
+        return _AddressOf(_distinct(r, key.target))
     cls = r.class_of(key)
+    if key.base in SUBCLASSED and classes.inherits(r, cls, key.base, "__hash__", "__eq__"):
+        exact = _EXACT[key.base]
+        return r.pin(r.read(exact(key.real), exact, r.operand(key)))
     if key.base is tuple and classes.inherits(r, cls, tuple, "__hash__", "__eq__"):
         return tuple(token_of(r, item) for item in items_of(r, key).all(r))
     hasher = classes.lookup(r, cls, "__hash__")
@@ -249,6 +263,10 @@ def token_of(r: Recorder, key: Shadow) -> Any:
     if not isinstance(key, Tensor) and not classes.inherits(r, cls, object, "__eq__"):
         raise unmodelled(f"a {name_of_type(key)} as a key")
     r.frame.is_tolerant = True
+    return _distinct(r, key)
+
+
+def _distinct(r: Recorder, key: Obj) -> Obj:
     if not key.is_new:
         r.touch(key)
         r.assign(r, "must_be_distinct", True)
@@ -259,6 +277,9 @@ def _key_operands(r: Recorder, token: Any) -> tuple[Any, Any] | None:
     """The real key and its operand, or None if no outside container can hold it."""
     if isinstance(token, Obj):
         return None if token.is_new else (token.real, token.step)
+    if isinstance(token, _AddressOf):
+        target = token.target
+        return None if target.is_new else (id(target.real), Step(Kind.HOST, id, (target.step,)))
     if type(token) is not tuple:
         return token, token
     parts = [part for part in (_key_operands(r, item) for item in token) if part is not None]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import types
 from collections import OrderedDict, defaultdict
 from typing import Any
 
+from magpy_nb import _C
 from magpy_nb.capture import attributes, calls, classes, iteration, operators
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import methods, models
@@ -24,6 +26,7 @@ from magpy_nb.capture.shadows import (
 )
 from magpy_nb.capture.stores import Entries, Pair, entries_of, new_dict, new_set, token_of
 from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step
 
 VIEWS = iteration.view_types()
 _DICTS = (dict, OrderedDict)
@@ -335,3 +338,26 @@ _model_set_operation("difference", "__sub__")
 _model_set_operation("issubset", "__le__", is_test=True)
 _model_set_operation("issuperset", "__ge__", is_test=True)
 _model_set_operation("isdisjoint", None, is_test=True)
+
+
+@models(types.MappingProxyType)
+def _proxy(r: Recorder, mapping: Shadow, /) -> Shadow:
+    entries_of(r, mapping)
+    return new_object(types.MappingProxyType, mapping=mapping)
+
+
+def _behind(r: Recorder, proxy: Obj) -> Shadow:
+    if "mapping" not in proxy.fields:
+        referents = Step(Kind.HOST, gc.get_referents, (proxy.step,))
+        proxy.fields["mapping"] = r.read(gc.get_referents(proxy.real)[0], _C.item_at, referents, 0)
+    return _viewed(proxy)
+
+
+def _model_proxy_method(name: str) -> None:
+    @methods(name, types.MappingProxyType)
+    def _forward(r: Recorder, proxy: Obj, /, *args: Shadow) -> Run[Shadow]:
+        return (yield from calls.call_special(r, _behind(r, proxy), name, args))
+
+
+for _name in "__getitem__ __contains__ __len__ __iter__ get keys values items copy".split():
+    _model_proxy_method(_name)

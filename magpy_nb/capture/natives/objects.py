@@ -18,16 +18,18 @@ from magpy_nb.capture.shadows import (
     NONE,
     TRUE,
     Cut,
+    Identity,
     Obj,
     Plain,
     Run,
     Shadow,
+    Transient,
     Unread,
     new_method,
     new_object,
     unmodelled,
 )
-from magpy_nb.capture.stores import items_of
+from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 
 # A new, empty instance of a subclass of these is all in its shadow.
@@ -86,6 +88,31 @@ def _put(r: Recorder, owner: Shadow, name: Shadow, value: Shadow | None = None, 
 @models(vars)
 def _vars(r: Recorder, owner: Shadow, /) -> Run[Shadow]:
     return (yield from attributes.get(r, owner, "__dict__"))
+
+
+@models(id)
+def _id(r: Recorder, value: Shadow, /) -> Shadow:
+    if not isinstance(value, Obj) or r.kind(value) in (tuple, frozenset, slice):
+        raise unmodelled(f"id() of a {name_of_type(value)}")
+    return Identity(value, r.frame.checkpoint())
+
+
+@models(vars(type)["__or__"], vars(types.UnionType)["__or__"])
+def _union(r: Recorder, left: Shadow, right: Shadow, /) -> Shadow:
+    """Good for `isinstance` only."""
+    members = []
+    for side in (left, right):
+        if r.kind(side) is types.UnionType:
+            members += _alternatives(r, side)
+        elif operators.identical(r, side, NONE):
+            members.append(Plain(type(None)))
+        elif classes.is_class(r, side):
+            members.append(side)
+        else:
+            raise unmodelled("this union of types")
+    union = Transient(types.UnionType, r.frame.checkpoint())
+    union.fields["<members>"] = new_sequence(tuple, members)
+    return union
 
 
 @models(callable)
@@ -157,7 +184,7 @@ def _alternatives(r: Recorder, value: Shadow) -> list[Shadow]:
     kind = r.kind(value)
     if kind is types.UnionType:
         assert isinstance(value, Obj)
-        value = classes.member(r, value, kind, "__args__") or NONE
+        value = value.fields.get("<members>") or classes.member(r, value, kind, "__args__") or NONE
     elif kind is not tuple:
         return [value]
     return [cls for item in items_of(r, value).all(r) for cls in _alternatives(r, item)]

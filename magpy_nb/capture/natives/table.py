@@ -87,6 +87,11 @@ READERS = {
     *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack),
     *(_C._get_deterministic_algorithms_warn_only, _C._get_privateuse1_backend_name),
     sys.getrecursionlimit,
+    *(
+        getattr(_C, name)
+        for name in ("_cuda_isCurrentStreamCapturing", "_xpu_isCurrentStreamCapturing")
+        if hasattr(_C, name)
+    ),
 }
 
 
