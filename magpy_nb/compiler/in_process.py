@@ -99,7 +99,7 @@ def _script(module: fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..
 
     def run(*inputs: torch.Tensor) -> Any:
         # The optimiser merges equal results and hoists factories. The casts are in the trace.
-        with torch.jit.optimized_execution(False), torch_private.autocast_disabled():
+        with torch_private.script_optimiser(False), torch_private.autocast_disabled():
             return traced(*inputs)[:count]
 
     return run

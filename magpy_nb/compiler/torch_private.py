@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -50,6 +51,12 @@ def version(tensor: torch.Tensor) -> int:
 def data_pointer_function() -> int:
     """The address of a C function that takes a tensor's `PyObject*` and returns its data."""
     return int(_C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr)
+
+
+def script_optimiser(is_on: bool) -> AbstractContextManager[None]:
+    jit: Any = torch.jit
+    setting: AbstractContextManager[None] = jit.optimized_execution(is_on)
+    return setting
 
 
 # Backends of torch.compile.
@@ -110,7 +117,6 @@ class _Generated(BaseException):
 
 def generate_code(module: fx.GraphModule, fakes: Sequence[torch.Tensor]) -> GeneratedCode:
     """Functionalise and decompose `module`, and run Inductor as far as source code."""
-    from unittest import mock
 
     def stop_at_source(lowering: Any) -> None:
         source = lowering.codegen()[0].value
@@ -120,14 +126,32 @@ def generate_code(module: fx.GraphModule, fakes: Sequence[torch.Tensor]) -> Gene
     lowering_class = _module("_inductor.graph").GraphLowering
     # Without this, a graph that computes nothing would never reach code generation.
     calls_something = mock.patch.object(_module("_dynamo.utils"), "count_calls", lambda _: 1)
+    stops = mock.patch.object(lowering_class, "compile_to_module", stop_at_source)
     try:
-        with mock.patch.object(lowering_class, "compile_to_module", stop_at_source):
-            with calls_something:
-                _module("_inductor.compile_fx").compile_fx(module, list(fakes))
+        with calls_something, stops, _second_writes_unfused():
+            _module("_inductor.compile_fx").compile_fx(module, list(fakes))
     except _Generated as generated:
         code: GeneratedCode = generated.args[0]
         return code
     raise RuntimeError("Inductor generated no code")
+
+
+def _second_writes_unfused() -> AbstractContextManager[Any]:
+    """Inductor fuses a read of a buffer with a write to it if both visit the same elements.
+
+    It renames a buffer at each write, and then overlooks the reads that use a later name. So
+    `x[i] = y; x += x.flip(0)` would read elements that it has just written.
+    """
+    scheduler_class = _module("_inductor.scheduler").Scheduler
+    may_fuse = scheduler_class.fusable_weak_dep
+
+    def may_safely_fuse(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
+        first_names = scheduler.mutation_real_name
+        written = first_names.get(dependency.mutating_buf)
+        renamed = {first_names.get(read.name) for read in reader.read_writes.reads}
+        return written not in renamed and bool(may_fuse(scheduler, dependency, reader, writer))
+
+    return mock.patch.object(scheduler_class, "fusable_weak_dep", may_safely_fuse)
 
 
 def inductor_options(options: dict[str, Any]) -> AbstractContextManager[None]:

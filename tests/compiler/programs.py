@@ -123,6 +123,18 @@ def scatters_that_read_their_destination():
 
 
 @program
+def second_writes():
+    def run(order, x, y, z):
+        z[order] = y
+        z += z.flip(0)
+        x[order] = y
+        y[None][0][:, 1:] = x[:, :-1]
+        x[:, 1:] = y[:, :-1]
+
+    return run, torch.tensor([2, 0, 3, 1]), *(torch.randn(4, 4) for _ in range(3))
+
+
+@program
 def lists_of_tensors():
     def run(x, y):
         torch._foreach_mul_([x, y[1:]], 2)

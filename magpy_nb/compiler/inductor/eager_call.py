@@ -31,9 +31,11 @@ class EagerCall:
             _laid_out(tensor, spec, copy=index in self.written)
             for index, (tensor, spec) in enumerate(zip(tensors, self.inputs, strict=True))
         ]
-        args, kwargs = map_aggregate(
-            (self.args, self.kwargs), lambda arg: tensors[arg.index] if type(arg) is Ref else arg
-        )
+
+        def fill(argument: Any) -> Any:
+            return tensors[argument.index] if type(argument) is Ref else argument
+
+        args, kwargs = map_aggregate((self.args, self.kwargs), fill)
         returned = operator.attrgetter(self.op)(torch.ops)(*args, **kwargs)
         results = _new_tensors(returned, tensors) + [tensors[index] for index in self.written]
         return [_laid_out(*pair, copy=False) for pair in zip(results, self.results, strict=True)]

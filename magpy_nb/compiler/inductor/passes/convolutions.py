@@ -51,7 +51,8 @@ def _convolve(
     patches = _patches(image, weight.shape[2:], stride, padding, dilation)
     filters, pixels = weight.shape[0], patches.shape[3:]
     product = weight.view(filters, -1).mm(patches.reshape(-1, math.prod(pixels)))
-    result = product.view(filters, *pixels).transpose(0, 1).contiguous()
+    result = product.view(filters, *pixels).transpose(0, 1)
+    result = result.clone(memory_format=torch.contiguous_format)
     return result if bias is None else result + bias[:, None, None]
 
 

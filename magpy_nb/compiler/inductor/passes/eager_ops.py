@@ -35,15 +35,16 @@ INFALLIBLE_LINALG = frozenset({"linalg_vector_norm", "linalg_cross"})
 
 # The calls of the graph that is being compiled, which the opaque op refers to by number.
 _calls: list[EagerCall] = []
-_library = torch.library.Library("magpy_nb", "FRAGMENT")
-_library.define("eager_call(int number, Tensor[] tensors, Tensor token) -> Tensor[]")
+torch.library.define(
+    "magpy_nb::eager_call", "(int number, Tensor[] tensors, Tensor token) -> Tensor[]"
+)
 
 
 def _fake_eager_call(number: int, tensors: list[Tensor], token: Tensor) -> list[Tensor]:
     return [torch.empty_like(token), *map(empty_like_spec, _calls[number].results)]
 
 
-torch.library.register_fake("magpy_nb::eager_call", _fake_eager_call, lib=_library)
+torch.library.register_fake("magpy_nb::eager_call", _fake_eager_call)
 
 
 def leave_ops_to_eager(graph: fx.Graph) -> tuple[EagerCall, ...]:
@@ -93,7 +94,8 @@ def _opaque_version(node: fx.Node) -> Callable[..., tuple[Tensor, Any]]:
         return isinstance(leaf, Tensor) and torch_private.storage_id(leaf) not in returned_operands
 
     new = [leaf for leaf in torch_private.leaves(result) if is_new(leaf)]
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: Ref(operands.index(arg)))
+    refs: dict[fx.Node, Any] = {operand: Ref(index) for index, operand in enumerate(operands)}
+    args, kwargs = fx.map_arg((node.args, node.kwargs), refs.__getitem__)
     specs = tuple(map(TensorSpec.of, fakes))
     results = (*map(TensorSpec.of, new), *(specs[index] for index in written))
     number = len(_calls)

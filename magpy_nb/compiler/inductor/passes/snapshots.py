@@ -9,6 +9,7 @@ rows that it has just written.
 from __future__ import annotations
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,12 +38,12 @@ def snapshot_overwritten_values(graph: fx.Graph) -> None:
 
 def _snapshot_scattered_values(graph: fx.Graph) -> None:
     for node in filter(_is_scatter, list(graph.nodes)):
-        destination = _base(node.args[0])
+        node.args = (node.args[0], *fx.map_arg(node.args[1:], partial(_safe_operand, node)))
 
-        def safe(operand: fx.Node, node: fx.Node = node, base: Any = destination) -> fx.Node:
-            return _snapshot(operand, before=node) if _base(operand) is base else operand
 
-        node.args = (node.args[0], *fx.map_arg(node.args[1:], safe))
+def _safe_operand(scatter: fx.Node, operand: fx.Node) -> fx.Node:
+    is_shared = _base(operand) is _base(scatter.args[0])
+    return _snapshot(operand, before=scatter) if is_shared else operand
 
 
 def _snapshot_written_inputs(graph: fx.Graph) -> None:

@@ -1,0 +1,155 @@
+"""The life of the compile worker, as the operating system shows it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from compiler.comparing import check
+from compiler.recording import record
+
+from magpy_nb.compiler.backends import resolve_backend
+from magpy_nb.trace.reasons import Reason
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+PATIENCE = 120
+KERNEL = """
+import os, sys, torch
+from compiler.comparing import check
+from compiler.recording import record
+from magpy_nb.compiler.backends import resolve_backend
+from magpy_nb.compiler.builds import Compiler
+compiler = Compiler()
+"""
+
+
+def status(pid):
+    """State, parent and group, or None once the process has ended."""
+    with contextlib.suppress(OSError):
+        state, parent, group = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:3]
+        return None if state == "Z" else (state, int(parent), int(group))
+
+
+def workers(parent):
+    found = set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            is_child = (status(pid) or [None] * 2)[1] == parent
+            if is_child and b"worker.py" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                found.add(pid)
+    return found
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def start(compiler, function=torch.sin):
+    """Request a build. Returns it, and the worker that this started."""
+    before = workers(os.getpid())
+    graph, inputs = record(function, torch.randn(3))
+    build = compiler.request(graph, resolve_backend("inductor"), inputs, lambda _: None)
+    (pid,) = eventually(lambda: workers(os.getpid()) - before)
+    return build, pid
+
+
+@contextlib.contextmanager
+def kernel(script):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", KERNEL + script]
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_it_starts_on_first_need_at_low_priority_and_ends_on_close(own_compiler):
+    before = workers(os.getpid())
+    check(own_compiler, torch.sin, torch.randn(3), backend="eager")
+    assert workers(os.getpid()) == before
+    _, pid = start(own_compiler)
+    lowered = min(os.getpriority(os.PRIO_PROCESS, 0) + 10, 19)
+    eventually(lambda: os.getpriority(os.PRIO_PROCESS, pid) == lowered)
+    assert status(pid)[2] != os.getpgrp()  # Jupyter interrupts the kernel's whole group
+    own_compiler.close()
+    assert status(pid) is None
+
+
+def test_its_death_is_a_cause_and_the_next_graph_gets_a_new_one(own_compiler):
+    build, pid = start(own_compiler)
+    os.kill(pid, signal.SIGKILL)
+    own_compiler.wait()
+    assert (build.cause.reason, build.cause.detail) == (Reason.WORKER_DIED, "Killed")
+    check(own_compiler, torch.cos, torch.randn(3))
+
+
+def test_a_build_that_close_cut_short_goes_on_when_it_is_waited_for(own_compiler):
+    build, _ = start(own_compiler)
+    own_compiler.close()
+    assert (build.function, build.cause) == (None, None)
+    own_compiler.wait(build)
+    assert build.function(torch.zeros(3))[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_it_ends_with_the_kernel(killed):
+    script = """
+graph, inputs = record(torch.sin, torch.randn(3))
+compiler.request(graph, resolve_backend("inductor"), inputs, lambda _: None)
+sys.stdin.read()
+"""
+    with kernel(script) as process:
+        (pid,) = eventually(lambda: workers(process.pid))
+        if killed:
+            process.kill()
+        assert process.communicate(timeout=PATIENCE) == ("", "")
+        eventually(lambda: status(pid) is None)
+
+
+def test_the_kernel_builds_nothing_and_its_forks_leave_the_worker_alone():
+    script = """
+started = []
+def audit(event, args):
+    if event in ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec"):
+        started.append(str(args[1]))
+sys.addaudithook(audit)
+
+x = torch.randn(3, 3)
+function = check(compiler, lambda x: (x @ x).relu(), x)
+if os.fork() == 0:
+    compiler.wait()
+    torch.testing.assert_close(function(x)[0], (x @ x).relu())
+    compiler.close()
+    sys.exit(7)  # with the handlers that run at exit
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+check(compiler, torch.cos, x)
+
+assert len(started) == 1 and "worker.py" in started[0], started
+assert "torch._inductor.compile_fx" not in sys.modules
+assert "torch._inductor.codecache" not in sys.modules
+print("fine")
+"""
+    with kernel(script) as process:
+        output, errors = process.communicate(timeout=PATIENCE)
+    assert output == "fine\n", errors
+
+
+def test_a_fork_during_a_compile_does_not_disturb_it(compiler):
+    graph, inputs = record(torch.erf, torch.zeros(3))
+    build = compiler.request(graph, resolve_backend("inductor"), inputs, lambda _: None)
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    assert [int(number) for number in loader] == [0, 1, 2, 3]
+    compiler.wait()
+    assert build.function(*inputs)[0].tolist() == [0, 0, 0]
