@@ -247,6 +247,7 @@ _CONSTRUCTOR_FIELDS: dict[type, tuple[str, ...]] = {
     super: ("__thisclass__", "__self__"),
     collections.defaultdict: ("default_factory",),
     types.MappingProxyType: ("mapping",),
+    types.GenericAlias: ("origin", "arguments"),
     types.CellType: (),
     types.SimpleNamespace: (),
 }

@@ -10,7 +10,17 @@ from typing import Any
 from magpy_nb import _C
 from magpy_nb.capture import classes
 from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import SUBCLASSED, Cut, Obj, Plain, Raised, Shadow, Transient, is_plain, unmodelled
+from magpy_nb.capture.shadows import (
+    SUBCLASSED,
+    Cut,
+    Obj,
+    Plain,
+    Raised,
+    Shadow,
+    Transient,
+    is_plain,
+    unmodelled,
+)
 from magpy_nb.capture.stores import constant, items_of
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step

@@ -40,6 +40,7 @@ from magpy_nb.trace.steps import Step, Trace
 # Code that is cut this often, in all or with no tensor op between, is not worth following.
 MAX_TRACES = 500
 MAX_EMPTY_TRACES = 60
+MAX_SURPRISES = 2
 _TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
 # Their result is compared with its shadow.
 _CHECKED = frozenset(
@@ -63,7 +64,6 @@ class Monitor:
         self.fault: Cause | None = None
         # The first trace, if it held no tensor work and nothing needed it.
         self.empty_trace: Trace | None = None
-        self.is_complete = True
         self._start_at = start_at
         self._recorder: Recorder | None = None
         self._innermost: Frame | None = None
@@ -93,7 +93,6 @@ class Monitor:
         try:
             return event(*args)
         except BaseException as error:
-            self.is_complete = False
             frame: Frame = args[0]
             self._stop()
             if not isinstance(error, Exception):
@@ -215,12 +214,11 @@ class Monitor:
             self._end(r, None, None, outcome)
 
     def _surprise(self, r: Recorder, frame: Frame) -> None:
-        """An instruction raised. Once may be a typo, which shouldn't leave a break behind."""
+        """An instruction raised. That may be a mistake, which shouldn't leave a break behind."""
         place = frame.routine, frame.index
-        if place in r.lessons.raising:
+        r.lessons.raising[place] += 1
+        if r.lessons.raising[place] > MAX_SURPRISES:
             raise Cut(Reason.RAISES, "an operation")
-        r.lessons.raising.add(place)
-        self.is_complete = False
         self._stop()
 
     # Starting and ending traces.

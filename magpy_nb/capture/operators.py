@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from magpy_nb.capture.shadows import (
     Run,
     Shadow,
     Tensor,
+    new_object,
     unmodelled,
 )
 from magpy_nb.trace.reasons import Reason
@@ -213,7 +215,9 @@ def length(r: Recorder, value: Shadow) -> Run[Shadow]:
 
 def get_item(r: Recorder, container: Shadow, key: Shadow, tail: bool) -> Run[Shadow]:
     if classes.is_class(r, container) and classes.special(r, container, "__getitem__") is None:
-        raise unmodelled("a generic alias")
+        if not isinstance(classes.lookup(r, container, "__class_getitem__"), Plain):
+            raise unmodelled("this generic alias")
+        return new_object(types.GenericAlias, origin=container, arguments=key)
     if isinstance(container, Plain):
         if r.kind(container) is torch.Size and r.kind(key) is int:
             assert isinstance(key, Plain)

@@ -24,8 +24,10 @@ _PACKAGE = str(PurePath(__file__).parents[1]) + os.sep
 # The rest of the standard library is sealed.
 _STANDARD = {
     **dict.fromkeys(
-        ("_collections_abc abc collections contextlib copy copyreg dataclasses enum "
-"functools inspect numbers operator types typing weakref").split(),
+        (
+            "_collections_abc abc collections contextlib copy copyreg dataclasses enum "
+            "functools inspect numbers operator types typing weakref"
+        ).split(),
         Policy.INLINE,
     ),
     "timeit": Policy.PASS,
@@ -34,9 +36,11 @@ _STANDARD = {
 # The longest matching prefix wins. Any other library is treated like the user's own code.
 _LIBRARIES = {
     **dict.fromkeys(
-        ("IPython PIL _pytest comm debugpy huggingface_hub ipykernel ipywidgets "
-"jupyter_client matplotlib matplotlib_inline numpy pandas plotly pyarrow requests "
-"scipy seaborn sklearn sympy tornado tqdm traitlets triton zmq").split(),
+        (
+            "IPython PIL _pytest comm debugpy huggingface_hub ipykernel ipywidgets "
+            "jupyter_client matplotlib matplotlib_inline numpy pandas plotly pyarrow requests "
+            "scipy seaborn sklearn sympy tornado tqdm traitlets triton zmq"
+        ).split(),
         Policy.SEALED,
     ),
     "IPython.core.interactiveshell": Policy.PASS,
@@ -46,10 +50,12 @@ _LIBRARIES = {
     "torch.nn.modules": Policy.REGION,
     **{
         f"torch.{name}": Policy.SEALED
-        for name in ("_dynamo _export _functorch _higher_order_ops _inductor _subclasses _tensor_str "
-"autograd.graph distributed.distributed_c10d export fx.experimental "
-"fx.interpreter hub onnx optim profiler serialization utils.checkpoint "
-"utils.data").split()
+        for name in (
+            "_dynamo _export _functorch _higher_order_ops _inductor _subclasses _tensor_str "
+            "autograd.graph distributed.distributed_c10d export fx.experimental "
+            "fx.interpreter hub onnx optim profiler serialization utils.checkpoint "
+            "utils.data"
+        ).split()
     },
 }
 

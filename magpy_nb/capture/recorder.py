@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,7 @@ class Lessons:
         self.values: dict[int, set[Any]] = {}
         # Instructions, as (routine, index).
         self.unstable_branches: set[tuple[Any, int]] = set()
-        self.raising: set[tuple[Any, int]] = set()
+        self.raising: Counter[tuple[Any, int]] = Counter()
 
 
 class Recorder:
@@ -212,7 +213,10 @@ class Recorder:
         return value.real
 
     def varies(self, value: Plain) -> bool:
-        return not value.is_pinned and (value.is_volatile or self._note(value) > 1)
+        if value.is_pinned:
+            return False
+        value.is_volatile = value.is_volatile or self._note(value) > 1
+        return value.is_volatile
 
     def _note(self, value: Plain) -> int:
         assert value.step is not None

@@ -38,22 +38,27 @@ if TYPE_CHECKING:
 
 # A tensor's guard decides these. So do those of the graph's inputs, for its results.
 _FIXED_FIELDS = frozenset(
-    ("shape dtype device layout ndim nbytes itemsize requires_grad is_cuda is_cpu "
-"is_mps is_xpu is_xla is_mtia is_sparse is_sparse_csr is_mkldnn is_quantized "
-"is_meta is_nested").split()
+    (
+        "shape dtype device layout ndim nbytes itemsize requires_grad is_cuda is_cpu "
+        "is_mps is_xpu is_xla is_mtia is_sparse is_sparse_csr is_mkldnn is_quantized "
+        "is_meta is_nested"
+    ).split()
 )
 _FIXED_QUERIES = frozenset(
-    ("size dim ndimension numel nelement stride is_contiguous is_floating_point "
-"is_complex is_conj is_neg is_signed element_size get_device is_same_size "
-"result_type __len__").split()
+    (
+        "size dim ndimension numel nelement stride is_contiguous is_floating_point "
+        "is_complex is_conj is_neg is_signed element_size get_device is_same_size "
+        "result_type __len__"
+    ).split()
 )
 _VIEW_FIELDS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _AUTOGRAD_FIELDS = frozenset({"grad", "is_leaf", "retains_grad"})
 
 # A number that changes is handed to these as a tensor, so that it makes no new graph.
 _ARITHMETIC = frozenset(
-    ("add sub mul div truediv iadd isub imul itruediv add_ sub_ mul_ div_ lt le gt ge "
-"eq ne").split()
+    (
+        "add sub mul div truediv iadd isub imul itruediv add_ sub_ mul_ div_ lt le gt ge eq ne"
+    ).split()
 )
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64)
 _SETITEM, _GETITEM = Op("method", "__setitem__"), Op("method", "__getitem__")

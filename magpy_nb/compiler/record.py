@@ -29,6 +29,7 @@ class Assembled:
     # Steps from here on come after the graph has started.
     guards_end: int
     graph: Graph | None
+    graph_step: int | None
     example_inputs: list[torch.Tensor]
 
 
@@ -63,9 +64,11 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
 
     program = writer.finish(guards_end, commit, trace.result)
     if extracted is None:
-        return Assembled(program, writer.steps, guards_end, None, [])
+        return Assembled(program, writer.steps, guards_end, None, None, [])
     examples = [tensors[step] for step in extracted.inputs]
-    return Assembled(program, writer.steps, guards_end, extracted.graph, examples)
+    functions = [step.function for step in writer.steps]
+    graph_step = next(at for at, called in enumerate(functions) if called is writer.graph_function)
+    return Assembled(program, writer.steps, guards_end, extracted.graph, graph_step, examples)
 
 
 def assemble_guards(trace: Trace) -> _C.Program:

@@ -12,7 +12,7 @@ from magpy_nb.compiler.record import assemble, assemble_guards
 from magpy_nb.errors import GraphBreakError
 from magpy_nb.runtime.graphs import SharedGraph
 from magpy_nb.runtime.options import Options
-from magpy_nb.runtime.points import Point
+from magpy_nb.runtime.points import MAX_EMPTY_KINDS, EmptyRun, Point
 from magpy_nb.runtime.records import Record
 from magpy_nb.runtime.stats import source_label
 from magpy_nb.trace.frames import Suspended
@@ -64,7 +64,10 @@ class Capture:
         if monitor.fault is not None:
             driver.give_up(point, monitor.fault)
         elif monitor.empty_trace is not None:
-            point.empty.append(assemble_guards(monitor.empty_trace))
+            with driver.surviving_faults(point):
+                trace = monitor.empty_trace
+                point.empty.append(EmptyRun(assemble_guards(trace), trace.returns))
+                del point.empty[:-MAX_EMPTY_KINDS]
             if self.kept:
                 point.forgive()
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.compiler.builds import Compiler
+from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.runtime import explanations
 from magpy_nb.runtime.capturing import Capture
 from magpy_nb.runtime.contests import Contest
@@ -18,14 +21,16 @@ from magpy_nb.runtime.records import Record
 from magpy_nb.trace import ambient
 from magpy_nb.trace.frames import Suspended
 from magpy_nb.trace.reasons import Cause, Reason
-from magpy_nb.trace.steps import Kind
 
 HITS_PER_CAPTURE = 64
-# A branch on a result is left to Python once it has spoilt this many replays, and this share.
-MAX_LATE_FAILURES = 3
-MAX_LATE_SHARE = 0.1
 
-Failure = tuple[Record, int, Any]
+# What the frames gave, or LEFT; and whether that was a hit or a miss, as opposed to neither.
+Served = tuple[Any, bool]
+
+
+def interpret(frames: list[Suspended], with_regions: bool = True) -> Any:
+    """Run the frames as plain Python, from just past the probe that suspended them."""
+    return _C.resume(frames, None, with_regions, False)
 
 
 class Driver:
@@ -41,7 +46,7 @@ class Driver:
         while True:
             point = self.points.find(frames, options.flavour)
             if point is None or point.is_dormant:
-                result = _C.resume(frames, None, True, False)
+                result = interpret(frames)
             else:
                 is_counted &= not point.starts_region
                 result, counts = self._serve(point, frames, options, not is_counted)
@@ -51,8 +56,8 @@ class Driver:
 
     def _serve(
         self, point: Point, frames: list[Suspended], options: Options, may_count: bool
-    ) -> tuple[Any, bool]:
-        closest: Failure | None = None
+    ) -> Served:
+        closest: tuple[Record, int, Any] | None = None
         for record in point.records:
             if record.options is not options:
                 record.use(options)
@@ -60,50 +65,24 @@ class Driver:
                 return record.contest.run_plain(frames), True
             start = perf_counter()
             failed, result = record.program.run(frames, record.function)
+            if failed == record.graph_step:
+                failed, result = record.retry_uncompiled(frames)
             if failed < 0:
                 self._count_hit(point, record, perf_counter() - start, may_count)
                 closest = None
                 return result if record.returns else _C.resume(frames, None, True, True), True
             if closest is None or failed > closest[1]:
                 closest = record, failed, result
-            if failed >= record.guards_end and not self._after_late_failure(point, record, failed):
-                # The graph raised. The interpreter does so too, in the user's own frames.
+            if failed >= record.guards_end and not point.blame_branches(record, failed):
+                # An op raises. The interpreter will too, and in the user's own frames.
                 closest = result = None
-                return _C.resume(frames, None, False, False), False
-        result = None
-        explanation = explanations.explain(*closest) if closest else None
-        closest = None
+                return interpret(frames, with_regions=False), False
+
+        explanation = None
+        with self.surviving_faults(point):
+            explanation = explanations.explain(*closest) if closest else None
+        closest = result = None  # They may be the user's objects, which the run may free.
         return self._miss(point, frames, options, explanation, may_count)
-
-    def _count_hit(self, point: Point, record: Record, seconds: float, may_count: bool) -> None:
-        point.log.replay_seconds += seconds
-        point.log.hits += may_count
-        self.log.hits += may_count
-        record.hits += 1
-        if record is not point.records[0]:
-            point.promote(record)
-        if not record.hits % HITS_PER_CAPTURE:
-            point.forgive()
-            point.log.gave_up = None
-        if record.eager_seconds is not None:
-            record.contest = record.contest or Contest(point, record)
-            record.contest.note_replay(self, seconds)
-
-    def _after_late_failure(self, point: Point, record: Record, failed: int) -> bool:
-        """Return whether it was a guard, so that another record may fit."""
-        step = record.steps[failed]
-        if step.kind is not Kind.GUARD:
-            return False
-        record.late_failures += 1
-        if record.late_failures >= max(MAX_LATE_FAILURES, MAX_LATE_SHARE * record.hits):
-            point.lessons.unstable_branches.add(step.note)
-            point.records = [
-                other
-                for other in point.records
-                if not any(guard.note == step.note for guard in other.steps[other.guards_end :])
-            ]
-            point.forgive()
-        return True
 
     def _miss(
         self,
@@ -112,22 +91,26 @@ class Driver:
         options: Options,
         explanation: str | None,
         may_count: bool,
-    ) -> tuple[Any, bool]:
+    ) -> Served:
         interceptor = ambient.active_interceptor()
         if interceptor is not None:
             point.log.gave_up = Cause(Reason.INTERCEPTED, interceptor, point.log.origin)
             self.points.register(point)
-            return _C.resume(frames, None, False, False), False
-        if point.runs_without_tensors(frames):
-            point.empty_runs += 1
+            return interpret(frames, with_regions=False), False
+
+        empty = point.find_empty_run(frames)
+        if empty is not None:
             if point.is_hopeless:
                 self.points.retire(point)
-            return _C.resume(frames, None, True, False), False
+            return interpret(frames, with_regions=not empty.returns), False
+
         if not point.may_capture():
-            detail = explanation or "it can't be traced"
-            point.log.gave_up = Cause(Reason.TOO_MANY_RECORDS, detail, point.log.origin)
-            self._count_miss(point, explanation, may_count and bool(point.records))
-            return _C.resume(frames, None, True, False), True
+            if point.records:
+                point.log.gave_up = Cause(
+                    Reason.TOO_MANY_RECORDS, explanation or "", point.log.origin
+                )
+                self._count_miss(point, explanation, may_count)
+            return interpret(frames), bool(point.records)
 
         point.log.gave_up = None
         capture = Capture(self, point, options)
@@ -137,6 +120,21 @@ class Driver:
             self._count_miss(point, explanation, may_count and bool(capture.kept))
             if point.is_hopeless:
                 self.points.retire(point)
+
+    def _count_hit(self, point: Point, record: Record, seconds: float, may_count: bool) -> None:
+        log = point.log
+        log.replay_seconds += seconds
+        log.hits += may_count
+        log.gave_up = None
+        self.log.hits += may_count
+        record.hits += 1
+        if point.records and record is not point.records[0]:
+            point.promote(record)
+        if not record.hits % HITS_PER_CAPTURE:
+            point.forgive()
+        if record.eager_seconds is not None:
+            record.contest = record.contest or Contest(point, record)
+            record.contest.note_replay(self, seconds)
 
     def _count_miss(self, point: Point, explanation: str | None, counts: bool) -> None:
         if counts:
@@ -154,3 +152,14 @@ class Driver:
     def give_up(self, point: Point, cause: Cause) -> None:
         point.log.gave_up = cause
         self.points.retire(self.points.register(point))
+
+    @contextlib.contextmanager
+    def surviving_faults(self, point: Point) -> Iterator[None]:
+        """For code of ours that runs none of the user's."""
+        try:
+            yield
+        except Exception as error:
+            detail = f"{type(error).__name__}: {error}"
+            self.give_up(point, Cause(Reason.FAULT, detail, point.log.origin))
+            if is_strict():
+                raise InternalError(detail) from error

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magpy_nb import _C
+from magpy_nb.capture.operators import OPERATORS
 from magpy_nb.capture.recorder import is_dense
 from magpy_nb.capture.shadows import DATA_TYPES, is_tensor_class
 from magpy_nb.trace.graph import TensorSpec
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 MAX_TEXT = 60
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
+_SYMBOLS = {
+    op.function: symbol.removesuffix("=") if op.in_place else symbol
+    for symbol, op in OPERATORS.items()
+}
 _NAME = type.__dict__["__name__"].__get__
 
 
@@ -78,6 +83,8 @@ def name_of(value: Any, depth: int = 0) -> str:
         return f"{names[0]}.{value.args[1].__name__}"
     if function is _C.item_at:
         return f"{names[0]}[{names[1]}]"
+    if function in _SYMBOLS:
+        return f" {_SYMBOLS[function]} ".join(names)
     label = {_C.type_of: "type", _C.size_of: "len"}.get(function)
     return f"{label or getattr(function, '__name__', 'f')}({', '.join(names)})"
 

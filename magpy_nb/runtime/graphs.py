@@ -13,7 +13,7 @@ from magpy_nb.compiler.fx_module import GraphFunction, uncompiled
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.runtime.events import EventLog, GraphLog
 from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.reasons import Origin, Reason
+from magpy_nb.trace.reasons import Cause, Origin, Reason
 
 
 class SharedGraph:
@@ -32,7 +32,7 @@ class SharedGraph:
 
     @property
     def compiled(self) -> GraphFunction | None:
-        return self.build and self.build.function
+        return self.build.function if self.build and self.log.state == "compiled" else None
 
     @property
     def is_settled(self) -> bool:
@@ -47,6 +47,17 @@ class SharedGraph:
 
     def wait(self) -> None:
         self._graphs.compiler.wait(self.build)
+        self._raise_fault()
+
+    def reject(self) -> None:
+        if self.compiled is not None:
+            # Only Inductor's code is ours to answer for.
+            reason = Reason.FAULT if self.backend == Backend("inductor") else Reason.NOT_COMPILABLE
+            self.log.state = "uncompiled"
+            self.log.cause = Cause(reason, "the compiled code raised where eager doesn't")
+        self._raise_fault()
+
+    def _raise_fault(self) -> None:
         cause = self.log.cause
         if cause is not None and cause.reason is Reason.FAULT and is_strict():
             raise InternalError(cause.detail)

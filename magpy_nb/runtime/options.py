@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from magpy_nb.compiler.backends import Backend
 
@@ -13,8 +12,8 @@ class Options:
     backend: Backend
     wait: bool = False
     fullgraph: bool = False
+    # Records are not shared between flavours: `fullgraph` has to see each break itself.
+    flavour: int = field(init=False)
 
-    @cached_property
-    def flavour(self) -> int:
-        """Records are not shared between flavours: `fullgraph` has to see each break itself."""
-        return 2 if self.fullgraph else 1
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "flavour", 2 if self.fullgraph else 1)

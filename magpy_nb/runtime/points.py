@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from magpy_nb import _C
 from magpy_nb.capture.frames import origin_of
@@ -11,12 +11,23 @@ from magpy_nb.capture.routines import Routine
 from magpy_nb.runtime.events import EventLog, RegionLog
 from magpy_nb.runtime.records import Record
 from magpy_nb.trace.frames import CODE, INDEX, SLOTS, Suspended
+from magpy_nb.trace.steps import Kind
 
 MAX_RECORDS = 8
 # A point that has only ever shown tensor-free runs is left alone after so many kinds, or runs.
 MAX_EMPTY_KINDS = 4
 MAX_EMPTY_RUNS = 32
 MAX_BACK_OFF = 1 << 16
+# A branch on a result is left to Python once it has spoilt this many replays, and this share.
+MAX_LATE_FAILURES = 3
+MAX_LATE_SHARE = 0.1
+
+
+class EmptyRun(NamedTuple):
+    """Guards under which the code from a point does no tensor work."""
+
+    guards: _C.Program
+    returns: bool  # or else they hold for its first part only
 
 
 class Point:
@@ -38,8 +49,7 @@ class Point:
         self.log = log or RegionLog(kind, origin_of(innermost[CODE], self.index))
         self.lessons = Lessons()
         self.records: list[Record] = []  # the most recently used first
-        # Guards under which the code from here does no tensor work.
-        self.empty: list[_C.Program] = []
+        self.empty: list[EmptyRun] = []
         self.empty_runs = 0
         self.is_dormant = False
         self.captures = 0
@@ -75,13 +85,29 @@ class Point:
         self.captures = max(self.captures - 1, 0)
         self._misses_to_skip //= 2
 
-    def runs_without_tensors(self, frames: list[Suspended]) -> bool:
-        return any(guards.check(frames)[0] < 0 for guards in self.empty)
+    def blame_branches(self, record: Record, failed: int) -> bool:
+        """After a replay failed late: whether a branch on one of its results may be why."""
+        step = record.steps[failed]
+        # The graph runs on past its branches, so an op that raises may not have been meant to run.
+        branches = {step.note} if step.kind is Kind.GUARD else record.branches
+        if not branches:
+            return False
+        record.late_failures += 1
+        if record.late_failures >= max(MAX_LATE_FAILURES, MAX_LATE_SHARE * record.hits):
+            self.lessons.unstable_branches |= branches
+            self.records = [other for other in self.records if not other.branches & branches]
+            self.forgive()
+        return True
+
+    def find_empty_run(self, frames: list[Suspended]) -> EmptyRun | None:
+        found = next((run for run in self.empty if run.guards.check(frames)[0] < 0), None)
+        self.empty_runs += found is not None
+        return found
 
     @property
     def is_hopeless(self) -> bool:
         is_empty = len(self.empty) >= MAX_EMPTY_KINDS or self.empty_runs >= MAX_EMPTY_RUNS
-        return is_empty and not self.records
+        return (is_empty or self.captures >= MAX_RECORDS) and not self.records
 
 
 class Points:

@@ -12,7 +12,8 @@ from magpy_nb.compiler.record import Assembled
 from magpy_nb.runtime.contests import Contest
 from magpy_nb.runtime.graphs import Graphs, SharedGraph
 from magpy_nb.runtime.options import Options
-from magpy_nb.trace.steps import Trace
+from magpy_nb.trace.frames import Suspended
+from magpy_nb.trace.steps import Kind, Trace
 
 # Runs of each contestant. The fastest counts, since noise only ever adds.
 TRIALS = 4
@@ -24,6 +25,10 @@ class Record:
         self.steps = assembled.steps
         self.guards_end = assembled.guards_end
         self.graph = assembled.graph
+        self.graph_step = assembled.graph_step
+        # The places that branch on its graph's results.
+        late_steps = self.steps[self.guards_end :]
+        self.branches = {step.note for step in late_steps if step.kind is Kind.GUARD}
         self.returns = trace.returns
         self.is_whole = trace.is_whole
         self.origin = trace.origin
@@ -46,6 +51,16 @@ class Record:
             self.function = _Warmup(self, shared, options.wait)
             self.contest = self.eager_seconds = None
         return shared
+
+    def retry_uncompiled(self, frames: list[Suspended]) -> tuple[int, Any]:
+        """Its graph raised. If that was the compiled code's own doing, the code is dropped."""
+        assert self.graph is not None and self.options is not None
+        shared = self._graphs.share(self.graph, self.options.backend, self.origin)
+        failed, result = self.program.run(frames, shared.uncompiled)
+        if failed != self.graph_step:
+            self.function = shared.uncompiled
+            shared.reject()
+        return failed, result
 
 
 class _Warmup:

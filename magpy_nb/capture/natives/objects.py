@@ -97,16 +97,16 @@ def _id(r: Recorder, value: Shadow, /) -> Shadow:
     return Identity(value, r.frame.checkpoint())
 
 
-@models(vars(type)["__or__"], vars(types.UnionType)["__or__"])
+@models(*(vars(owner)["__or__"] for owner in (type, types.UnionType, types.GenericAlias)))
 def _union(r: Recorder, left: Shadow, right: Shadow, /) -> Shadow:
-    """Good for `isinstance` only."""
+    """Good for `isinstance` and `typing.cast` only."""
     members = []
     for side in (left, right):
         if r.kind(side) is types.UnionType:
             members += _alternatives(r, side)
         elif operators.identical(r, side, NONE):
             members.append(Plain(type(None)))
-        elif classes.is_class(r, side):
+        elif classes.is_class(r, side) or r.kind(side) is types.GenericAlias:
             members.append(side)
         else:
             raise unmodelled("this union of types")

@@ -1,0 +1,179 @@
+"""What a run changes outside itself happens once in each replay, or not at all."""
+
+import weakref
+
+import pytest
+from harness import Pair, check
+
+import magpy_nb
+
+PROGRAMS = {
+    "globals": """
+        def run():
+            global x, made, doomed
+            doomed = x = x + 1
+            made = [x]
+            del doomed
+    """,
+    "growing list": """
+        history = []
+        def run():
+            history.append(x * 2)
+            history.extend([1, history[-1]])
+    """,
+    "replaced items": """
+        window = [x + 1, x]
+        def run():
+            window.pop(0)
+            window.append(window[0] + 1)
+    """,
+    "dict order": """
+        table = {"a": 1, "b": 2}
+        def run():
+            del table["a"]
+            table["a"] = x + 1
+            table["b"] += 1
+    """,
+    "attributes": """
+        class Meter:
+            count = 0
+        meter = Meter()
+        meter.count = 0
+        def run():
+            meter.count += 1
+            meter.last = x * 2
+            x.tag = meter.count
+    """,
+    "cells": """
+        def make():
+            count = 0
+            def run():
+                nonlocal count
+                count += 1
+                return x + 1, count
+            return run
+        run = make()
+    """,
+    "prints": """
+        def run():
+            print("before", x, end=" | ")
+            x.add_(1)
+            print(f"{x.sum():.1f}", x.tolist(), x, sep=";")
+    """,
+    "grad mode": """
+        def run():
+            y = x + 1
+            torch.set_grad_enabled(False)
+            return y
+    """,
+    "module state": """
+        norm = nn.BatchNorm1d(2)
+        def run():
+            return norm(x.view(2, 2))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_effects_are_replayed(name):
+    check(PROGRAMS[name])
+
+
+def test_generator_that_escapes_goes_on_where_it_was():
+    check("""
+        def drip(t):
+            try:
+                for k in range(3):
+                    yield t * k
+            finally:
+                trail.append("closed")
+        trail = []
+        _made = []
+        def run():
+            _made.extend([drip(x), drip(x)])
+            return next(_made[-1])
+    """).change("rest = [list(generator) for generator in _made]")
+
+
+def test_iterators_that_escape_go_on_where_they_were():
+    check("""
+        def run():
+            global _its
+            _its = [iter([1, 2, 3]), enumerate(zip("abc", range(3))), iter({1: 2, 3: 4}.items())]
+            return x + 1, [next(it) for it in _its]
+    """).change("rest = [list(it) for it in _its]")
+
+
+def test_dropped_generator_is_closed_in_order():
+    check(
+        """
+        trail = []
+        def drip():
+            try:
+                yield 1
+            finally:
+                trail.append("closed")
+        def run():
+            y = x * next(drip())
+            trail.append("after")
+            return y
+    """,
+        hits=2,
+        graphs=1,
+    )
+
+
+@pytest.mark.parametrize("drop", ["held = None", "del held", "held = [held]; held.clear()"])
+def test_finalizer_runs_in_order(drop):
+    check(f"""
+        trail = []
+        class Buffer:
+            def __del__(self):
+                trail.append("freed")
+        def run():
+            held = Buffer()
+            y = x + 1
+            {drop}
+            trail.append("after")
+            return y
+    """)
+
+
+def test_error_in_an_op_keeps_earlier_effects_once():
+    pair = Pair("""
+        log, index = [], torch.tensor([0, 3])
+        def run():
+            log.append("start")
+            x.add_(torch.rand(4))
+            with torch.no_grad():
+                picked = x.index_select(0, index)
+            log.append("end")
+            return picked, x._version
+    """)
+    pair.run(2).change("index[1] = 9").run(2, raises=IndexError).change("index[1] = 2").run(1)
+    pair.expect(hits=2)
+
+
+def test_python_error_keeps_earlier_effects_once():
+    pair = Pair("""
+        log, divisor = [], 1
+        def run():
+            log.append(x.add_(1) * 2)
+            log.append(1 / divisor)
+    """)
+    pair.run(2).change("divisor = 0").run(2, raises=ZeroDivisionError).expect(hits=2)
+
+
+def test_records_keep_no_object_alive():
+    pair = check("""
+        class Net(nn.Linear):
+            pass
+        net = Net(4, 2)
+        def run():
+            return net(x)
+    """)
+    names = pair.jitted.names
+    references = [weakref.ref(held) for held in (names["net"], names["net"].weight, names["x"])]
+    del names["net"], names["x"]
+    assert [reference() for reference in references] == [None] * 3
+    assert magpy_nb.stats().graphs == 1
