@@ -29,7 +29,7 @@ from magpy_nb.capture.shadows import (
 from magpy_nb.capture.stores import Entries, items_of, namespace, new_dict
 from magpy_nb.trace.steps import Kind, Step
 
-_TupleGetter: Any = type(collections.namedtuple("Sample", "field").field)
+_TupleGetter: Any = type(vars(collections.namedtuple("Sample", "field"))["field"])
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _DATA_DESCRIPTORS = (*_FIELDS, property, _TupleGetter)
@@ -232,7 +232,7 @@ def _get_field(
     if name == "__dict__" and definer is not type:
         return attributes_of(r, owner)
     if owner.is_new and name in getattr(definer, "__match_args__", ()) and is_native:
-        return items_of(r, owner).all(r)[definer.__match_args__.index(name)]
+        return items_of(r, owner).get(r, Plain(definer.__match_args__.index(name)))
     is_readable = type(real) is types.MemberDescriptorType or definer in _READABLE
     if (
         not is_readable

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import inspect
 import types
 from typing import Any
 
@@ -53,6 +54,10 @@ def is_native(r: Recorder, found: Shadow | None, native: Any) -> bool:
         return r.pin(found) is native
     r.kind(found)
     return False
+
+
+def is_abstract(cls: Shadow) -> bool:
+    return bool(_FLAGS.__get__(cls.real) & inspect.TPFLAGS_IS_ABSTRACT)
 
 
 def is_class(r: Recorder, value: Shadow) -> bool:

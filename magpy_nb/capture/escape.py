@@ -119,7 +119,7 @@ class Escape:
         if base is functools.partial:
             made = self.build(base, self(fields["func"]))
             parts = (self(fields[name]) for name in ("func", "args", "keywords"))
-            self.build(base.__setstate__, made, self.build(_C.make_tuple, *parts, None))
+            self.build(vars(base)["__setstate__"], made, self.build(_C.make_tuple, *parts, None))
             return made
         names = _CONSTRUCTOR_FIELDS.get(base)
         if names is not None:
@@ -140,9 +140,9 @@ class Escape:
             if descriptor is not None and field is not None:
                 self.build(type(descriptor.real).__set__, self(descriptor), made, self(field))
         attributes = value.attributes
-        if isinstance(attributes, Obj) and attributes.content.written:
-            if self._made.get(attributes) is not _UNDER_WAY:
-                self(attributes)
+        has_attributes = isinstance(attributes, Obj) and attributes.content.written
+        if attributes and has_attributes and self._made.get(attributes) is not _UNDER_WAY:
+            self(attributes)
 
     def _set(self, value: Obj) -> Any:
         assert isinstance(value, Transient)
@@ -185,7 +185,13 @@ class Escape:
             else:
                 arguments = list(map(self._argument, (*node.args, *node.kwargs.values())))
             function, names = node.function.resolve(), tuple(node.kwargs)
+            # A view remembers the grad mode that it was taken in.
+            switches = node.grad_enabled != self.r.entry_grad_mode
+            if switches:
+                self.build(torch._C._set_grad_enabled, node.grad_enabled)
             self._made[node] = self.build(_C.call_with_keywords, function, names, *arguments)
+            if switches:
+                self.build(torch._C._set_grad_enabled, self.r.entry_grad_mode)
         made: Step = self._made[node]
         return made
 

@@ -26,7 +26,7 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
 # The types of their arguments don't decide the type of their result.
-_VARIOUSLY_TYPED = (pow, operator.pow, operator.ipow, getattr, min, max)
+_VARIOUSLY_TYPED = (pow, operator.pow, operator.ipow, operator.getitem, getattr, min, max)
 SLICE_FIELDS = ("start", "stop", "step")
 
 

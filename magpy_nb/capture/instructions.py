@@ -106,7 +106,7 @@ def _load_const(r: Recorder, frame: Frame, instruction: Instruction) -> None:
 @handles("LOAD_FAST")
 def _load_fast(r: Recorder, frame: Frame, instruction: Instruction) -> None:
     value = r.resolve(frame.locals[instruction.arg])
-    if value is NULL:
+    if _is_null(r, value):
         raise Cut(Reason.RAISES, "an unbound local")
     frame.stack.append(value)
 

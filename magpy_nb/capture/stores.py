@@ -69,7 +69,11 @@ class Items:
 
     def get(self, r: Recorder, index: Plain) -> Shadow | None:
         if self.has_unread and not self.known and -self.unread <= index.real < self.unread:
-            if not r.varies(index):
+            # What waits for the graph can't be looked into before it.
+            is_late = index.step is not None and index.step.late
+            if not r.varies(index) or (
+                is_late and not is_plain(_C.item_at(self.owner.real, index.real))
+            ):
                 return self._read(r, r.pin(index))
             step = Step(Kind.HOST, _C.item_at, (self.owner.step, index.step))
             r.steps.append(step)
@@ -197,7 +201,7 @@ class Entries:
         owner = self.owner
         if not self.is_set:
             return r.find(_C.dict_entry(owner.real, real), _C.dict_entry, owner.step, operand)
-        contains = owner.base.__contains__  # type: ignore[attr-defined]
+        contains = vars(owner.base)["__contains__"]
         return NONE if r.expect(contains(owner.real, real), contains, owner.step, operand) else None
 
     def _before_write(self, r: Recorder, token: Any, key: Shadow) -> bool:

@@ -36,7 +36,7 @@ def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
         value.is_guarded, value.cls = True, Plain(type(tensor))
         value.node.spec = TensorSpec.of(tensor)
         # A native comparison of metadata. It keeps no tensor, and takes no part in tracing.
-        guards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+        guards: Any = torch._C._dynamo.guards.TensorGuards
         check = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         r.guard(check, value.node, note=value.node.spec)
         r.inputs[value.node] = tensor

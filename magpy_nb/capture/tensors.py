@@ -61,6 +61,7 @@ _ARITHMETIC = frozenset(
     ).split()
 )
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64)
+_SLOTS = ("__getitem__", "__setitem__", "__len__")
 _SETITEM, _GETITEM = Op("method", "__setitem__"), Op("method", "__getitem__")
 
 
@@ -71,10 +72,10 @@ def _ops() -> dict[Any, Op]:
         space = NAMESPACES[namespace]
         for name in vars(space) if namespace == "method" else dir(space):
             function = getattr(space, name)
-            kinds = types.BuiltinFunctionType, types.MethodDescriptorType
-            if type(function) in kinds or name in ("__getitem__", "__setitem__", "__len__"):
-                if namespace == "method" or not name.startswith("__"):
-                    ops[function] = Op(namespace, name)
+            is_native = type(function) in (types.BuiltinFunctionType, types.MethodDescriptorType)
+            is_special = name.startswith("__") and namespace != "method"
+            if (is_native and not is_special) or (namespace == "method" and name in _SLOTS):
+                ops[function] = Op(namespace, name)
     return ops
 
 
@@ -175,12 +176,11 @@ def _check_method(r: Recorder, tensor: Shadow, name: str) -> None:
     method = classes.special(r, tensor, name)
     if isinstance(method, Plain):
         r.pin(method)
-    elif method is not None:
-        if "<torch's>" not in method.fields:  # type: ignore[attr-defined]
-            if getattr(method.real, "__module__", None) not in ("torch._tensor", None):
-                raise unmodelled(f"a replaced Tensor.{name}")
-            r.guard(_C.is_same, method.step, method.real)
-            method.fields["<torch's>"] = None  # type: ignore[attr-defined]
+    elif isinstance(method, Obj) and "<torch's>" not in method.fields:
+        if getattr(method.real, "__module__", None) != "torch._tensor":
+            raise unmodelled(f"a replaced Tensor.{name}")
+        r.guard(_C.is_same, method.step, method.real)
+        method.fields["<torch's>"] = None
 
 
 def _query(r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Shadow]) -> Shadow:
@@ -274,9 +274,9 @@ class _Arguments:
         kind = r.kind(value)
         if kind is slice:
             return slice(*map(self, host.slice_parts(r, value)))
-        if isinstance(value, Obj) and issubclass(kind, tuple | list):
-            if isinstance(r.class_of(value), Plain):
-                return (list if kind is list else tuple)(map(self, items_of(r, value).all(r)))
+        is_sequence = isinstance(value, Obj) and issubclass(kind, tuple | list)
+        if is_sequence and isinstance(r.class_of(value), Plain):
+            return (list if kind is list else tuple)(map(self, items_of(r, value).all(r)))
         raise Cut(Reason.TENSOR_OP, f"{self.op.name}() of a {name_of_type(value)}")
 
 
@@ -302,7 +302,7 @@ def _apply(
     if same is not None and not node.writes:
         if not (op.namespace == "method" and op.name.endswith("_") and op.name[-2] != "_"):
             return same  # such as a `.to()` that has nothing to do
-        if op.name != "requires_grad_" or not same.is_new or not real.requires_grad:
+        if op.name != "requires_grad_" or not same.is_new or not same.tensor.requires_grad:
             raise Cut(Reason.TENSOR_OP, f"{op.name}()")
         _refresh_specs(r, same.node.owner)
     elif (not witness.dispatches and op.namespace != "attribute") or (
@@ -322,7 +322,7 @@ def _note_writes(r: Recorder, node: TensorStep, operands: list[tuple[Tensor, Any
     witness = r.witness
     if not witness.written and not witness.reshaped:
         return
-    owners = {}
+    owners: dict[Step, None] = {}
     for shadow, tensor in operands:
         storage, spec, owner = storage_id(tensor), shadow.node.spec, shadow.node.owner
         assert spec is not None

@@ -10,7 +10,7 @@ from magpy_nb.capture.recorder import Lessons
 from magpy_nb.capture.routines import Routine
 from magpy_nb.runtime.events import EventLog, RegionLog
 from magpy_nb.runtime.records import Record
-from magpy_nb.trace.frames import CODE, INDEX, SLOTS, Suspended
+from magpy_nb.trace.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.trace.steps import Kind
 
 MAX_RECORDS = 8
@@ -153,11 +153,12 @@ class Points:
 
 def _key(frames: list[Suspended], flavour: int) -> Any:
     """Code that all modules share, such as `Module.__call__`, has a point for each class."""
-    innermost = frames[-1]
+    innermost, outermost = frames[-1], frames[0]
     routine, index = _C.site_of(innermost[CODE]).routine, innermost[INDEX]
     subject = None
-    if not routine.is_cell and len(innermost) > SLOTS:
-        subject = _NAME(type(innermost[SLOTS if index == 0 else -1]))
+    if outermost[NAMES] is not outermost[GLOBALS] and len(outermost) > SLOTS:
+        has_item = routine.listing.instructions[index - 1].name == "FOR_ITER"
+        subject = _NAME(type(innermost[-1] if has_item else outermost[SLOTS]))
     if len(frames) == 1:
         return routine, index, subject, flavour
     callers = tuple((_C.site_of(frame[CODE]).routine, frame[INDEX]) for frame in frames[:-1])

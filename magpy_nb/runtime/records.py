@@ -100,8 +100,9 @@ class _Warmup:
         return min(map(len, times)) >= TRIALS or min(times[0]) < 0.8 * min(times[-1])
 
     def _settle(self, function: GraphFunction) -> None:
-        if self._record.function is self:
-            self._record.function = function
+        record = self._record
+        if record.function is self:
+            record.function = function
 
 
 def _now(shared: SharedGraph) -> float:

@@ -93,7 +93,8 @@ def test_frames_are_real_to_those_who_read_them():
         import sys
         def inner(t):
             y = t * 2
-            return sorted(locals()), sys._getframe(1).f_code.co_name, sys._getframe(1).f_lineno, eval("y")
+            caller = sys._getframe(1).f_code.co_name, sys._getframe(1).f_lineno
+            return sorted(locals()), caller, eval("y")
         def run():
             return inner(x + 1)
     """)

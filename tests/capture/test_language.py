@@ -180,7 +180,8 @@ PROGRAMS = {
             point = Point(x + 1, b=2)
             groups = collections.defaultdict(list); groups["k"].append(point.b)
             space = types.SimpleNamespace(t=point.a)
-            return point, Output(space.t), space, groups, collections.OrderedDict(z=1, a=x.max(0).values)
+            ordered = collections.OrderedDict(z=1, a=x.max(0).values)
+            return point, Output(space.t), space, groups, ordered
     """,
     "enums": """
         class Mode(str, enum.Enum):

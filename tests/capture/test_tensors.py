@@ -19,7 +19,8 @@ import magpy_nb
         "w = torch.ones(4).requires_grad_(); y = torch.zeros(4); y[1:] = (w * x)[1:]; return w, y",
         "y = x + 1; y.origin = 'run'; return y, y is x, x.contiguous() is x",
         "y = x + 1; top = y.max().item(); y.zero_(); return top * 2, int(y[0]), f'{top:.2f}'",
-        "return F.layer_norm(x, (4,)), F.softmax(x, -1), F.pad(x, (1, 1)), torch.einsum('i,i', x, x)",
+        "return ['a', 'b', 'c', 'd'][x.argmax()], (x * 2).tolist()[1:]",
+        "return F.layer_norm(x, (4,)), x.softmax(0), F.pad(x, (1, 1)), torch.einsum('i,i', x, x)",
     ],
 )
 def test_is_one_graph(body):
@@ -162,3 +163,13 @@ def test_subclass_sees_each_op():
     pair.run(2).change("x = x.as_subclass(Tagged)").run(3)
     assert pair.jitted.names["seen"].count("sin") == 3
     assert magpy_nb.stats().hits >= 1
+
+
+def test_result_picks_from_a_list_of_tensors():
+    source = """
+        options = [x + 1, x + 2]
+        def run():
+            x.neg_()
+            return options[x.sum().gt(0).long()] * 2
+    """
+    Pair(source).run(4).expect(hits=3, graphs=2, breaks=1)

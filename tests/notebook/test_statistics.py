@@ -4,12 +4,12 @@ import re
 
 import ipywidgets
 import pytest
-from magpy_nb.runtime.session import session
 
 import magpy_nb
 from magpy_nb.notebook.report import MAX_ROWS
 from magpy_nb.notebook.widget import WIDGET_VIEW
 from magpy_nb.runtime.events import GraphLog, Miss
+from magpy_nb.runtime.session import session
 from magpy_nb.trace.reasons import Cause, Origin, Reason
 
 MAGIC = "%%magpy --backend eager --wait\n"

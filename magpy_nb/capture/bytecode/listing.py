@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import sys
 from dataclasses import dataclass
 from types import CodeType
@@ -156,7 +157,7 @@ def _normalise(code: CodeType, raw: Raw, first: Raw) -> tuple[str, Any]:
 
 
 def _stack_depths(raws: list[Raw], first: int, through_handlers: bool) -> dict[Raw, int]:
-    following = dict(zip(raws, raws[1:], strict=False))
+    following = dict(itertools.pairwise(raws))
     depths: dict[Raw, int] = {}
     pending = [(raws[first], 0)]
     while pending:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -100,7 +101,11 @@ def _getitem(r: Recorder, sequence: Shadow, index: Shadow, /) -> Run[Shadow]:
     if r.kind(index) is slice:
         window = yield from _position(r, index)
         return new_sequence(_base(r, sequence), _all(r, sequence)[window])
-    item = items_of(r, sequence).get(r, (yield from operators.as_index(r, index)))
+    items, position = items_of(r, sequence), (yield from operators.as_index(r, index))
+    is_table = not items.has_unread and all(isinstance(item, Plain) for item in items.known)
+    if is_table and -len(items.known) <= position.real < len(items.known) and r.varies(position):
+        return host.compute(r, operator.getitem, [new_sequence(tuple, items.known), position])
+    item = items.get(r, position)
     if item is None:
         raise r.error(IndexError)
     return item
