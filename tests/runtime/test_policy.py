@@ -1,0 +1,134 @@
+"""When the runtime captures, compiles and gives up."""
+
+import threading
+
+import pytest
+import torch
+from harness import Pair, counts
+
+import magpy_nb
+from magpy_nb.capture import instructions
+from magpy_nb.errors import InternalError
+from magpy_nb.runtime import contests, points, records
+
+DOUBLE = "def run():\n return x * 2"
+
+
+def reasons(kind):
+    return [reason for reason in magpy_nb.stats().to_frame(kind)["reason"] if reason]
+
+
+def test_only_a_record_that_has_hit_is_compiled():
+    compiled = []
+    pair = Pair(DOUBLE, backend=lambda graph, inputs: compiled.append(graph) or graph, wait=False)
+    pair.run(1).change("x = torch.ones(3)").run(1)
+    assert compiled == []
+    pair.run(1).expect(hits=1, graphs=2)
+    assert len(compiled) == 1
+
+
+def test_each_backend_compiles_a_record_once():
+    def double(t):
+        return t * 2
+
+    calls = []
+    backends = [lambda graph, _, n=n: lambda t: calls.append(n) or graph(t) for n in (0, 1)]
+    for backend in backends * 2:
+        assert magpy_nb.compile(double, backend=backend, wait=True)(torch.ones(1)) == 2
+    assert (calls, magpy_nb.stats().misses, magpy_nb.stats().compiles) == ([1, 0, 1], 1, 2)
+
+
+def test_guards_that_keep_failing_are_captured_less_and_less():
+    pair = Pair(DOUBLE)
+    for size in range(1, 101):
+        pair.change(f"x = torch.ones({size})").run(1)
+    stats = magpy_nb.stats()
+    assert stats.misses == 100
+    assert points.MAX_RECORDS <= stats.graphs <= points.MAX_RECORDS + 4
+    assert reasons("regions")[0].startswith("its guards keep failing: `x.shape[0]` was")
+
+
+class Clock:
+    """Moves only when it is told to."""
+
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def test_slower_compiled_code_is_not_used(monkeypatch):
+    clock, runs = Clock(), []
+
+    def slow(graph, inputs):
+        def run(*tensors):
+            clock.now += 1
+            runs.append(1)
+            return graph(*tensors)
+
+        return run
+
+    monkeypatch.setattr(records.time, "perf_counter", clock)
+    Pair(DOUBLE, backend=slow, wait=False).run(records.TRIALS * 2 + 5)
+    assert len(runs) == records.TRIALS
+
+
+def test_region_that_gains_nothing_goes_back_to_python(monkeypatch):
+    # Neither the graph's ops nor plain Python take any time, so the replay is all overhead.
+    monkeypatch.setattr(records.time, "perf_counter", Clock())
+    monkeypatch.setattr(contests, "perf_counter", Clock())
+    pair = Pair(DOUBLE, wait=False).run(60)
+    hits = magpy_nb.stats().hits
+    pair.run(5).expect(hits)
+    assert reasons("regions")[0].startswith("replay was no faster than plain Python")
+
+
+def test_compiled_code_that_raises_is_dropped():
+    def broken(graph, inputs):
+        return lambda *tensors: 1 / 0
+
+    Pair("def run():\n return x.add_(1) * 2", backend=broken).run(4).expect(hits=3)
+    assert "raised where eager doesn't" in reasons("graphs")[0]
+
+
+@pytest.fixture
+def faulty_monitor(monkeypatch):
+    monkeypatch.setitem(instructions.HANDLERS, "BINARY_OP", lambda *_: 1 / 0)
+
+
+def test_fault_gives_the_region_up(faulty_monitor, monkeypatch):
+    monkeypatch.delenv("MAGPY_STRICT")
+    Pair(DOUBLE).run(3).expect(hits=0, graphs=0)
+    assert reasons("regions") == ["internal error: ZeroDivisionError: division by zero"]
+
+
+def test_fault_raises_when_strict(faulty_monitor):
+    with pytest.raises(InternalError, match="ZeroDivisionError"):
+        Pair(DOUBLE).run(1)
+
+
+def test_profiler_sees_eager_ops():
+    pair = Pair(DOUBLE).run(2)
+    with torch.profiler.profile() as profile:
+        pair.run(1)
+    assert [event.name for event in profile.events()].count("aten::mul") == 2
+    assert reasons("regions") == ["the profiler is active"]
+    pair.run(1).expect(hits=2)
+    assert reasons("regions") == []
+
+
+def test_threads_share_records():
+    compiled = magpy_nb.compile(lambda t: (t * 2).sum(), backend="eager", wait=True)
+    compiled(torch.ones(3))
+    totals = {}
+
+    def work(number):
+        totals[number] = {compiled(torch.full((3,), float(number))).item() for _ in range(50)}
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert totals == {number: {6.0 * number} for number in range(4)}
+    assert counts() == {"hits": 200, "graphs": 1, "breaks": 0}
