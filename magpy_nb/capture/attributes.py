@@ -6,8 +6,10 @@ import collections
 import contextvars
 import functools
 import types
+import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from magpy_nb import _C
@@ -40,7 +42,7 @@ _READABLE = (type, types.FunctionType, types.BuiltinFunctionType, functools.part
 GENERIC = (
     *(object, dict, list, tuple, set, frozenset, property, BaseException, slice),
     *(types.SimpleNamespace, types.GeneratorType, types.BuiltinFunctionType, types.FunctionType),
-    types.MappingProxyType,
+    *(types.MappingProxyType, weakref.ref, np.ndarray),
     *(functools.partial, collections.defaultdict, collections.deque, int, float, str),
     type(functools.cache(len)),
     contextvars.ContextVar,
@@ -321,6 +323,13 @@ def _put_field(
     r: Recorder, descriptor: Shadow, owner: Obj, name: str, value: Shadow | None
 ) -> None:
     real = descriptor.real
+    if (
+        isinstance(owner, Tensor)
+        and name == "grad"
+        and classes.is_native(r, descriptor, tensors.GRAD)
+    ):
+        tensors.assign_grad(r, owner, value or NONE)
+        return
     is_slot = type(real) is types.MemberDescriptorType and not isinstance(r.class_of(owner), Plain)
     if not is_slot or _C.native_base(real.__objclass__) is real.__objclass__ or value is None:
         raise unmodelled(f"setting {name} on a {name_of_type(owner)}")

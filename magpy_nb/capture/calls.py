@@ -49,6 +49,10 @@ def call(
     assert isinstance(callee, Obj)
     kind = r.kind(callee)
     if kind is types.FunctionType:
+        model = table.MODELS.get(callee.real)
+        if model is not None:
+            r.guard(_C.is_same, callee.step, callee.real)
+            return (yield from model.run(r, args, kwargs, tail))
         return (yield from _call_function(r, callee, args, kwargs, tail))
     if kind is types.MethodType or kind is types.BuiltinMethodType:
         function, owner = _unbind(r, callee)
@@ -178,8 +182,7 @@ def code_of(r: Recorder, function: Obj) -> Plain:
     assert isinstance(code, Plain)
     site = _C.site_of(code.real)
     if site.policy > Policy.INLINE:
-        name = code.real.co_qualname
-        raise Cut(Reason.BACKWARD if name == "_engine_run_backward" else Reason.UNKNOWN_CALL, name)
+        raise Cut(Reason.UNKNOWN_CALL, f"{code.real.co_qualname}()")
     if not function.is_new and "<routine>" not in function.fields:
         function.fields["<routine>"] = None
         r.guard(_C.is_routine, code.step, site.routine, note=code.real.co_qualname)

@@ -15,10 +15,10 @@ from magpy_nb.capture import iteration
 from magpy_nb.capture.cells import CONTENTS
 from magpy_nb.capture.frames import Checkpoint
 from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.results import Results
 from magpy_nb.capture.shadows import NONE, Obj, Shadow, Tensor, Transient
 from magpy_nb.capture.stores import Entries, Items
-from magpy_nb.trace.graph import Op
-from magpy_nb.trace.steps import Kind, Step, TensorStep
+from magpy_nb.trace.steps import Kind, Step
 
 _VIEWS = iteration.view_types()
 _UNDER_WAY = object()
@@ -27,15 +27,17 @@ _UNDER_WAY = object()
 class CannotEscape(Exception):
     """The trace has to end before `birth`. If that is None, it can't be kept at all."""
 
-    def __init__(self, birth: Checkpoint | None) -> None:
+    def __init__(self, birth: Checkpoint | None, is_block: bool = False) -> None:
         self.birth = birth
+        self.is_block = is_block
 
 
 class Escape:
     """Call it with a shadow, for the operand that gives its value at replay."""
 
-    def __init__(self, r: Recorder) -> None:
+    def __init__(self, r: Recorder, detaches_leaves: bool) -> None:
         self.r = r
+        self.results = Results(self, detaches_leaves)
         self.builds: list[Step] = []
         self.effects: list[Step] = []
         self._made: dict[Any, Any] = {}
@@ -91,13 +93,13 @@ class Escape:
         base: Any = value.base
         fields = {name: field for name, field in value.fields.items() if field is not None}
         if isinstance(value, Tensor):
-            return self._tensor(value.node)
+            return self.results(value.node)
         if base in (set, frozenset):
             return self._set(value)
         if isinstance(value, Transient):
             made = value.rebuild(self)
             if made is None:
-                raise CannotEscape(value.birth)
+                raise CannotEscape(value.birth, "<block>" in value.fields)
             return made
         cls = self(value.cls or NONE)
         if issubclass(base, tuple):
@@ -171,37 +173,6 @@ class Escape:
             self.build(_annotate, made, self(fields["<annotations>"]))
         return made
 
-    def _tensor(self, node: Step) -> Step:
-        """A view is taken again from its base, so that the two stay tied as they are in eager."""
-        is_view = node.base is not None and not (node.spec and node.spec.requires_grad)
-        if not isinstance(node, TensorStep) or not is_view:
-            return node
-        return self._retake(node)
-
-    def _retake(self, node: TensorStep) -> Step:
-        if node not in self._made:
-            if node.function == Op("operator", "getitem"):
-                arguments = [self._retake(node.args[0]), node.args[1]]
-            else:
-                arguments = list(map(self._argument, (*node.args, *node.kwargs.values())))
-            function, names = node.function.resolve(), tuple(node.kwargs)
-            # A view remembers the grad mode that it was taken in.
-            switches = node.grad_enabled != self.r.entry_grad_mode
-            if switches:
-                self.build(torch._C._set_grad_enabled, node.grad_enabled)
-            self._made[node] = self.build(_C.call_with_keywords, function, names, *arguments)
-            if switches:
-                self.build(torch._C._set_grad_enabled, self.r.entry_grad_mode)
-        made: Step = self._made[node]
-        return made
-
-    def _argument(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is tuple or kind is list:
-            make = _C.make_tuple if kind is tuple else _C.make_list
-            return self.build(make, *map(self._argument, value))
-        return self._tensor(value) if isinstance(value, Step) else value
-
     # Outside objects.
 
     def _write_back(self) -> None:
@@ -222,6 +193,7 @@ class Escape:
                 self(made)
         while self._unfilled:
             self._fill(self._unfilled.pop())
+        self.results.finish()
         if r.grad_mode != r.entry_grad_mode:
             self.effect(torch._C._set_grad_enabled, r.grad_mode)
 

@@ -12,7 +12,17 @@ from magpy_nb import _C
 from magpy_nb.capture import attributes, calls, cells, classes, host, iteration, operators
 from magpy_nb.capture.bytecode.listing import Instruction
 from magpy_nb.capture.frames import Frame
-from magpy_nb.capture.natives import iterators, library, mappings, objects, sequences, values
+from magpy_nb.capture.natives import (
+    arrays,
+    autograd,
+    iterators,
+    library,
+    mappings,
+    modes,
+    objects,
+    sequences,
+    values,
+)
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
     NONE,
@@ -41,7 +51,8 @@ from magpy_nb.capture.stores import (
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
-__all__ = ["HANDLERS", "iterators"]
+# These are imported for the models that they register.
+__all__ = ["HANDLERS", "arrays", "autograd", "iterators", "modes"]
 
 Handler = Callable[[Recorder, Frame, Instruction], Run[None] | None]
 AnyHandler = TypeVar("AnyHandler", bound=Handler)

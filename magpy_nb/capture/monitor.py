@@ -41,6 +41,8 @@ from magpy_nb.trace.steps import Step, Trace
 MAX_TRACES = 500
 MAX_EMPTY_TRACES = 60
 MAX_SURPRISES = 2
+# After these the same instruction can be traced, as the first of the next trace.
+_RESTARTS = (Reason.NUMBER_FROM_TENSOR, Reason.MEMORY)
 _TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
 # Their result is compared with its shadow.
 _CHECKED = frozenset(
@@ -122,8 +124,7 @@ class Monitor:
                 return
             except Cut as cut:
                 self._cut(r, cut)
-                # From here the number is an input, and the op can be part of the next graph.
-                if cut.reason is not Reason.NUMBER_FROM_TENSOR or r.instructions == 1:
+                if cut.reason not in _RESTARTS or r.instructions == 1:
                     return
 
     def enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Frame | None:
@@ -251,7 +252,10 @@ class Monitor:
     def _cut(self, r: Recorder, cut: Cut) -> None:
         exit = cut.checkpoint or r.frame.checkpoint()
         cause = Cause(cut.reason, cut.detail, r.frame.origin())
-        if cut.reason is not Reason.LOOP and (entry := loops.entry_to_prefer(exit)) is not None:
+        if (
+            cut.reason not in (Reason.LOOP, Reason.MEMORY)
+            and (entry := loops.entry_to_prefer(exit)) is not None
+        ):
             exit, cause = entry, Cause(Reason.LOOP)
         self._end(r, exit, cause, None)
         if cause.reason is Reason.LOOP and exit.frame.attached:
@@ -264,9 +268,12 @@ class Monitor:
     ) -> None:
         r.witness.stop()
         operations = r.operations
-        trace, exit = segments.conclude(r, self._origin, exit, result)
+        trace, exit, should_retry = segments.conclude(r, self._origin, exit, result)
         inputs = dict(r.inputs)
         self._close(r)
+        if should_retry:
+            self._stop()
+            return
         resumed = exit.frame.chain() if exit is not None else []
         for frame in self._innermost.chain() if self._innermost else ():
             if frame not in resumed:

@@ -14,6 +14,8 @@ from magpy_nb.capture import calls, classes, host, iteration, tensor_values, ten
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
     FALSE,
+    FLOATS,
+    INTEGERS,
     TRUE,
     Cut,
     Identity,
@@ -151,7 +153,7 @@ def truth(r: Recorder, value: Shadow) -> Run[bool]:
 
 
 def truth_of_plain(r: Recorder, value: Plain) -> bool:
-    if not value.is_pinned and r.kind(value) in (int, float, str):
+    if not value.is_pinned and r.kind(value) in (*INTEGERS, *FLOATS, str):
         r.guard(operator.truth if value.real else operator.not_, value.step)
         return bool(value.real)
     return bool(r.pin(value))
@@ -215,8 +217,12 @@ def length(r: Recorder, value: Shadow) -> Run[Shadow]:
 
 def get_item(r: Recorder, container: Shadow, key: Shadow, tail: bool) -> Run[Shadow]:
     if classes.is_class(r, container) and classes.special(r, container, "__getitem__") is None:
-        if not isinstance(classes.lookup(r, container, "__class_getitem__"), Plain):
+        maker = classes.lookup(r, container, "__class_getitem__")
+        if isinstance(maker, Obj) and r.kind(maker) is classmethod:
+            maker = classes.member(r, maker, classmethod, "__func__")
+        if not isinstance(maker, Plain):
             raise unmodelled("this generic alias")
+        r.pin(maker)
         return new_object(types.GenericAlias, origin=container, arguments=key)
     if isinstance(container, Plain):
         if r.kind(container) is torch.Size and r.kind(key) is int:
@@ -241,6 +247,8 @@ def as_index(r: Recorder, value: Shadow) -> Run[Plain]:
         return tensor_values.read(r, value, operator.index)
     if not isinstance(value, Plain):
         value = yield from calls.call_special(r, value, "__index__")
+    elif r.kind(value) in INTEGERS[1:]:
+        value = host.compute(r, operator.index, [value])
     if r.kind(value) not in (int, bool):
         raise Cut(Reason.RAISES, f"a {name_of_type(value)} as an index")
     assert isinstance(value, Plain)

@@ -52,8 +52,8 @@ _LIBRARIES = {
         f"torch.{name}": Policy.SEALED
         for name in (
             "_dynamo _export _functorch _higher_order_ops _inductor _subclasses _tensor_str "
-            "autograd.graph distributed.distributed_c10d export fx.experimental "
-            "fx.interpreter hub onnx optim profiler serialization utils.checkpoint "
+            "distributed.distributed_c10d export fx.experimental "
+            "fx.interpreter hub onnx profiler serialization utils.checkpoint "
             "utils.data"
         ).split()
     },
@@ -61,6 +61,30 @@ _LIBRARIES = {
 
 # What `magpy_nb.compile` returns is traced through when one region calls another.
 _OWN = {"api": Policy.INLINE, "wrappers": Policy.INLINE, "runtime.entry": Policy.INLINE}
+
+# Small functions of sealed modules, which code that is traced calls on its way.
+_LOOKED_INTO = {
+    os.path.join(*path.split("/")): frozenset(names.split())
+    for path, names in {
+        "logging/__init__.py": "Logger.debug Logger.info Logger.isEnabledFor "
+        "Logger.getEffectiveLevel Manager.disable",
+        "<frozen os>": "getenv _Environ.__getitem__ _createenviron.<locals>.encode "
+        "_createenviron.<locals>.decode",
+        "torch/_dynamo/decorators.py": "graph_break",
+        "torch/_dynamo/eval_frame.py": "DisableContext.__call__.<locals>._fn _callback_from_stance "
+        "_maybe_set_eval_frame",
+        "torch/fx/experimental/symbolic_shapes.py": "expect_true sym_eq",
+    }.items()
+}
+
+
+def policy_of_function(filename: str, name: str) -> Policy:
+    policy = policy_of(filename)
+    if policy is Policy.SEALED:
+        for path, names in _LOOKED_INTO.items():
+            if name in names and filename.endswith(path):
+                return Policy.INLINE
+    return policy
 
 
 @lru_cache(maxsize=4096)

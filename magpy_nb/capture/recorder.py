@@ -5,13 +5,16 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from magpy_nb import _C
 from magpy_nb.capture.frames import Checkpoint, Frame
 from magpy_nb.capture.shadows import (
+    BOOLEANS,
+    FLOATS,
+    INTEGERS,
     NULL,
     Cut,
     Obj,
@@ -30,6 +33,9 @@ from magpy_nb.capture.witness import Witness
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
+if TYPE_CHECKING:
+    from magpy_nb.capture.scalars import Twin
+
 # A value that has been this many things is not worth a record for each.
 MAX_PINNED_VALUES = 4
 _ABSENT = object()
@@ -44,6 +50,25 @@ class Lessons:
         # Instructions, as (routine, index).
         self.unstable_branches: set[tuple[Any, int]] = set()
         self.raising: Counter[tuple[Any, int]] = Counter()
+        # Blocks that turned out to hold a cut, so that no trace can cover them.
+        self.split_blocks: set[tuple[Any, int]] = set()
+        # Whether something that was read shared its memory with something that was written.
+        self.has_aliases = False
+
+
+class Span(NamedTuple):
+    """An address and a size in bytes."""
+
+    real: tuple[int, int]
+    operands: tuple[Any, ...]
+
+
+class Autocast:
+    def __init__(self) -> None:
+        # For a setter and its first arguments: the value before the trace, and now.
+        self.changes: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self.depth = 0
+        self.block: Transient | None = None
 
 
 class Recorder:
@@ -76,10 +101,16 @@ class Recorder:
         self.operations = 0
         self.last_operation = 0  # the number of steps, just after it
         self.instructions = 0
-        self.writes_inputs = False
+        # The memory of inputs that the graph has written to, and of those read in spite of that.
+        self.written_inputs: dict[Step, Span] = {}
+        self.unaliased: dict[Step, Span] = {}
+        self.twins: dict[Step, Twin | None] = {}
+        self.released_bytes = 0
+        self.dropped: set[Step | None] = set()
+        self.autocast = Autocast()
         self.results: list[Tensor] = []
         self.inputs: dict[Step, torch.Tensor] = {}
-        self.lifted: dict[tuple[Step, torch.dtype], Tensor] = {}
+        self.numbers: dict[Step, Step] = {}
         self.witness = Witness()
         # The first branch on a result of the graph, if no tensor op has followed it.
         self.trailing_branch: Checkpoint | None = None
@@ -204,9 +235,12 @@ class Recorder:
             raise unmodelled(f"this use of a {name_of_type(value)}")
         if not value.is_pinned:
             assert value.step is not None
-            if value.step.late and type(value.real) is not bool:
+            if value.step.late and type(value.real) not in BOOLEANS:
                 raise Cut(Reason.NUMBER_FROM_TENSOR, "Python")
-            if type(value.real) in (int, float, str) and self._note(value) > MAX_PINNED_VALUES:
+            if (
+                type(value.real) in (*INTEGERS, *FLOATS, str)
+                and self._note(value) > MAX_PINNED_VALUES
+            ):
                 raise Cut(Reason.CHANGING_VALUE)
             self.guard(_C.is_equal, value.step, value.real)
             value.is_pinned = value.is_typed = True
@@ -286,6 +320,23 @@ class Recorder:
         if not _C.dies_quietly(real):
             raise Cut(Reason.FINALIZER)
         self.guard(_C.dies_quietly, step)
+        known = self.outside.get(id(real))
+        self.dropped.add(step if known is None else known.step)
+
+    def assume_unaliased(self, source: Step, span: Span) -> None:
+        """It is read before the graph, though the graph has written to inputs by this point."""
+        if self.written_inputs and source not in self.unaliased:
+            self.put(self.unaliased, source, span)
+
+    def begin_block(self, base: type) -> Transient:
+        """Stands for a stretch of code that a trace has to cover whole, or not at all."""
+        birth = self.frame.checkpoint()
+        if (birth.frame.routine, birth.position) in self.lessons.split_blocks:
+            raise Cut(Reason.UNMODELLED, "the start of this block")
+        block = Transient(base, birth)
+        block.fields["<block>"] = None
+        self.put(self.obligations, block, True)
+        return block
 
     def touch(self, outside: Obj) -> None:
         if outside not in self.distinct:

@@ -15,7 +15,7 @@ from typing import Any
 from magpy_nb import _C
 from magpy_nb.capture.bytecode.listing import Listing, slot_names
 from magpy_nb.capture.bytecode.probes import Layout, lay_out
-from magpy_nb.capture.policy import Policy, policy_of
+from magpy_nb.capture.policy import Policy, policy_of_function
 
 EVERY_FLAVOUR = 3
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -95,7 +95,7 @@ def reset_routines() -> None:
 
 def _describe(code: CodeType) -> Site:
     site = Site()
-    site.policy = policy = policy_of(code.co_filename)
+    site.policy = policy = policy_of_function(code.co_filename, code.co_qualname)
     # A class body is run once, for its effects on a namespace.
     is_class_body = not code.co_flags & inspect.CO_OPTIMIZED and code.co_name != "<module>"
     if is_class_body and policy <= Policy.INLINE:

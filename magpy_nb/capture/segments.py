@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from magpy_nb import _C
 from magpy_nb.capture import loops
 from magpy_nb.capture.escape import CannotEscape, Escape
@@ -19,6 +21,7 @@ from magpy_nb.trace.steps import Kind, Step, Trace
 class Ending(NamedTuple):
     trace: Trace | None  # None if no replay could leave things as they were
     exit: Checkpoint | None  # None if it returns
+    should_retry: bool = False  # with what this capture has learnt
 
 
 def read_frames(frame: Frame, index: int) -> list[Suspended]:
@@ -74,6 +77,7 @@ def _await_callee(r: Recorder, caller: Frame, callee: Frame) -> None:
 
 def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shadow | None) -> Ending:
     """End at `exit`, or by returning `result`; or earlier, where that is needed or better."""
+    detaches_leaves, operations = True, r.operations
     while True:
         if exit is not None:
             if exit.time < 0:
@@ -83,7 +87,7 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
         if r.trailing_branch is not None:
             exit = r.trailing_branch
             continue
-        escape, operand = Escape(r), None
+        escape, operand = Escape(r, detaches_leaves), None
         try:
             if exit is not None:
                 escape.leave_at(exit)
@@ -91,12 +95,34 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
                 assert result is not None
                 operand = escape.leave_by_return(result)
         except CannotEscape as obstacle:
-            if obstacle.birth is None:
+            birth = obstacle.birth
+            if birth is None:
                 return Ending(None, exit)
-            assert exit is None or obstacle.birth.time < exit.time
-            exit = obstacle.birth
+            assert exit is None or birth.time < exit.time
+            exit = birth
+            if obstacle.is_block and birth.time >= 0:
+                r.rewind(birth)
+                if r.operations < operations:  # A later capture can start again inside the block.
+                    r.lessons.split_blocks.add((birth.frame.routine, birth.position))
+                    return Ending(None, exit, should_retry=True)
             continue
-        return Ending(_trace(r, origin, escape, exit, operand), exit)
+        # A history that lives on has to end in the very leaf that escapes.
+        if escape.results.has_history and escape.results.has_detached_a_leaf:
+            detaches_leaves = False
+        elif not _guard_against_aliases(r):
+            r.lessons.has_aliases = True
+            return Ending(None, exit, should_retry=True)
+        else:
+            return Ending(_trace(r, origin, escape, exit, operand), exit)
+
+
+def _guard_against_aliases(r: Recorder) -> bool:
+    """Return whether the guard holds now."""
+    if not r.unaliased:
+        return True
+    spans, count = (r.unaliased | r.written_inputs).values(), len(r.unaliased)
+    r.guard(_C.are_disjoint, count, *(part for span in spans for part in span.operands))
+    return _C.are_disjoint(count, *(part for span in spans for part in span.real))
 
 
 def _trace(
@@ -108,11 +134,14 @@ def _trace(
     is_whole = exit is None or (
         exit.frame.caller is None and loops.turns_at(exit.frame.routine, exit.position)
     )
+    restores = [(*key, first) for key, (first, _) in r.autocast.changes.items()]
+    restores += [(torch.clear_autocast_cache,)] if restores else []
     return Trace(
         frames=r.frames,
-        steps=r.steps,
+        steps=[*r.steps, *escape.results.nodes],
         builds=escape.builds,
         effects=escape.effects,
+        restores=restores,
         result=result,
         returns=exit is None,
         is_whole=is_whole,

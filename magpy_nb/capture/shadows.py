@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 
 from magpy_nb import _C
@@ -22,7 +23,10 @@ T = TypeVar("T")
 Run: TypeAlias = Generator[Any, Any, T]
 WAIT = object()
 
-NUMBERS = (int, float)
+INTEGERS = (int, np.int64, np.int32)
+FLOATS = (float, np.float64, np.float32)
+BOOLEANS = (bool, np.bool_)
+NUMPY_SCALARS = frozenset({*INTEGERS, *FLOATS, *BOOLEANS} - {int, float, bool})
 SUBCLASSED = (int, float, str)  # by enums, mostly
 DESCRIPTORS = (
     types.MethodDescriptorType,
@@ -36,8 +40,9 @@ DATA_TYPES = frozenset(
     {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
     | {torch.finfo, torch.iinfo, types.CodeType}
+    | NUMPY_SCALARS
 )
-_PLAIN_TYPES = DATA_TYPES | set(DESCRIPTORS)
+_PLAIN_TYPES = DATA_TYPES | {*DESCRIPTORS, np.ufunc}
 
 
 class Shadow:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
+from magpy_nb.capture import scalars
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import Cut, Plain, Shadow, Tensor, unmodelled
 from magpy_nb.capture.stores import new_sequence
@@ -35,12 +37,20 @@ def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
     if not value.is_guarded:
         value.is_guarded, value.cls = True, Plain(type(tensor))
         value.node.spec = TensorSpec.of(tensor)
-        # A native comparison of metadata. It keeps no tensor, and takes no part in tracing.
-        guards: Any = torch._C._dynamo.guards.TensorGuards
-        check = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        r.guard(check, value.node, note=value.node.spec)
+        r.guard(_metadata_check(r, tensor), value.node, note=value.node.spec)
         r.inputs[value.node] = tensor
     return tensor
+
+
+def _metadata_check(r: Recorder, tensor: torch.Tensor) -> Any:
+    """A native comparison. It keeps no tensor, and takes no part in tracing."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    with contextlib.ExitStack() as stack:
+        # It depends on whether autocast is on, and will be run as things were at the start.
+        for (setter, *which), (first, now) in r.autocast.changes.items():
+            setter(*which, first)
+            stack.callback(setter, *which, now)
+        return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def snapshot(r: Recorder, value: Tensor) -> Step:
@@ -75,8 +85,7 @@ def _read(r: Recorder, value: Tensor, reader: Callable[[Any], Any]) -> tuple[Any
         real = reader(tensor)
     except Exception:
         raise Cut(Reason.RAISES, "reading a tensor's value") from None
-    # The value of an input can be read before the graph, if the graph has yet to write to any.
-    source = snapshot(r, value) if value.is_new or r.writes_inputs else value.node
+    source = scalars.read_early(r, value.node) or snapshot(r, value)
     step = Step(Kind.HOST, reader, (source,))
     r.steps.append(step)
     return real, step

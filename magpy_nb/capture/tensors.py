@@ -1,4 +1,4 @@
-"""Tensor ops. Each is recorded as it was called, and what it did is learnt from the real one."""
+"""The ways in which code reaches a tensor: its ops, operators, metadata and `.grad`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import classes, host, tensor_values
-from magpy_nb.capture.recorder import Recorder, is_dense, name_of_type
+from magpy_nb.capture import classes, host, nodes, tensor_values
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
-    DATA_TYPES,
+    FLOATS,
+    INTEGERS,
     NONE,
-    NUMBERS,
     WAIT,
     Cut,
     Obj,
@@ -27,11 +27,10 @@ from magpy_nb.capture.shadows import (
     Tensor,
     unmodelled,
 )
-from magpy_nb.capture.stores import constant, items_of, new_sequence
-from magpy_nb.capture.witness import storage_id
-from magpy_nb.trace.graph import NAMESPACES, Op, TensorSpec
+from magpy_nb.capture.stores import constant, items_of
+from magpy_nb.trace.graph import NAMESPACES, Op
 from magpy_nb.trace.reasons import Reason
-from magpy_nb.trace.steps import Kind, Step, TensorStep
+from magpy_nb.trace.steps import Kind, Step
 
 if TYPE_CHECKING:
     from magpy_nb.capture.operators import Operator
@@ -52,17 +51,9 @@ _FIXED_QUERIES = frozenset(
     ).split()
 )
 _VIEW_FIELDS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
-_AUTOGRAD_FIELDS = frozenset({"grad", "is_leaf", "retains_grad"})
-
-# A number that changes is handed to these as a tensor, so that it makes no new graph.
-_ARITHMETIC = frozenset(
-    (
-        "add sub mul div truediv iadd isub imul itruediv add_ sub_ mul_ div_ lt le gt ge eq ne"
-    ).split()
-)
-_EXACT_DTYPES = (torch.float32, torch.float64, torch.int64)
 _SLOTS = ("__getitem__", "__setitem__", "__len__")
-_SETITEM, _GETITEM = Op("method", "__setitem__"), Op("method", "__getitem__")
+_GETITEM = Op("method", "__getitem__")
+GRAD = _C.class_entry(torch._C.TensorBase, "grad")
 
 
 @cache
@@ -92,13 +83,43 @@ def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
         if name in _FIXED_FIELDS:
             return Plain(getattr(tensor_values.guarded(r, owner), name))
         if name in _VIEW_FIELDS:
-            return (yield from _apply(r, Op("attribute", name), [owner], {}, tail))
+            return (yield from nodes.record(r, Op("attribute", name), [owner], {}, tail))
         if name == "is_leaf" and owner.is_new:
             return Plain(owner.tensor.is_leaf)
-        # Reading `.grad` of any other tensor warns.
-        if name in _AUTOGRAD_FIELDS and not owner.is_new and (name != "grad" or owner.real.is_leaf):
+        if name in ("is_leaf", "retains_grad") and not owner.is_new:
             return classes.member(r, owner, torch._C.TensorBase, name) or NONE
+        if name == "grad" and owner.tensor.is_leaf:  # Reading that of any other tensor warns.
+            return grad_of(r, owner)
+        if name == "grad_fn" and not tensor_values.guarded(r, owner).requires_grad:
+            return NONE
     raise unmodelled(f"Tensor.{name}")
+
+
+def grad_of(r: Recorder, leaf: Tensor) -> Shadow:
+    if not leaf.is_new:
+        r.touch(leaf)
+    return classes.field(r, leaf, "grad", Plain(GRAD)) or NONE
+
+
+def assign_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
+    """The real assignment checks that the two fit, so both are guarded."""
+    if isinstance(value, Tensor):
+        tensor_values.guarded(r, leaf)
+        tensor_values.guarded(r, value)
+    elif r.pin(value) is not None:
+        raise Cut(Reason.RAISES, "setting .grad")
+    set_grad(r, leaf, value)
+
+
+def set_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
+    if not leaf.is_new:
+        old = leaf.fields.get("grad")
+        if isinstance(old, Tensor) and not old.is_new:
+            r.drop(old.real, old.step)
+            r.assign(r, "released_bytes", r.released_bytes + old.real.nbytes)
+        r.mark_written(leaf)
+    r.put(leaf.fields, "grad", value)
+    r.put(r.written_fields, (leaf, "grad"), Plain(GRAD))
 
 
 def call(
@@ -109,18 +130,16 @@ def call(
         return _query(r, op, args, kwargs)
     if name in tensor_values.READERS and len(args) == 1 and isinstance(args[0], Tensor):
         return tensor_values.read_by_name(r, args[0], name)
-    if op in (_GETITEM, _SETITEM) and tail and _is_moving_window(r, *args[:2]):
+    if op in (_GETITEM, nodes.SETITEM) and tail and _is_moving_window(r, *args[:2]):
         return (yield from _through_window(r, *args))
-    if name in _ARITHMETIC and len(args) == 2 and not kwargs:
-        args = _lift_number(r, *args)
-    return (yield from _apply(r, op, args, kwargs, tail))
+    return (yield from nodes.record(r, op, args, kwargs, tail))
 
 
 def are_operands(r: Recorder, left: Shadow, right: Shadow) -> bool:
     """Whether an operator on these two is a tensor op."""
     if not isinstance(left, Tensor):
         left, right = right, left
-    is_number = isinstance(right, Plain) and r.kind(right) in (int, float, bool, complex)
+    is_number = isinstance(right, Plain) and r.kind(right) in (*INTEGERS, *FLOATS, bool, complex)
     return isinstance(left, Tensor) and (is_number or isinstance(right, Tensor))
 
 
@@ -132,23 +151,21 @@ def operate(r: Recorder, op: Operator, left: Shadow, right: Shadow, tail: bool) 
     else:
         _check_method(r, right, op.reflected)
         function = getattr(operator, op.method) if op.in_place else function
-    name = function.__name__
-    args = _lift_number(r, left, right) if name in _ARITHMETIC else [left, right]
-    return (yield from _apply(r, Op("operator", name), args, {}, tail))
+    return (yield from nodes.record(r, Op("operator", function.__name__), [left, right], {}, tail))
 
 
 def operate_on_one(r: Recorder, name: str, value: Tensor, tail: bool) -> Run[Shadow]:
     _check_method(r, value, f"__{name}__")
-    return (yield from _apply(r, Op("operator", name), [value], {}, tail))
+    return (yield from nodes.record(r, Op("operator", name), [value], {}, tail))
 
 
 def add_unseen(r: Recorder, left: Shadow, right: Shadow) -> Shadow:
     """An addition inside a native call. Its result is out of sight, so it is made a second time."""
     reals = [
-        tensor_values.guarded(r, value) if isinstance(value, Tensor) else r.pin(value)
+        tensor_values.guarded(r, value) if isinstance(value, Tensor) else value.real
         for value in (left, right)
     ]
-    run = _apply(r, Op("operator", "add"), [left, right], {}, tail=True)
+    run = nodes.record(r, Op("operator", "add"), [left, right], {}, tail=True)
     next(run)
     try:
         real = operator.add(*reals)
@@ -195,27 +212,6 @@ def _query(r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Sha
     return constant(r, answer)
 
 
-def _lift_number(r: Recorder, left: Shadow, right: Shadow) -> list[Shadow]:
-    tensor, number = (left, right) if isinstance(left, Tensor) else (right, left)
-    if not isinstance(tensor, Tensor) or not isinstance(number, Plain) or number.step is None:
-        return [left, right]
-    if r.kind(number) not in NUMBERS or number.step.late or not r.varies(number):
-        return [left, right]
-    # In the dtype that Python's rules promote to, a 0-d tensor promotes in the same way.
-    dtype = torch.result_type(tensor_values.guarded(r, tensor), number.real)
-    if dtype not in _EXACT_DTYPES or abs(number.real) > 2**62:
-        return [left, right]
-    key = number.step, dtype
-    if key not in r.lifted:
-        arguments = torch.scalar_tensor, ("dtype",), number.step, dtype
-        step = Step(Kind.HOST, _C.call_with_keywords, arguments)
-        r.inputs[step] = real = torch.scalar_tensor(number.real, dtype=dtype)
-        step.spec = TensorSpec.of(real)
-        r.lifted[key] = Tensor(real, step, is_result=False)
-        r.lifted[key].is_guarded = True
-    return [tensor, r.lifted[key]] if tensor is left else [r.lifted[key], tensor]
-
-
 def _is_moving_window(r: Recorder, tensor: Shadow, index: Shadow) -> bool:
     """Whether this is a view of an input at an offset that changes, as `X[i : i + n]` is."""
     if not isinstance(tensor, Tensor) or tensor.is_new or tensor.real.requires_grad:
@@ -228,10 +224,10 @@ def _is_moving_window(r: Recorder, tensor: Shadow, index: Shadow) -> bool:
     ]
     numbers = [leaf for leaf in leaves if isinstance(leaf, Plain)]
     is_basic = len(numbers) == len(leaves) and all(
-        r.kind(leaf) in (int, type(None), type(...)) and not (leaf.step and leaf.step.late)
+        r.kind(leaf) in (*INTEGERS, type(None), type(...)) and not (leaf.step and leaf.step.late)
         for leaf in numbers
     )
-    return is_basic and any(r.varies(leaf) for leaf in numbers if type(leaf.real) is int)
+    return is_basic and any(r.varies(leaf) for leaf in numbers if type(leaf.real) in INTEGERS)
 
 
 def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) -> Run[Shadow]:
@@ -247,129 +243,7 @@ def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) 
         window = r.wrap(tensor.real[real_index], step)
     except Exception:
         raise Cut(Reason.RAISES, "indexing") from None
-    return (yield from _apply(r, _SETITEM, [window, Plain(...), *value], {}, tail=True))
+    return (yield from nodes.record(r, nodes.SETITEM, [window, Plain(...), *value], {}, tail=True))
 
 
 _REQUIRES_GRAD = _C.class_entry(torch._C.TensorBase, "requires_grad")
-
-
-class _Arguments:
-    """An op's arguments as a node has them, and the real tensors among them."""
-
-    def __init__(self, r: Recorder, op: Op) -> None:
-        self.r = r
-        self.op = op
-        self.tensors: list[tuple[Tensor, torch.Tensor]] = []
-
-    def __call__(self, value: Shadow) -> Any:
-        r = self.r
-        if isinstance(value, Tensor):
-            self.tensors.append((value, tensor_values.guarded(r, value)))
-            return value.node
-        if isinstance(value, Plain):
-            if value.step is not None and value.step.late and not value.is_pinned:
-                raise Cut(Reason.NUMBER_FROM_TENSOR, self.op.name)
-            if type(value.real) in DATA_TYPES or value.real in (int, float, bool):
-                return r.pin(value)
-        kind = r.kind(value)
-        if kind is slice:
-            return slice(*map(self, host.slice_parts(r, value)))
-        is_sequence = isinstance(value, Obj) and issubclass(kind, tuple | list)
-        if is_sequence and isinstance(r.class_of(value), Plain):
-            return (list if kind is list else tuple)(map(self, items_of(r, value).all(r)))
-        raise Cut(Reason.TENSOR_OP, f"{self.op.name}() of a {name_of_type(value)}")
-
-
-def _apply(
-    r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Shadow], tail: bool
-) -> Run[Shadow]:
-    if not tail:
-        raise Cut(Reason.TENSOR_OP, f"{op.name}(), inside a native call,")
-    convert = _Arguments(r, op)
-    named = {name: convert(value) for name, value in kwargs.items()}
-    node = TensorStep(op, tuple(map(convert, args)), named, r.grad_mode, r.frame.origin())
-    r.frame.is_tolerant = True
-    r.witness.start()
-    real = yield WAIT
-    real = None if op == _SETITEM else real
-
-    witness, operands = r.witness, convert.tensors
-    if witness.depends_on_data:
-        raise Cut(Reason.DATA_DEPENDENT, f"{op.name}()")
-    node.random_device = witness.random_device
-    _note_writes(r, node, operands)
-    same = next((shadow for shadow, tensor in operands if tensor is real), None)
-    if same is not None and not node.writes:
-        if not (op.namespace == "method" and op.name.endswith("_") and op.name[-2] != "_"):
-            return same  # such as a `.to()` that has nothing to do
-        if op.name != "requires_grad_" or not same.is_new or not same.tensor.requires_grad:
-            raise Cut(Reason.TENSOR_OP, f"{op.name}()")
-        _refresh_specs(r, same.node.owner)
-    elif (not witness.dispatches and op.namespace != "attribute") or (
-        real is None and not node.writes
-    ):
-        raise Cut(Reason.TENSOR_OP, f"{op.name}()")
-    r.steps.append(node)
-    result = same or (NONE if real is None else _result(r, node, real, operands))
-    r.assign(r, "operations", r.operations + 1)
-    r.assign(r, "last_operation", len(r.steps))
-    if r.trailing_branch is not None:
-        r.assign(r, "trailing_branch", None)
-    return result
-
-
-def _note_writes(r: Recorder, node: TensorStep, operands: list[tuple[Tensor, Any]]) -> None:
-    witness = r.witness
-    if not witness.written and not witness.reshaped:
-        return
-    owners: dict[Step, None] = {}
-    for shadow, tensor in operands:
-        storage, spec, owner = storage_id(tensor), shadow.node.spec, shadow.node.owner
-        assert spec is not None
-        has_new_shape = (spec.shape, spec.stride) != (tensor.shape, tensor.stride())
-        if has_new_shape or storage in witness.reshaped:
-            raise Cut(Reason.TENSOR_OP, f"{node.function.name}(), which reshapes in place,")
-        if storage not in witness.written:
-            continue
-        owners[owner] = None
-        is_tracked = node.grad_enabled and tensor.requires_grad
-        if owner.kind is not Kind.TENSOR:
-            # No backup could take back what this does to the tensor's history.
-            if is_tracked:
-                raise Cut(Reason.TENSOR_OP, f"{node.function.name}() under autograd")
-            r.assign(r, "writes_inputs", True)
-        elif is_tracked:
-            _refresh_specs(r, owner)
-    node.writes = tuple(owners)
-
-
-def _refresh_specs(r: Recorder, owner: Step) -> None:
-    for shadow in r.results:
-        if shadow.node.owner is owner and (tensor := shadow.reference()) is not None:
-            r.assign(shadow.node, "spec", TensorSpec.of(tensor))
-
-
-def _result(r: Recorder, node: TensorStep, real: Any, operands: list[tuple[Tensor, Any]]) -> Shadow:
-    kind = type(real)
-    if kind is torch.Tensor and is_dense(real):
-        node.spec = TensorSpec.of(real)
-        storage = storage_id(real)
-        for shadow, tensor in operands:
-            if storage_id(tensor) == storage:
-                node.base = shadow.node.owner
-        r.results.append(Tensor(real, node, is_result=True))
-        return r.results[-1]
-    if not issubclass(kind, tuple | list) or node.function.namespace == "operator":
-        raise Cut(Reason.TENSOR_OP, f"{node.function.name}()")
-    items = []
-    for position, item in enumerate(real):
-        same = next((shadow for shadow, tensor in operands if tensor is item), None)
-        if same is None and item is not None:
-            part = TensorStep(_PART, (node, position), {}, node.grad_enabled, node.origin)
-            r.steps.append(part)
-            same = _result(r, part, item, operands)  # type: ignore[assignment]
-        items.append(same or NONE)
-    return new_sequence(kind, items)
-
-
-_PART = Op("operator", "getitem")

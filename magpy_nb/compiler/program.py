@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 from magpy_nb import _C
@@ -67,9 +68,16 @@ class ProgramWriter:
     def alias(self, step: Step, placed: Step) -> None:
         self._places[step] = self._places[placed]
 
-    def finish(self, guards_end: int, commit: int, result: Any) -> _C.Program:
+    def finish(
+        self, guards_end: int, commit: int, result: Any, without: Iterable[Step] = ()
+    ) -> _C.Program:
+        """The steps in `without` keep their places, and do nothing."""
         constants: dict[int, tuple[int, Any]] = {}
-        operands = [(step.function, *step.args) for step in self.steps]
+        skipped = set(without)
+        operands = [
+            (_C.make_tuple,) if step in skipped else (step.function, *step.args)
+            for step in self.steps
+        ]
         for value in (result, *(value for row in operands for value in row)):
             if not isinstance(value, Step):
                 constants.setdefault(id(value), (len(constants), value))

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.compiler.passes.graphs import Extracted, extent, extract_graph
+from magpy_nb.compiler.passes.failures import can_fail
+from magpy_nb.compiler.passes.graphs import Extracted, extract_graph
 from magpy_nb.compiler.passes.guards import merge_guards
 from magpy_nb.compiler.program import ProgramWriter
 from magpy_nb.trace import ambient
@@ -30,6 +31,9 @@ class Assembled:
     guards_end: int
     graph: Graph | None
     graph_step: int | None
+    # The same without copies of what the graph writes to, if nothing can fail after the graph.
+    # It is for a function that, when it raises, has written nothing.
+    without_backups: _C.Program | None
     example_inputs: list[torch.Tensor]
 
 
@@ -37,7 +41,9 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
     writer = ProgramWriter(trace.frames)
     steps = [step for step in merge_guards(trace.steps) if step.kind is not Kind.TENSOR]
     late = [step for step in steps if step.late]
-    has_graph = any(step.kind is Kind.TENSOR for step in trace.steps)
+    has_graph = any(
+        step.kind is Kind.TENSOR and step.function.namespace != "mode" for step in trace.steps
+    )
     extracted = extract_graph(trace, tensors) if has_graph else None
 
     _check_settings(writer, trace)
@@ -49,10 +55,12 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
         writer.prepare(step, late=False)
     if extracted is not None:
         _check_memory(writer, extracted)
-    guards_end = len(writer.steps)
+    guards_end, backups = len(writer.steps), []
 
     if extracted is not None:
-        _back_up(writer, extracted, tensors)
+        backups = _back_up(writer, extracted, tensors)
+        for function, *arguments in trace.restores:
+            writer.on_failure(function, *arguments)
         _run_graph(writer, extracted, trace.grad_enabled)
     for step in (*late, *trace.builds):
         writer.add(step)
@@ -64,11 +72,14 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
 
     program = writer.finish(guards_end, commit, trace.result)
     if extracted is None:
-        return Assembled(program, writer.steps, guards_end, None, None, [])
+        return Assembled(program, writer.steps, guards_end, None, None, None, [])
     examples = [tensors[step] for step in extracted.inputs]
     functions = [step.function for step in writer.steps]
     graph_step = next(at for at, called in enumerate(functions) if called is writer.graph_function)
-    return Assembled(program, writer.steps, guards_end, extracted.graph, graph_step, examples)
+    lean = None
+    if backups and not any(map(can_fail, writer.steps[graph_step + 1 : commit])):
+        lean = writer.finish(guards_end, commit, trace.result, without=backups)
+    return Assembled(program, writer.steps, guards_end, extracted.graph, graph_step, lean, examples)
 
 
 def assemble_guards(trace: Trace) -> _C.Program:
@@ -102,21 +113,25 @@ def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:
     ranges: list[Any] = []
     for index in sorted(range(len(inputs)), key=lambda index: index not in graph.mutated):
         address = Step(Kind.HOST, _TORCH.TensorBase.data_ptr, (inputs[index],))
-        ranges += address, extent(graph.inputs[index])
+        ranges += address, graph.inputs[index].extent
     writer.check(_C.are_disjoint, len(graph.mutated), *ranges)
 
 
 def _back_up(
     writer: ProgramWriter, extracted: Extracted, tensors: dict[Step, torch.Tensor]
-) -> None:
+) -> list[Step]:
+    """Return the steps that are there for the inputs' sake."""
     graph, inputs, _ = extracted
+    first = len(writer.steps)
     for step in (inputs[index] for index in graph.mutated):
         values = writer.call(_TORCH.TensorBase.clone, writer.call(_C.field, step, _DATA))
         version = None if tensors[step].is_inference() else writer.call(_C.field, step, _VERSION)
         writer.on_failure(_restore, step, values, version)
+    backups = writer.steps[first:]
     for device in graph.random_devices:
         generator = _default_generator(device)
         writer.on_failure(generator.set_state, writer.call(generator.get_state))
+    return backups
 
 
 def _restore(tensor: torch.Tensor, values: torch.Tensor, version: int | None) -> None:

@@ -21,7 +21,8 @@ TRIALS = 4
 
 class Record:
     def __init__(self, trace: Trace, assembled: Assembled, graphs: Graphs) -> None:
-        self.program = assembled.program
+        self.program = self._with_backups = assembled.program
+        self._without_backups = assembled.without_backups
         self.steps = assembled.steps
         self.guards_end = assembled.guards_end
         self.graph = assembled.graph
@@ -48,17 +49,24 @@ class Record:
             return None
         shared = self._graphs.share(self.graph, options.backend, self.origin)
         if previous != options:
-            self.function = _Warmup(self, shared, options.wait)
+            self.run_with(_Warmup(self, shared, options.wait))
             self.contest = self.eager_seconds = None
         return shared
+
+    def run_with(self, function: GraphFunction) -> None:
+        # Another thread may be about to replay, so the backups go last and come back first.
+        self.program = self._with_backups
+        self.function = function
+        if self._without_backups is not None and getattr(function, "is_atomic", False):
+            self.program = self._without_backups
 
     def retry_uncompiled(self, frames: list[Suspended]) -> tuple[int, Any]:
         """Its graph raised. If that was the compiled code's own doing, the code is dropped."""
         assert self.graph is not None and self.options is not None
         shared = self._graphs.share(self.graph, self.options.backend, self.origin)
-        failed, result = self.program.run(frames, shared.uncompiled)
+        failed, result = self._with_backups.run(frames, shared.uncompiled)
         if failed != self.graph_step:
-            self.function = shared.uncompiled
+            self.run_with(shared.uncompiled)
             shared.reject()
         return failed, result
 
@@ -102,7 +110,7 @@ class _Warmup:
     def _settle(self, function: GraphFunction) -> None:
         record = self._record
         if record.function is self:
-            record.function = function
+            record.run_with(function)
 
 
 def _now(shared: SharedGraph) -> float:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from magpy_nb.trace import gradients
 from magpy_nb.trace.reasons import Origin
 
 # Where operators are looked up by name. "method" and "attribute" apply to their first argument.
@@ -27,6 +28,8 @@ NAMESPACES: dict[str, Any] = {
     "method": torch._C.TensorBase,
     "attribute": torch._C.TensorBase,
     "operator": operator,
+    "autograd": gradients,
+    "mode": torch._C,  # the switches of autocast
 }
 
 
@@ -72,6 +75,17 @@ class TensorSpec:
             tensor.is_neg(),
         )
 
+    @property
+    def extent(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        reaches = ((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return (sum(reaches) + 1) * self.dtype.itemsize
+
+    def detached(self) -> TensorSpec:
+        return replace(self, requires_grad=False)
+
 
 @dataclass(frozen=True, slots=True)
 class Node:
@@ -110,6 +124,8 @@ class Graph:
     overlapping: bool = False
     # Devices whose default generator the graph may draw from.
     random_devices: tuple[torch.device, ...] = ()
+    # Indices of the inputs that are vectors of changing numbers, as `numbers` describes.
+    numbers: tuple[int, ...] = ()
     # What `ambient.read()` gave during capture.
     ambient: tuple[tuple[str, Any], ...] = ()
 

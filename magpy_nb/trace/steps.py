@@ -49,9 +49,21 @@ class Step:
 
 
 class TensorStep(Step):
-    """Its arguments may be nested in tuples, lists and slices."""
+    """Its arguments may be nested in tuples, lists and slices.
 
-    __slots__ = ("grad_enabled", "kwargs", "origin", "random_device", "writes")
+    A step among them is a tensor, or else a changing number, whose function is `float` or `int`.
+    """
+
+    __slots__ = (
+        "grad_enabled",
+        "is_leaf",
+        "kwargs",
+        "origin",
+        "random_device",
+        "spent_as",
+        "version",
+        "writes",
+    )
 
     def __init__(
         self,
@@ -69,6 +81,10 @@ class TensorStep(Step):
         # The owners of the memory that it writes to.
         self.writes: tuple[Step, ...] = ()
         self.random_device: Any = None
+        # Of its result: autograd's state, and its `grad_fn`'s name if backward has freed that.
+        self.version = 0
+        self.is_leaf = True
+        self.spent_as: str | None = None
 
 
 @dataclass(slots=True)
@@ -78,6 +94,8 @@ class Trace:
     steps: list[Step]
     builds: list[Step]
     effects: list[Step]
+    # Calls that put torch's modes back, if the graph stops half way.
+    restores: list[tuple[Any, ...]]
     # What the outermost frame returns, if the trace goes that far.
     result: Any
     returns: bool

@@ -125,20 +125,6 @@ def test_op_that_no_graph_can_hold_is_a_break(op, reason):
     assert reason in explanations()[1]
 
 
-def test_backward_is_a_break():
-    check(
-        """
-        w = torch.ones(4, requires_grad=True)
-        def run():
-            (w * x).sum().backward()
-            with torch.no_grad():
-                w.sub_(w.grad * 0.1)
-    """,
-        graphs=2,
-        breaks=1,
-    )
-
-
 @pytest.mark.parametrize("mode", ["torch.inference_mode()", "torch.autocast('cpu')"])
 def test_modes(mode):
     check(f"""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from contextvars import ContextVar, Token
 from typing import Any
 
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import attributes, calls, classes, host, iteration
+from magpy_nb.capture import attributes, calls, classes, host, iteration, tensor_values
 from magpy_nb.capture.natives.mappings import update
-from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
@@ -25,7 +25,6 @@ from magpy_nb.capture.shadows import (
     Run,
     Shadow,
     Tensor,
-    Transient,
     new_object,
     unmodelled,
 )
@@ -34,18 +33,6 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
 _TORCH: Any = torch._C
-
-
-@models(torch.is_grad_enabled)
-def _is_grad_enabled(r: Recorder) -> Shadow:
-    return boolean(r.grad_mode)
-
-
-@models(_TORCH._set_grad_enabled)
-def _set_grad_enabled(r: Recorder, mode: Shadow, /) -> None:
-    if r.kind(mode) is not bool:
-        raise Cut(Reason.RAISES, "set_grad_enabled()")
-    r.assign(r, "grad_mode", r.pin(mode))
 
 
 @models(_TORCH._has_torch_function_unary, _TORCH._has_torch_function_variadic)
@@ -67,6 +54,47 @@ def _any_has_torch_function(r: Recorder, values: Shadow, /) -> Run[Shadow]:
 @models(_TORCH._log_api_usage_once)
 def _log_usage(r: Recorder, event: Shadow, /) -> None:
     r.push(r.calls, (_TORCH._log_api_usage_once, r.pin(event)))
+
+
+@models(_TORCH._group_tensors_by_device_and_dtype)
+def _group_tensors(r: Recorder, lists: Shadow, with_indices: Shadow, /) -> Shadow:
+    """The groups depend on metadata alone, so the real function is asked for them."""
+    shadows: dict[int, Shadow] = {}
+
+    def real(value: Shadow) -> Any:
+        if isinstance(value, Tensor):
+            shadows[id(value.tensor)] = value
+            return tensor_values.guarded(r, value)
+        return (
+            r.pin(value) if isinstance(value, Plain) else list(map(real, items_of(r, value).all(r)))
+        )
+
+    def shadow(value: Any) -> Shadow:
+        if type(value) in (list, tuple):
+            return new_sequence(type(value), map(shadow, value))
+        return shadows[id(value)] if isinstance(value, torch.Tensor) else Plain(value)
+
+    arguments = real(lists), r.pin(with_indices)
+    try:
+        groups = _TORCH._group_tensors_by_device_and_dtype(*arguments)
+    except Exception:
+        raise Cut(Reason.RAISES, "grouping tensors") from None
+    return new_dict(r, [(shadow(key), shadow(group)) for key, group in groups.items()])
+
+
+@models(vars(weakref.ref)["__call__"])
+def _dereference(r: Recorder, reference: Obj, /) -> Shadow:
+    """A replay reads it at the start, so the run must still hold the target in some other way."""
+    target = r.outside.get(id(weakref.ref.__call__(reference.real)))
+    path = target.step if target is not None else None
+    if path is None:
+        raise Cut(Reason.UNKNOWN_CALL, "a weak reference")
+    while isinstance(path, Step):
+        if path in r.dropped:
+            raise Cut(Reason.UNKNOWN_CALL, "a weak reference")
+        path = path.args[0] if path.args else None
+    assert target is not None
+    return r.read(target.real, weakref.ref.__call__, reference.step)
 
 
 @models(_C.call_hooked)
@@ -161,12 +189,11 @@ def _get(r: Recorder, variable: Obj, default: Shadow | None = None, /) -> Shadow
 @models(ContextVar.set)
 def _set(r: Recorder, variable: Obj, value: Shadow, /) -> Shadow:
     """No replay can make a token, so a trace covers a `set` only together with its `reset`."""
-    token = Transient(Token, r.frame.checkpoint())
+    token = r.begin_block(Token)
     token.fields |= {"<variable>": variable, "<old>": _context_value(r, variable)}
     token.fields["<outer>"] = variable.fields.get("<token>")
     r.put(variable.fields, "<value>", value)
     r.put(variable.fields, "<token>", token)
-    r.put(r.obligations, token, True)
     r.assign(r, "must_be_distinct", True)
     return token
 

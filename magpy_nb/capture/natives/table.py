@@ -11,10 +11,19 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import DATA_TYPES, DESCRIPTORS, NONE, Run, Shadow, unmodelled
+from magpy_nb.capture.shadows import (
+    DATA_TYPES,
+    DESCRIPTORS,
+    NONE,
+    NUMPY_SCALARS,
+    Run,
+    Shadow,
+    unmodelled,
+)
 from magpy_nb.trace import ambient
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,7 +77,7 @@ _PURE = {
     *(range, complex, bytes, divmod, round, pow, chr, ord, bin, hex, oct, ascii),
     *(operator.concat, operator.countOf, operator.indexOf),
     *(torch.device, torch.finfo, torch.iinfo, _C._nn._parse_to),
-    *(torch.promote_types, torch.can_cast),
+    *(torch.promote_types, torch.can_cast, *NUMPY_SCALARS),
     *(
         function
         for module in (math, cmath)
@@ -80,8 +89,7 @@ _PURE = {
 # They read the state of the process, which only a call that ends the trace can change.
 READERS = {
     *(getter for getter in ambient.SETTINGS.values() if type(getter) is types.BuiltinFunctionType),
-    *(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled),
-    *(_C._is_any_autocast_enabled, _C._is_autocast_available, _C._get_default_device),
+    *(_C._is_autocast_available, _C._get_default_device),
     *(_C._get_tracing_state, _C._is_tracing, _C._get_cudnn_enabled),
     *(_C._are_functorch_transforms_active, _C._is_torch_function_mode_enabled),
     *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack),
@@ -89,7 +97,8 @@ READERS = {
     sys.getrecursionlimit,
     *(
         getattr(_C, name)
-        for name in ("_cuda_isCurrentStreamCapturing", "_xpu_isCurrentStreamCapturing")
+        for name in "_accelerator_getAccelerator _cuda_getDeviceCount _xpu_getDeviceCount "
+        "_cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing".split()
         if hasattr(_C, name)
     ),
 }
@@ -97,5 +106,7 @@ READERS = {
 
 def is_pure(function: Any) -> bool:
     if type(function) in DESCRIPTORS:
-        return function.__objclass__ in DATA_TYPES
+        return function.__objclass__ in DATA_TYPES or function is np.generic.item
+    if type(function) is np.ufunc:
+        return getattr(np, function.__name__, None) is function
     return function in _PURE

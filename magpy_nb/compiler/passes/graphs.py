@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magpy_nb.trace.graph import Graph, Node, Ref, TensorSpec
-from magpy_nb.trace.steps import Step, TensorStep, Trace, steps_in
+from magpy_nb import _C
+from magpy_nb.trace.graph import Graph, Node, Op, Ref, TensorSpec
+from magpy_nb.trace.steps import Kind, Step, TensorStep, Trace, steps_in
+
+_PART = Op("operator", "getitem")
 
 
 class Extracted(NamedTuple):
@@ -21,9 +24,23 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
     """`tensors` has the real one for each input."""
     nodes = [step for step in trace.steps if isinstance(step, TensorStep)]
     used = (step for node in nodes for step in steps_in((node.args, node.kwargs)))
-    inputs = list(dict.fromkeys(step for step in used if not isinstance(step, TensorStep)))
+    outside = list(dict.fromkeys(step for step in used if not isinstance(step, TensorStep)))
+    inputs = [step for step in outside if step.spec is not None]
+    first_vector, unpacked = len(inputs), {}
+    for kind, dtype in ((float, torch.float64), (int, torch.int64)):
+        numbers = [step for step in outside if step.spec is None and step.function is kind]
+        if numbers:
+            inputs.append(_vector(numbers, dtype, tensors))
+            whole = TensorStep(
+                Op("method", "tolist"), (inputs[-1],), {}, nodes[0].grad_enabled, None
+            )
+            for position, number in enumerate(numbers):
+                arguments = whole, position
+                unpacked[number] = TensorStep(_PART, arguments, {}, whole.grad_enabled, None)
+            nodes = [whole, *(unpacked[number] for number in numbers), *nodes]
     outputs = _results_used(trace)
     refs = {step: Ref(index) for index, step in enumerate([*inputs, *nodes])}
+    refs |= {number: refs[part] for number, part in unpacked.items()}
     written = {owner for node in nodes for owner in node.writes}
     mutated = [index for index, step in enumerate(inputs) if step in written]
 
@@ -47,17 +64,18 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
         mutated=tuple(mutated),
         overlapping=_overlap([tensors[step] for step in inputs], mutated),
         random_devices=tuple(dict.fromkeys(filter(None, (node.random_device for node in nodes)))),
+        numbers=tuple(range(first_vector, len(inputs))),
         ambient=trace.ambient,
     )
     return Extracted(graph, inputs, outputs)
 
 
-def extent(spec: TensorSpec) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    if 0 in spec.shape:
-        return 0
-    last = sum((size - 1) * stride for size, stride in zip(spec.shape, spec.stride, strict=True))
-    return (last + 1) * spec.dtype.itemsize
+def _vector(numbers: list[Step], dtype: torch.dtype, tensors: dict[Step, torch.Tensor]) -> Step:
+    values = Step(Kind.HOST, _C.make_list, tuple(numbers))
+    step = Step(Kind.HOST, _C.call_with_keywords, (torch.tensor, ("dtype",), values, dtype))
+    tensors[step] = torch.ones(len(numbers), dtype=dtype)
+    step.spec = TensorSpec.of(tensors[step])
+    return step
 
 
 def _specs(steps: Iterable[Step]) -> tuple[TensorSpec, ...]:
@@ -84,7 +102,7 @@ def _results_used(trace: Trace) -> list[Step]:
 def _overlap(tensors: list[torch.Tensor], mutated: list[int]) -> bool:
     if not mutated:
         return False
-    spans = [(tensor.data_ptr(), extent(TensorSpec.of(tensor))) for tensor in tensors]
+    spans = [(tensor.data_ptr(), TensorSpec.of(tensor).extent) for tensor in tensors]
     return any(
         start < other + other_size and other < start + size
         for index in mutated

@@ -1,0 +1,222 @@
+"""The autograd engine. A pass that stays within the trace, and runs no Python, is a graph node."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from magpy_nb.capture import classes, nodes, operators, tensor_values, tensors
+from magpy_nb.capture.natives.table import models
+from magpy_nb.capture.recorder import Recorder, is_dense
+from magpy_nb.capture.shadows import NONE, WAIT, Cut, Obj, Run, Shadow, Tensor, Transient
+from magpy_nb.capture.stores import items_of, new_sequence
+from magpy_nb.capture.witness import storage_id
+from magpy_nb.trace.graph import Op
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import TensorStep
+
+_TORCH: Any = torch._C
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _in_eager(why: str) -> Cut:
+    return Cut(Reason.BACKWARD, why)
+
+
+@models(_TORCH._ImperativeEngine.run_backward)
+def _run_backward(
+    r: Recorder,
+    engine: Shadow,
+    outputs: Shadow,
+    seeds: Shadow,
+    retain_graph: Shadow,
+    create_graph: Shadow,
+    inputs: Shadow,
+    allow_unreachable: Shadow,
+    accumulate_grad: Shadow,
+) -> Run[Shadow]:
+    roots, gradients, wanted = (_tensors(r, group) for group in (outputs, seeds, inputs))
+    retains, creates = bool(r.pin(retain_graph)), bool(r.pin(create_graph))
+    r.pin(allow_unreachable)
+    leaves = yield from _leaves_beneath(r, roots)
+    arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
+    if not r.pin(accumulate_grad):
+        result = yield from _grad(r, (*arguments, [one.node for one in wanted], retains, creates))
+    elif wanted or creates:
+        raise _in_eager("it is given `inputs` or `create_graph`")
+    else:
+        result = yield from _backward(r, arguments, leaves, retains)
+    if not retains:
+        _mark_spent(r)
+    nodes.count_operation(r)
+    return result
+
+
+def _tensors(r: Recorder, group: Shadow) -> list[Tensor]:
+    found = []
+    for item in items_of(r, group).all(r):
+        if not isinstance(item, Tensor):
+            raise _in_eager("it is given something other than plain tensors")
+        tensor_values.guarded(r, item)
+        found.append(item)
+    return found
+
+
+def _leaves_beneath(r: Recorder, roots: list[Tensor]) -> Run[list[Tensor]]:
+    history = dict.fromkeys(_history([root.tensor.grad_fn for root in roots]))
+    known = {
+        id(tensor): shadow for shadow in r.results if (tensor := shadow.reference()) is not None
+    }
+    for tensor in r.inputs.values():
+        if tensor.requires_grad:
+            shadow = r.outside[id(tensor)]
+            assert isinstance(shadow, Tensor)
+            r.pin(classes.member(r, shadow, _TORCH.TensorBase, "is_leaf") or NONE)
+            if tensor.grad_fn in history:
+                raise _in_eager("it reaches back to before the graph")
+            known[id(tensor)] = shadow
+
+    reals = [node.variable for node in history if type(node) is _TORCH._functions.AccumulateGrad]
+    reals += [root.tensor for root in roots if root.tensor.grad_fn is None]
+    if not reals or not all(id(real) in known for real in reals):
+        raise _in_eager("it reaches a tensor that the trace has lost sight of")
+    leaves = list(dict.fromkeys(known[id(real)] for real in reals))
+    for leaf in (leaf for leaf in leaves if not leaf.is_new):
+        for name in _HOOKS:
+            hooks = classes.member(r, leaf, _TORCH.TensorBase, name) or NONE
+            if (yield from operators.truth(r, hooks)):
+                raise _in_eager("a tensor has hooks")
+        if (
+            r.pin(classes.member(r, leaf, _TORCH.TensorBase, "grad_dtype") or NONE)
+            != leaf.real.dtype
+        ):
+            raise _in_eager("a tensor has a `grad_dtype`")
+    return leaves
+
+
+def _history(pending: list[Any]) -> Iterator[Any]:
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending += [earlier for earlier, _ in node.next_functions]
+
+
+def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
+    node = TensorStep(Op("autograd", "grad"), arguments, {}, r.grad_mode, r.frame.origin())
+    reals = yield WAIT
+    # A gradient may be its seed, or a view of it, and then a write to one changes both.
+    held = {storage_id(tensor) for tensor in r.inputs.values()}
+    if any(real is not None and storage_id(real) in held for real in reals):
+        raise _in_eager("a gradient is one of the graph's inputs")
+    r.steps.append(node)
+    shadows: dict[int, Shadow] = {id(None): NONE}
+    for position, real in enumerate(reals):
+        if id(real) not in shadows:
+            is_known = (shadow for shadow in r.results if shadow.reference() is real)
+            shadows[id(real)] = next(is_known, None) or _gradient(r, node, position, real)
+    return new_sequence(tuple, [shadows[id(real)] for real in reals])
+
+
+def _backward(
+    r: Recorder, arguments: tuple[Any, ...], leaves: list[Tensor], retains: bool
+) -> Run[Shadow]:
+    earlier: list[Tensor | None] = []
+    for leaf in leaves:
+        total = tensors.grad_of(r, leaf)
+        if isinstance(total, Tensor) and not tensor_values.guarded(r, total).requires_grad:
+            earlier.append(total)
+        elif operators.identical(r, total, NONE):
+            earlier.append(None)
+        else:
+            raise _in_eager("a `.grad` is sparse or requires grad")
+    steps = [leaf.node for leaf in leaves], [total and total.node for total in earlier]
+    op = Op("autograd", "backward")
+    node = TensorStep(op, (*arguments, *steps, retains), {}, r.grad_mode, r.frame.origin())
+    # Autograd's graph may be the only owner of a leaf that the run made.
+    reals = [leaf.tensor for leaf in leaves]
+    yield WAIT
+
+    r.steps.append(node)
+    nodes.note_written(r, node, [(total, total.tensor) for total in earlier if total])
+    for position, (leaf, real, total) in enumerate(zip(leaves, reals, earlier, strict=True)):
+        if total is not None and total.tensor is not real.grad:
+            raise _in_eager("it replaces a `.grad`")
+        if total is None and real.grad is not None:
+            gradient = _gradient(r, node, position, real.grad)
+            gradient.real = real.grad  # Python may hold no reference to it.
+            r.snapshots.append(gradient)
+            tensors.set_grad(r, leaf, gradient)
+    return NONE
+
+
+def _gradient(r: Recorder, node: TensorStep, position: int, real: torch.Tensor) -> Tensor:
+    if type(real) is not torch.Tensor or not is_dense(real):
+        raise _in_eager("a gradient is sparse")
+    return nodes.new_result(r, nodes.part_of(r, node, position), real)
+
+
+def _mark_spent(r: Recorder) -> None:
+    """Note the results through which another backward pass would raise."""
+    verdicts: dict[Any, bool] = {}
+    for shadow in r.results:
+        tensor, step = shadow.reference(), shadow.node
+        assert isinstance(step, TensorStep)
+        if tensor is None or tensor.grad_fn is None or step.spent_as is not None:
+            continue
+        for node in _history([tensor.grad_fn]):
+            if node not in verdicts:
+                verdicts[node] = _is_freed(node)
+            if verdicts[node]:
+                r.assign(step, "spent_as", type(tensor.grad_fn).__name__)
+                break
+
+
+def _is_freed(node: Any) -> bool:
+    for name in _saved_names(type(node)):
+        try:
+            getattr(node, name)
+        except RuntimeError as error:
+            return "a second time" in str(error)
+    return False
+
+
+@cache
+def _saved_names(node_type: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+# Around each pass, torch hands the context variables to the engine's threads.
+
+
+@models(contextvars.copy_context)
+def _copy_context(r: Recorder) -> Shadow:
+    return Transient(contextvars.Context, r.frame.checkpoint())
+
+
+def _stash(r: Recorder, key: Shadow, value: Shadow, /) -> None:
+    if not isinstance(value, Obj) or value.base is not contextvars.Context or not value.is_new:
+        raise _in_eager("its context comes from outside")
+    r.put(r.obligations, value, True)
+
+
+def _unstash(r: Recorder, key: Shadow, /) -> None:
+    held = [
+        made
+        for made, is_due in r.obligations.items()
+        if is_due and made.base is contextvars.Context
+    ]
+    if not held:
+        raise Cut(Reason.UNKNOWN_CALL, "the end of a backward pass")
+    r.put(r.obligations, held[-1], False)
+
+
+if hasattr(_TORCH, "_remove_obj_from_tls"):
+    models(_TORCH._stash_obj_in_tls)(_stash)
+    models(_TORCH._remove_obj_from_tls)(_unstash)

@@ -1,0 +1,226 @@
+"""Adds one tensor op to the trace. What it did is learnt from the real one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from magpy_nb.capture import host, scalars, tensor_values
+from magpy_nb.capture.recorder import Recorder, is_dense, name_of_type
+from magpy_nb.capture.shadows import (
+    DATA_TYPES,
+    FLOATS,
+    INTEGERS,
+    NONE,
+    NUMPY_SCALARS,
+    WAIT,
+    Cut,
+    Obj,
+    Plain,
+    Run,
+    Shadow,
+    Tensor,
+)
+from magpy_nb.capture.stores import items_of, new_sequence
+from magpy_nb.capture.witness import storage_id
+from magpy_nb.trace import numbers
+from magpy_nb.trace.graph import Op, TensorSpec
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
+
+SETITEM = Op("method", "__setitem__")
+PART = Op("operator", "getitem")
+# Gradients this large are freed before the graph makes new ones, at the price of a second record.
+EARLY_RELEASE_BYTES = 8 << 20
+# A NumPy scalar gives these its dtype. To any other op it is a Python number.
+_CONSTRUCTORS = frozenset("tensor as_tensor asarray full scalar_tensor".split())
+
+Operands = list[tuple[Tensor, torch.Tensor]]
+
+
+class _Arguments:
+    """An op's arguments as a node has them, and the real tensors among them."""
+
+    def __init__(self, r: Recorder, op: Op) -> None:
+        self.r = r
+        self.op = op
+        self.tensors: Operands = []
+
+    def __call__(self, value: Shadow, place: int | str | None) -> Any:
+        r = self.r
+        if isinstance(value, Tensor):
+            self.tensors.append((value, tensor_values.guarded(r, value)))
+            return value.node
+        kind = r.kind(value)
+        if isinstance(value, Plain):
+            if value.step is not None and value.step.late and not value.is_pinned:
+                raise Cut(Reason.NUMBER_FROM_TENSOR, self.op.name)
+            if kind in NUMPY_SCALARS and self.op.name in _CONSTRUCTORS:
+                raise Cut(Reason.TENSOR_OP, f"{self.op.name}() of a NumPy scalar")
+            if kind in FLOATS or kind in INTEGERS:
+                return self._number(value, float if kind in FLOATS else int, place)
+            if (kind in DATA_TYPES and kind not in NUMPY_SCALARS) or value.real in (
+                int,
+                float,
+                bool,
+            ):
+                return r.pin(value)
+        elif kind is slice:
+            return slice(*(self(part, None) for part in host.slice_parts(r, value)))
+        elif issubclass(kind, tuple | list) and isinstance(r.class_of(value), Plain):
+            items = [self(item, place) for item in items_of(r, value).all(r)]
+            return items if kind is list else tuple(items)
+        raise Cut(Reason.TENSOR_OP, f"{self.op.name}() of a {name_of_type(value)}")
+
+    def _number(self, value: Plain, kind: type, place: int | str | None) -> Any:
+        r = self.r
+        may_vary = place is not None and numbers.takes_number(self.op, place)
+        if not may_vary or (kind is int and abs(value.real) >> 62) or not r.varies(value):
+            return kind(r.pin(value))
+        assert value.step is not None
+        return r.numbers.setdefault(value.step, Step(Kind.HOST, kind, (value.step,)))
+
+
+def record(
+    r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Shadow], tail: bool
+) -> Run[Shadow]:
+    if not tail:
+        raise Cut(Reason.TENSOR_OP, f"{op.name}(), inside a native call,")
+    if not r.operations and r.released_bytes >= EARLY_RELEASE_BYTES:
+        raise Cut(Reason.MEMORY)
+    convert = _Arguments(r, op)
+    positional = tuple(convert(value, position) for position, value in enumerate(args))
+    named = {name: convert(value, name) for name, value in kwargs.items()}
+    node = TensorStep(op, positional, named, r.grad_mode, r.frame.origin())
+    r.frame.is_tolerant = True
+    r.witness.start()
+    real = yield WAIT
+    real = None if op == SETITEM else real
+
+    witness, operands = r.witness, convert.tensors
+    if witness.depends_on_data:
+        raise Cut(Reason.DATA_DEPENDENT, f"{op.name}()")
+    node.random_device = witness.random_device
+    if witness.written or witness.reshaped:
+        _check_shapes(r, node, operands)
+        written = [pair for pair in operands if storage_id(pair[1]) in witness.written]
+        note_written(r, node, written)
+    same = _among(operands, real)
+    if same is not None and not node.writes:
+        if not _changes_a_flag(r, op, same):
+            return same  # such as a `.to()` that has nothing to do
+    elif (not witness.dispatches and op.namespace != "attribute") or (
+        real is None and not node.writes
+    ):
+        raise Cut(Reason.TENSOR_OP, f"{op.name}()")
+    r.steps.append(node)
+    result = same or (NONE if real is None else _result(r, node, real, operands))
+    _pass_on_spent(r, node, operands, result)
+    scalars.note_op(r, node)
+    count_operation(r)
+    return result
+
+
+def count_operation(r: Recorder) -> None:
+    r.assign(r, "operations", r.operations + 1)
+    r.assign(r, "last_operation", len(r.steps))
+    if r.trailing_branch is not None:
+        r.assign(r, "trailing_branch", None)
+
+
+def _among(operands: Operands, real: Any) -> Tensor | None:
+    return next((shadow for shadow, tensor in operands if tensor is real), None)
+
+
+def _changes_a_flag(r: Recorder, op: Op, tensor: Tensor) -> bool:
+    """For an op that returned its argument and wrote to nothing."""
+    if op.namespace != "method" or not op.name.endswith("_") or op.name.endswith("__"):
+        return False
+    assert tensor.node.spec is not None
+    if op.name == "requires_grad_":
+        if tensor.node.spec.requires_grad == tensor.tensor.requires_grad:
+            return False
+        if tensor.is_new and tensor.tensor.requires_grad:
+            _refresh_specs(r, tensor.node.owner)
+            r.put(r.twins, tensor.node.owner, None)
+            return True
+    raise Cut(Reason.TENSOR_OP, f"{op.name}()")
+
+
+def _check_shapes(r: Recorder, node: TensorStep, operands: Operands) -> None:
+    for shadow, tensor in operands:
+        spec = shadow.node.spec
+        assert spec is not None
+        has_new_shape = (spec.shape, spec.stride) != (tensor.shape, tensor.stride())
+        if has_new_shape or storage_id(tensor) in r.witness.reshaped:
+            raise Cut(Reason.TENSOR_OP, f"{node.function.name}(), which reshapes in place,")
+
+
+def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
+    for shadow, tensor in written:
+        owner = shadow.node.owner
+        is_tracked = node.grad_enabled and tensor.requires_grad
+        if isinstance(owner, TensorStep):
+            r.assign(owner, "version", _version(tensor))
+            if is_tracked:
+                _refresh_specs(r, owner)
+        elif is_tracked:  # No backup could take back what this does to the tensor's history.
+            raise Cut(Reason.TENSOR_OP, f"{node.function.name}() under autograd")
+        elif owner not in r.written_inputs:
+            r.put(r.written_inputs, owner, scalars.span_of(r, owner))
+        if node.function.namespace == "autograd":
+            r.put(r.twins, owner, None)
+    node.writes = tuple(dict.fromkeys(shadow.node.owner for shadow, _ in written))
+
+
+def _refresh_specs(r: Recorder, owner: Step) -> None:
+    for shadow in r.results:
+        if shadow.node.owner is owner and (tensor := shadow.reference()) is not None:
+            r.assign(shadow.node, "spec", TensorSpec.of(tensor))
+            r.assign(shadow.node, "is_leaf", tensor.is_leaf)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _pass_on_spent(r: Recorder, node: TensorStep, operands: Operands, result: Shadow) -> None:
+    """Whatever is computed from a spent result is spent too."""
+    if not any(getattr(step, "spent_as", None) for step in steps_in((node.args, node.kwargs))):
+        return
+    for shadow in result.content.known if isinstance(result, Obj) and result.content else [result]:
+        if isinstance(shadow, Tensor) and shadow.is_new and shadow.tensor.grad_fn is not None:
+            r.assign(shadow.node, "spent_as", type(shadow.tensor.grad_fn).__name__)
+
+
+def part_of(r: Recorder, node: TensorStep, position: int) -> TensorStep:
+    part = TensorStep(PART, (node, position), {}, node.grad_enabled, node.origin)
+    r.steps.append(part)
+    return part
+
+
+def new_result(r: Recorder, node: TensorStep, real: torch.Tensor) -> Tensor:
+    node.spec, node.version, node.is_leaf = TensorSpec.of(real), _version(real), real.is_leaf
+    r.results.append(Tensor(real, node, is_result=True))
+    return r.results[-1]
+
+
+def _result(r: Recorder, node: TensorStep, real: Any, operands: Operands) -> Shadow:
+    kind = type(real)
+    if kind is torch.Tensor and is_dense(real):
+        storage = storage_id(real)
+        for shadow, tensor in operands:
+            if storage_id(tensor) == storage:
+                node.base = shadow.node.owner
+        return new_result(r, node, real)
+    if not issubclass(kind, tuple | list) or node.function.namespace == "operator":
+        raise Cut(Reason.TENSOR_OP, f"{node.function.name}()")
+    items = [
+        NONE
+        if item is None
+        else _among(operands, item) or _result(r, part_of(r, node, at), item, operands)
+        for at, item in enumerate(real)
+    ]
+    return new_sequence(kind, items)

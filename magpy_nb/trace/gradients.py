@@ -1,0 +1,57 @@
+"""The two graph ops that run autograd. Neither touches a tensor's `.grad` attribute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+def grad(
+    outputs: Sequence[torch.Tensor],
+    seeds: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+) -> Gradients:
+    return torch.autograd.grad(
+        outputs, inputs, seeds, retain_graph, create_graph, allow_unused=True
+    )
+
+
+def backward(
+    outputs: Sequence[torch.Tensor],
+    seeds: Sequence[torch.Tensor],
+    leaves: Sequence[torch.Tensor],
+    earlier: Sequence[torch.Tensor | None],
+    retain_graph: bool,
+) -> Gradients:
+    """Add each leaf's gradient to its earlier one. Where there is none, return the new `.grad`."""
+    gradients = list(grad(outputs, seeds, leaves, retain_graph, create_graph=False))
+    taken = {_storage(seed) for seed in seeds}
+    with torch.no_grad():
+        for index, (leaf, total) in enumerate(zip(leaves, earlier, strict=True)):
+            gradient, gradients[index] = gradients[index], None
+            if gradient is None:
+                continue
+            if total is not None:
+                total.add_(gradient)
+            elif _is_laid_out_like(gradient, leaf) and _storage(gradient) not in taken:
+                taken.add(_storage(gradient))
+                gradients[index] = gradient.detach()
+            else:
+                gradients[index] = torch.empty_like(leaf).copy_(gradient)
+    return tuple(gradients)
+
+
+def _is_laid_out_like(gradient: torch.Tensor, leaf: torch.Tensor) -> bool:
+    """Autograd hands over such a gradient as it is, and copies any other."""
+    strides = zip(leaf.shape, gradient.stride(), leaf.stride(), strict=True)
+    return all(own == wanted if size != 1 else own != 0 for size, own, wanted in strides)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
