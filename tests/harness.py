@@ -102,8 +102,23 @@ class Pair:
         plain = self.plain.observe(lambda: action(self.plain))
         jitted = self.jitted.observe(lambda: action(self.jitted))
         for aspect in plain:
-            assert jitted[aspect] == plain[aspect], aspect
+            assert jitted[aspect] == plain[aspect], _difference(
+                plain[aspect], jitted[aspect], aspect
+            )
         self.error = plain["error"]
+
+
+def _difference(plain, jitted, path):
+    if (
+        isinstance(plain, tuple | list)
+        and type(jitted) is type(plain)
+        and len(plain) == len(jitted)
+    ):
+        at = next(at for at in range(len(plain)) if plain[at] != jitted[at])
+        is_named = plain[0] == "tuple" and plain[1] and plain[1][0][0] == "str"
+        label = f".{plain[1][0][1]}" if is_named else f"[{at}]" if type(plain) is list else ""
+        return _difference(plain[at], jitted[at], path + label)
+    return f"{path}: {plain!r:.200} in plain Python, {jitted!r:.200} under the JIT"
 
 
 def check(source, hits=2, graphs=1, breaks=0):
@@ -173,5 +188,6 @@ def _tensor(tensor, seen):
         storage = seen.setdefault(("storage", tensor.untyped_storage()._cdata), (len(seen), tensor))
         grad = tensor.grad if tensor.is_leaf else None
         layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-        autograd = tensor.requires_grad, tensor.is_leaf, tensor.is_inference(), grad
+        version = None if tensor.is_inference() else tensor._version
+        autograd = version, tensor.requires_grad, tensor.is_leaf, tensor.is_inference(), grad
         return storage[0], describe((layout, autograd, tensor.tolist(), vars(tensor)), seen)

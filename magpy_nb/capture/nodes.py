@@ -108,6 +108,11 @@ def record(
         written = [pair for pair in operands if storage_id(pair[1]) in witness.written]
         note_written(r, node, written)
     same = _among(operands, real)
+    if type(real) in (tuple, list) and not witness.dispatches:
+        # Such as `broadcast_tensors` of tensors that are alike.
+        unchanged = [shadow for item in real if (shadow := _among(operands, item)) is not None]
+        if len(unchanged) == len(real):
+            return new_sequence(type(real), unchanged)
     if same is not None and not node.writes:
         if not _changes_a_flag(r, op, same):
             return same  # such as a `.to()` that has nothing to do

@@ -108,6 +108,8 @@ def assign_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
         tensor_values.guarded(r, value)
     elif r.pin(value) is not None:
         raise Cut(Reason.RAISES, "setting .grad")
+    if not leaf.is_new and leaf.real.is_leaf:
+        r.kind(grad_of(r, leaf))  # Whether there is one decides when it is freed.
     set_grad(r, leaf, value)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 _C: Any = torch._C
+_VERSIONING = _C.DispatchKey.ADInplaceOrView
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -17,6 +18,8 @@ class _Traits(NamedTuple):
     depends_on_data: bool
     changes_metadata: bool
     is_composite: bool
+    # Through the ops that its kernel calls, which beneath a mode would skip that step.
+    bumps_versions_itself: bool
 
 
 class Witness:
@@ -63,7 +66,11 @@ class Witness:
         storages = {storage_id(tensor) for tensor in _tensors(written)}
         (self.reshaped if traits.changes_metadata else self.written).update(storages)
         self.depends_on_data |= traits.depends_on_data and not _is_integer_index(op, args)
-        result = op._op(*args, **kwargs)
+        if traits.bumps_versions_itself:
+            with _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
+                result = op._op(*args, **kwargs)
+        else:
+            result = op._op(*args, **kwargs)
         if traits.is_random:
             self.random_device = next(iter(_tensors([result, *args]))).device
         return result
@@ -90,6 +97,7 @@ def _traits(op: Any) -> _Traits:
         is_known
         and has_kernel(op.name(), _COMPOSITE)
         and not any(has_kernel(op.name(), key) for key in ("CPU", "CompositeExplicitAutograd")),
+        is_known and op._schema.is_mutable and not has_kernel(op.name(), _VERSIONING),
     )
 
 

@@ -159,3 +159,16 @@ def test_result_picks_from_a_list_of_tensors():
             return options[x.sum().gt(0).long()] * 2
     """
     Pair(source).run(4).expect(hits=3, graphs=2, breaks=1)
+
+
+@pytest.mark.parametrize(
+    "convert", ["from_numpy(a)", "as_tensor(a)", "tensor(a, dtype=torch.half)"]
+)
+def test_array_becomes_an_input(convert):
+    pair = Pair(f"""
+        import numpy as np
+        a = np.arange(4.0)
+        def run():
+            return x * 2 + torch.{convert}.add_(1)
+    """)
+    pair.run(2).change("a *= 3").run(1).change("a = -a; first = float(a[0])").run(1).expect(hits=3)

@@ -1,21 +1,24 @@
-"""Numbers that are read from a NumPy array, such as a schedule."""
+"""NumPy arrays from outside, as sources of numbers (a schedule) and of tensors."""
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Any
 
-from magpy_nb.capture import host
+import numpy as np
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture import host, tensors
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder, Span
-from magpy_nb.capture.shadows import NUMPY_SCALARS, Cut, Obj, Plain, Shadow, unmodelled
+from magpy_nb.capture.shadows import NUMPY_SCALARS, WAIT, Cut, Obj, Plain, Run, Shadow, unmodelled
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
 
 @models(np.ndarray.__getitem__)
 def _getitem(r: Recorder, array: Obj, index: Shadow, /) -> Shadow:
-    if r.class_of(array).real is not np.ndarray or (r.written_inputs and r.lessons.has_aliases):
-        raise unmodelled("indexing this array")
+    _read_early(r, array)
     convert = host.Operands(r)
     real_index, operand = convert(index)
     try:
@@ -26,11 +29,39 @@ def _getitem(r: Recorder, array: Obj, index: Shadow, /) -> Shadow:
         raise unmodelled("a part of a NumPy array")
     step = Step(Kind.HOST, np.ndarray.__getitem__, (array.step, operand))
     r.steps.append(step)
+    return Plain(real, step, convert.is_volatile)
+
+
+def _read_early(r: Recorder, array: Obj) -> None:
+    """A tensor that the graph writes to may share its memory."""
     assert array.step is not None
-    # A tensor that the graph writes to may share its memory.
+    if r.class_of(array).real is not np.ndarray or (r.written_inputs and r.lessons.has_aliases):
+        raise unmodelled("reading this array")
     bounds = tuple(Step(Kind.HOST, measure, (array.step,)) for measure in (_start, _extent))
     r.assume_unaliased(array.step, Span((_start(array.real), _extent(array.real)), bounds))
-    return Plain(real, step, convert.is_volatile)
+
+
+def _model_conversion(native: Any) -> None:
+    @models(native)
+    def _convert(r: Recorder, /, *args: Shadow, _tail: bool, **options: Shadow) -> Run[Shadow]:
+        """The tensor is made before the graph, and becomes one of its inputs."""
+        op = tensors.op_of(native)
+        assert op is not None
+        if len(args) != 1 or not isinstance(args[0], Obj) or r.kind(args[0]) is not np.ndarray:
+            return (yield from tensors.call(r, op, args, options, _tail))
+        if not _tail or args[0].real.dtype.hasobject:
+            raise unmodelled(f"this use of {op.name}()")
+        _read_early(r, args[0])
+        values = map(r.pin, options.values())
+        step = Step(
+            Kind.HOST, _C.call_with_keywords, (native, tuple(options), args[0].step, *values)
+        )
+        r.steps.append(step)
+        return r.wrap((yield WAIT), step)
+
+
+for _native in (torch.from_numpy, torch.as_tensor, torch.tensor):
+    _model_conversion(_native)
 
 
 @models(np.ndarray.__len__)

@@ -45,8 +45,8 @@ def _tuple(r: Recorder, iterable: Shadow | None = None, /) -> Run[Shadow]:
 
 
 @models(torch.Size)
-def _size(r: Recorder, iterable: Shadow, /) -> Run[Shadow]:
-    sizes = new_sequence(tuple, (yield from iteration.unpack(r, iterable)))
+def _size(r: Recorder, iterable: Shadow | None = None, /) -> Run[Shadow]:
+    sizes = new_sequence(tuple, (yield from iteration.unpack(r, iterable)) if iterable else [])
     return host.compute(r, torch.Size, [sizes])
 
 

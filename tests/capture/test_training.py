@@ -1,0 +1,235 @@
+"""A training step is one graph, and leaves everything as eager does."""
+
+import pytest
+import torch
+from harness import Pair, explanations
+
+import magpy_nb
+
+MODEL = """
+    import numpy as np
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Dropout(0.2), nn.Linear(3, 1))
+    model[1].requires_grad_(False)
+    data, target = torch.randn(6, 2), torch.randn(6, 1)
+    opt = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    losses, step = [], 0
+    def forward():
+        return F.mse_loss(model(data), target)
+"""
+STEP = """
+    def run():
+        global loss
+        opt.zero_grad()
+        loss = forward()
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        opt.step()
+        losses.append(loss.item())
+        return norm, list(opt.state.values())
+"""
+OPTIMISERS = [
+    f"{name}(model.parameters(), lr=0.01, weight_decay=0.1, {extra} {form})"
+    for name, extra in [
+        ("SGD", "momentum=0.9,"),
+        ("Adam", "amsgrad=True,"),
+        ("AdamW", ""),
+        ("RMSprop", "centered=True,"),
+        ("Adagrad", "lr_decay=0.1,"),
+    ]
+    for form in ("", "foreach=True", "fused=True")
+    if (name, form) != ("RMSprop", "fused=True")
+]
+
+
+def train(*sources, warm=4):
+    """After a few steps, each further one is a hit on a graph that is already there."""
+    pair = Pair(MODEL)
+    for source in sources:
+        pair.change(source)
+    before = pair.run(warm) and magpy_nb.stats()
+    pair.run(4).expect(hits=before.hits + 4, graphs=before.graphs)
+    assert before.graphs <= 4
+    return pair
+
+
+@pytest.mark.parametrize("optimiser", OPTIMISERS)
+def test_optimiser_with_a_schedule(optimiser):
+    schedule = """
+        sched, _step = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 100), run
+        def run():
+            result = _step()
+            sched.step()
+            return result
+    """
+    train(f"opt = torch.optim.{optimiser}", STEP, schedule)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """
+        forward().backward()
+        with torch.no_grad():
+            for p in model[0].parameters():
+                p -= 0.1 * min(1, step / 100) * p.grad
+                p.data.mul_(0.99).add_(p.grad.data, alpha=1 / step)
+                p.grad.zero_()
+        """,
+        """
+        opt.zero_grad(set_to_none=False)
+        (forward() * np.sqrt(betas[step]) + math.cos(step)).backward()
+        opt.param_groups[0]["lr"] = betas[step] / 2
+        opt.step()
+        """,
+        """
+        opt.zero_grad()
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            loss = forward()
+        loss.backward()
+        opt.step()
+        losses.append({"loss": loss.item() * len(data), "text": f"{loss:.3f}"})
+        """,
+        """
+        opt.zero_grad()
+        point = torch.randn(6, 2, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(point).sum(), point, create_graph=True)
+        (slope.norm(dim=1) - 1).pow(2).mean().backward()
+        opt.step()
+        return point, slope
+        """,
+        """
+        model[1].requires_grad_(False)
+        model.zero_grad()
+        out = model(data)
+        out.backward(torch.ones_like(out))
+        opt.step()
+        return out, out[0], out.detach(), out * 2
+        """,
+    ],
+    ids=["by hand", "numpy schedule", "autocast", "gradient penalty", "frozen layer"],
+)
+def test_step_is_one_graph(body):
+    train(
+        f"betas = np.linspace(0.1, 0.2, 50)\ndef run():\n        global step\n        step += 1{body}"
+    )
+
+
+def test_accumulation():
+    pair = Pair(MODEL).change("""
+        def run():
+            global step
+            step += 1
+            (forward() / 3).backward()
+            if step % 3 == 0:
+                opt.step()
+                opt.zero_grad()
+    """)
+    pair.run(12).expect(hits=8, graphs=4)
+
+
+def test_spent_loss_raises_eagers_error():
+    pair = train(STEP)
+    pair.change("name = type(loss.grad_fn).__name__")
+    pair.change("def run():\n loss.backward()").run(1, raises=RuntimeError)
+    assert "a second time" in pair.error[1]
+
+
+@pytest.mark.parametrize(
+    "loss, keywords", [("forward()", "retain_graph=True"), ("model[0].bias.sum()", "")]
+)
+def test_history_that_backward_left_usable_stays_usable(loss, keywords):
+    source = (
+        f"def run():\n global loss\n opt.zero_grad()\n loss = {loss}\n loss.backward({keywords})"
+    )
+    train(source).change("loss.backward()")
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "model[0].weight.register_hook(lambda g: losses.append('hook') or g * 2)",
+        "model[0].weight.register_post_accumulate_grad_hook(lambda p: losses.append('hook'))",
+        "model[4].register_full_backward_hook(lambda m, a, b: losses.append('hook'))",
+    ],
+)
+def test_hook_that_is_added_later_runs(hook):
+    pair = train(STEP).change(f"_handle = {hook}").run(4)
+    assert pair.jitted.names["losses"].count("hook") == 4
+    assert any("backward pass runs in eager" in reason for reason in explanations())
+
+
+def test_checkpoint_and_custom_function_run_in_eager():
+    pair = Pair(MODEL).change("""
+        from torch.utils.checkpoint import checkpoint
+        class Flip(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, t: t.clone())
+            backward = staticmethod(lambda ctx, g: -g * step)
+        def run():
+            global step
+            step += 1
+            opt.zero_grad()
+            Flip.apply(checkpoint(model, data, use_reentrant=False)).sum().backward()
+            opt.step()
+    """)
+    pair.run(5)
+    assert magpy_nb.stats().hits > 0
+
+
+def test_bad_label_leaves_the_state_that_eager_leaves():
+    pair = train("""
+        labels = torch.zeros(6, dtype=torch.long)
+        def run():
+            opt.zero_grad()
+            F.cross_entropy(model(data), labels).backward()
+            opt.step()
+    """)
+    pair.change("labels[2] = 7").run(1, raises=IndexError).change("labels[2] = 0").run(2)
+
+
+def test_error_under_autocast_turns_it_off():
+    pair = Pair("""
+        index = torch.tensor([0])
+        def run():
+            with torch.autocast("cpu"):
+                return (x @ x).expand(2)[index]
+    """)
+    pair.run(2).change("index += 5").run(1, raises=IndexError).expect(hits=1)
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_unknown_call_under_autocast():
+    Pair("""
+        def run():
+            with torch.autocast("cpu"):
+                y = x @ x
+                os.getpid()
+                return y * 2
+    """).run(4).expect(hits=2, graphs=2, breaks=1)
+
+
+def test_counter_that_shares_memory_with_a_written_tensor():
+    Pair("""
+        count = x[0]
+        def run():
+            x.add_(1)
+            return x * count.item()
+    """).run(5).expect(hits=3, graphs=2, breaks=1)
+
+
+def test_large_gradients_are_freed_before_the_graph(monkeypatch):
+    monkeypatch.setattr("magpy_nb.capture.nodes.EARLY_RELEASE_BYTES", 1)
+    weights, seen = torch.ones(4, requires_grad=True), []
+
+    def backend(module, inputs):
+        return lambda *tensors: seen.append(weights.grad) or module(*tensors)
+
+    @magpy_nb.compile(backend=backend, wait=True)
+    def step():
+        weights.grad = None
+        weights.exp().sum().backward()
+
+    for _ in range(4):
+        step()
+    assert seen == [None, None]
+    assert weights.grad.equal(weights.exp())
+    assert magpy_nb.stats().breaks == 0
