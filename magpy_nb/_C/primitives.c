@@ -228,6 +228,12 @@ FASTCALL_FUNCTION(is_present)
     return expect_arguments(count, 1) ? PyBool_FromLong(args[0] != missing) : NULL;
 }
 
+FASTCALL_FUNCTION(is_falsy)
+{
+    int is_false = expect_arguments(count, 1) ? PyObject_Not(args[0]) : -1;
+    return is_false < 0 ? NULL : PyBool_FromLong(is_false);
+}
+
 FASTCALL_FUNCTION(has_type)
 {
     return expect_arguments(count, 2) ? PyBool_FromLong((PyObject *)Py_TYPE(args[0]) == args[1])
@@ -371,6 +377,7 @@ PyMethodDef primitive_functions[] = {
     FASTCALL("call_with_keywords", call_with_keywords),
     FASTCALL("is_same", is_same),
     FASTCALL("is_present", is_present),
+    FASTCALL("is_falsy", is_falsy),
     FASTCALL("has_type", has_type),
     FASTCALL("is_equal", is_equal),
     FASTCALL("is_routine", is_routine),

@@ -9,8 +9,19 @@ enum { STEP_CALL, STEP_CHECK, STEP_UNDO };
 #define ARGUMENTS 2
 #define SMALL 16
 
+/* Most steps are one of these, and their usual outcome is found without a call. */
+enum { PLAIN, SAME, HAS_TYPE, PRESENT, FALSY, DICT_ENTRY };
+static const struct {
+    const char *name;
+    int kind, count, shortcut;
+} shortcuts[] = {
+    {"is_same", STEP_CHECK, 2, SAME},       {"is_equal", STEP_CHECK, 2, SAME},
+    {"has_type", STEP_CHECK, 2, HAS_TYPE},  {"is_present", STEP_CHECK, 1, PRESENT},
+    {"is_falsy", STEP_CHECK, 1, FALSY},     {"dict_entry", STEP_CALL, 2, DICT_ENTRY},
+};
+
 typedef struct {
-    int kind;
+    unsigned char kind, shortcut;
     int count;
     int *operands; /* the callable, then its arguments */
     _PyCFunctionFast fast;
@@ -64,15 +75,50 @@ run_regardless(Program *program, PyObject **registers, int kind, Py_ssize_t firs
     }
 }
 
-/* Gives the number of steps that succeeded. */
+/* Gives the number of steps that succeeded. Only calls leave a result; the others leave NULL. */
 static Py_ssize_t
 run_until(Program *program, PyObject **registers, PyObject **results, Py_ssize_t end)
 {
+    PyObject *zero = PyLong_FromLong(0);
+    Py_DECREF(zero); /* Small integers are never freed. */
     for (Py_ssize_t i = 0; i < end; i++) {
         Step *step = &program->steps[i];
-        results[i] = step->kind == STEP_UNDO ? Py_NewRef(Py_None) : call_step(step, registers);
-        if (results[i] == NULL || (step->kind == STEP_CHECK && results[i] != Py_True)) {
-            Py_XDECREF(results[i]);
+        PyObject *first = step->shortcut == PLAIN ? NULL : registers[step->operands[1]];
+        int holds = step->kind == STEP_UNDO;
+        results[i] = NULL;
+        switch (step->shortcut) {
+        case SAME:
+            holds = first == registers[step->operands[2]];
+            break;
+        case HAS_TYPE:
+            holds = (PyObject *)Py_TYPE(first) == registers[step->operands[2]];
+            break;
+        case PRESENT:
+            holds = first != missing;
+            break;
+        case FALSY:
+            holds = first == zero || first == Py_False;
+            break;
+        case DICT_ENTRY:
+            if (PyDict_Check(first)) {
+                PyObject *found = PyDict_GetItemWithError(first, registers[step->operands[2]]);
+                if (found == NULL && PyErr_Occurred()) {
+                    return i;
+                }
+                results[i] = Py_NewRef(found ? found : missing);
+                holds = 1;
+            }
+        }
+        if (holds) {
+            continue;
+        }
+        PyObject *result = call_step(step, registers);
+        if (result != NULL && step->kind == STEP_CALL) {
+            results[i] = result;
+            continue;
+        }
+        Py_XDECREF(result);
+        if (result != Py_True) {
             return i;
         }
     }
@@ -119,7 +165,7 @@ execute(Program *program, PyObject *frames, PyObject *graph, int whole)
         outcome = Py_BuildValue("iO", -1, Py_None);
     }
     for (Py_ssize_t i = 0; i < done; i++) {
-        Py_DECREF(results[i]);
+        Py_XDECREF(results[i]);
     }
     PyMem_Free(registers);
     return outcome;
@@ -137,6 +183,28 @@ program_check(Program *program, PyObject *frames)
     return execute(program, frames, Py_None, 0);
 }
 
+static int
+find_shortcut(Step *step, PyObject *callable)
+{
+    PyMethodDef *definition = ((PyCFunctionObject *)callable)->m_ml;
+    for (PyMethodDef *own = primitive_functions; own->ml_name != NULL; own++) {
+        for (size_t i = 0; own == definition && i < Py_ARRAY_LENGTH(shortcuts); i++) {
+            if (strcmp(own->ml_name, shortcuts[i].name) == 0 && step->kind == shortcuts[i].kind &&
+                step->count == shortcuts[i].count) {
+                return shortcuts[i].shortcut;
+            }
+        }
+    }
+    return PLAIN;
+}
+
+static int
+has_value(Program *program, Py_ssize_t operand, Py_ssize_t known)
+{
+    Py_ssize_t step = operand - PyTuple_GET_SIZE(program->constants) - ARGUMENTS;
+    return 0 <= operand && operand < known && (step < 0 || program->steps[step].kind == STEP_CALL);
+}
+
 /* `words` holds, for each step: its kind, its number of arguments, its callable and those. */
 static int
 decode(Program *program, Py_ssize_t words)
@@ -148,9 +216,9 @@ decode(Program *program, Py_ssize_t words)
         if (words - at < 3 || word[1] < 0 || word[1] > words - at - 3) {
             return -1;
         }
-        *step = (Step){.kind = word[0], .count = word[1], .operands = word + 2};
+        *step = (Step){.kind = (unsigned char)word[0], .count = word[1], .operands = word + 2};
         for (int i = 0; i <= step->count; i++) {
-            if (step->operands[i] < 0 || step->operands[i] >= known) {
+            if (!has_value(program, step->operands[i], known)) {
                 return -1;
             }
         }
@@ -159,6 +227,7 @@ decode(Program *program, Py_ssize_t words)
             if (PyCFunction_CheckExact(callable) &&
                 PyCFunction_GET_FLAGS(callable) == METH_FASTCALL) {
                 step->fast = (_PyCFunctionFast)(void (*)(void))PyCFunction_GET_FUNCTION(callable);
+                step->shortcut = (unsigned char)find_shortcut(step, callable);
             }
         }
         known += program->length < program->commit;
@@ -166,7 +235,7 @@ decode(Program *program, Py_ssize_t words)
     }
     int in_order = 0 <= program->guards_end && program->guards_end <= program->commit &&
                    program->commit <= program->length;
-    return in_order && 0 <= program->result && program->result < known ? 0 : -1;
+    return in_order && has_value(program, program->result, known) ? 0 : -1;
 }
 
 static PyObject *

@@ -38,8 +38,11 @@ def special(r: Recorder, value: Shadow, name: str) -> Shadow | None:
 
 def inherited(r: Recorder, cls: Shadow, start: Shadow, name: str) -> Shadow | None:
     """What `super(start, instance of cls)` finds."""
-    real = _C.inherited_entry(cls.real, start.real, name)
-    return r.find(real, _C.inherited_entry, r.operand(cls), r.operand(start), name)
+    key = r.operand(cls), r.operand(start), name
+    if key not in r.fixed_lookups:
+        real = _C.inherited_entry(cls.real, start.real, name)
+        r.fixed_lookups[key] = r.find(real, _C.inherited_entry, *key)
+    return r.fixed_lookups[key]
 
 
 def inherits(r: Recorder, cls: Shadow, base: type, *names: str) -> bool:

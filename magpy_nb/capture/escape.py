@@ -213,7 +213,7 @@ class Escape:
                 self.effect(set.discard, owner.step, self(key))
             else:
                 self.effect(owner.base.pop, owner.step, self(key), None)  # type: ignore[attr-defined]
-        for key, value in entries.written.values():
+        for key, value in (*entries.written.values(), *entries.blind_writes):
             if entries.is_set:
                 self.effect(set.add, owner.step, self(key))
             else:

@@ -9,6 +9,7 @@ from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture import classes
+from magpy_nb.capture.failures import can_fail
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
     SUBCLASSED,
@@ -21,12 +22,13 @@ from magpy_nb.capture.shadows import (
     is_plain,
     unmodelled,
 )
-from magpy_nb.capture.stores import constant, items_of
+from magpy_nb.capture.stores import constant, entries_of, items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
 # The types of their arguments don't decide the type of their result.
 _VARIOUSLY_TYPED = (pow, operator.pow, operator.ipow, operator.getitem, getattr, min, max)
+MAX_NESTING = 12
 SLICE_FIELDS = ("start", "stop", "step")
 
 
@@ -38,6 +40,7 @@ class Operands:
         self.pin = pin
         self.allows_subclasses = allows_subclasses
         self.is_volatile = False
+        self._depth = 0
 
     def __call__(self, value: Shadow) -> tuple[Any, Any]:
         r = self.r
@@ -55,10 +58,17 @@ class Operands:
         if base in (tuple, list) and isinstance(r.class_of(value), Plain):
             make = _C.make_tuple if base is tuple else _C.make_list
             return self._combine(make, items_of(r, value).all(r))
+        if base is dict and isinstance(r.class_of(value), Plain):
+            pairs = [new_sequence(tuple, pair) for pair in entries_of(r, value).pairs(r)]
+            return self._combine(dict, [new_sequence(tuple, pairs)])
         raise unmodelled(f"this use of a {name_of_type(value)}")
 
     def _combine(self, make: Callable[..., Any], parts: list[Shadow]) -> tuple[Any, Any]:
+        self._depth += 1
+        if self._depth > MAX_NESTING:  # It may hold itself.
+            raise unmodelled("a deeply nested value")
         pairs = [self(part) for part in parts]
+        self._depth -= 1
         real, operands = make(*(real for real, _ in pairs)), tuple(step for _, step in pairs)
         is_symbolic = any(isinstance(operand, Step) for operand in operands)
         return real, Step(Kind.HOST, make, operands) if is_symbolic else real
@@ -87,12 +97,15 @@ def compute(
         return compute(r, function, args, kwargs, pin=True)
     if not is_plain(real) and type(real) is not tuple:
         raise unmodelled(f"a {type(real).__name__} that native code made")
-    if reads_state and not names and (function, operands) in r.state_reads:
-        return r.state_reads[function, operands]
+    key = function, names, *(part if isinstance(part, Step) else repr(part) for part in operands)
+    if key in r.computed:
+        return r.computed[key]
     if names:
         step = Step(Kind.HOST, _C.call_with_keywords, (function, names, *operands))
     else:
         step = Step(Kind.HOST, function, operands)
+    if step.late and r.written_inputs and can_fail(step):
+        r.prefer_to_end_here()
     r.steps.append(step)  # It may raise, though nothing uses its result.
     result = r.wrap(real, step)
     if isinstance(result, Plain):
@@ -100,6 +113,7 @@ def compute(
         result.is_typed = not reads_state and function not in _VARIOUSLY_TYPED
     if reads_state and not names:
         r.state_reads[function, operands] = result
+    r.computed[key] = result
     return result
 
 
@@ -137,12 +151,15 @@ def slice_parts(r: Recorder, value: Shadow) -> list[Shadow]:
     return [part for part in parts if part is not None]
 
 
-def is_data(r: Recorder, value: Shadow) -> bool:
+def is_data(r: Recorder, value: Shadow, depth: int = MAX_NESTING) -> bool:
     """Whether `compute` can take it."""
     if isinstance(value, Plain):
         return True
     base = r.kind(value)
-    if base is slice:
-        return all(is_data(r, part) for part in slice_parts(r, value))
-    is_sequence = base in (tuple, list) and isinstance(r.class_of(value), Plain)
-    return is_sequence and all(is_data(r, item) for item in items_of(r, value).all(r))
+    if base not in (slice, tuple, list, dict) or not isinstance(r.class_of(value), Plain):
+        return False
+    if base is dict:
+        parts = [part for pair in entries_of(r, value).pairs(r) for part in pair]
+    else:
+        parts = slice_parts(r, value) if base is slice else items_of(r, value).all(r)
+    return depth > 0 and all(is_data(r, part, depth - 1) for part in parts)

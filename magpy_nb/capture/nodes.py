@@ -77,10 +77,18 @@ class _Arguments:
     def _number(self, value: Plain, kind: type, place: int | str | None) -> Any:
         r = self.r
         may_vary = place is not None and numbers.takes_number(self.op, place)
-        if not may_vary or (kind is int and abs(value.real) >> 62) or not r.varies(value):
+        if not may_vary or value.step is None or (kind is int and abs(value.real) >> 62):
             return kind(r.pin(value))
-        assert value.step is not None
+        if not (kind is float and self._is_an_update()) and not r.varies(value):
+            return kind(r.pin(value))
         return r.numbers.setdefault(value.step, Step(Kind.HOST, kind, (value.step,)))
+
+    def _is_an_update(self) -> bool:
+        """Of weights. Its numbers are bound to be changed, if only after many steps."""
+        on_weights = bool(self.tensors) and self.tensors[0][1].requires_grad
+        return not self.r.grad_mode and (
+            self.r.has_backward or (on_weights and self.op.name.endswith("_"))
+        )
 
 
 def record(

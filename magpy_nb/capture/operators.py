@@ -154,7 +154,7 @@ def truth(r: Recorder, value: Shadow) -> Run[bool]:
 
 def truth_of_plain(r: Recorder, value: Plain) -> bool:
     if not value.is_pinned and r.kind(value) in (*INTEGERS, *FLOATS, str):
-        r.guard(operator.truth if value.real else operator.not_, value.step)
+        r.guard(operator.truth if value.real else _C.is_falsy, value.step)
         return bool(value.real)
     return bool(r.pin(value))
 

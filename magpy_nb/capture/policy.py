@@ -78,8 +78,17 @@ _LOOKED_INTO = {
 }
 
 
+# Worth a region when they are called from plain Python. What they call keeps its loops unrolled.
+_TORCHS_REGIONS = (
+    "Optimizer.profile_hook_step.<locals>.wrapper",
+    "_no_grad.<locals>._no_grad_wrapper",
+)
+
+
 def policy_of_function(filename: str, name: str) -> Policy:
     policy = policy_of(filename)
+    if policy is Policy.INLINE and name in _TORCHS_REGIONS:
+        return Policy.REGION
     if policy is Policy.SEALED:
         for path, names in _LOOKED_INTO.items():
             if name in names and filename.endswith(path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -84,6 +83,7 @@ class Recorder:
         self.snapshots: list[Shadow] = []
         self.fixed_lookups: dict[Any, Shadow | None] = {}
         self.state_reads: dict[Any, Shadow] = {}
+        self.computed: dict[Any, Shadow] = {}
         self.known_subclasses: set[tuple[Any, Any]] = set()
         # Objects whose overlays, or whose use as keys, assume that they are not one another.
         self.distinct: dict[Obj, None] = {}
@@ -106,6 +106,7 @@ class Recorder:
         self.unaliased: dict[Step, Span] = {}
         self.twins: dict[Step, Twin | None] = {}
         self.released_bytes = 0
+        self.has_backward = False
         self.dropped: set[Step | None] = set()
         self.autocast = Autocast()
         self.results: list[Tensor] = []
@@ -216,6 +217,10 @@ class Recorder:
                 raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
         if place in self.lessons.unstable_branches:
             raise Cut(Reason.UNSTABLE_BRANCH)
+        self.prefer_to_end_here()
+
+    def prefer_to_end_here(self) -> None:
+        """A replay could fail here, after its graph. If no tensor op follows, it needn't try."""
         checkpoint = self.frame.checkpoint()
         if self.trailing_branch is None and checkpoint.steps >= self.last_operation:
             self.assign(self, "trailing_branch", checkpoint)
@@ -226,7 +231,7 @@ class Recorder:
             if outcome:
                 self.guard(function, *args)
             else:
-                self.guard(operator.not_, Step(Kind.HOST, function, args))
+                self.guard(_C.is_falsy, Step(Kind.HOST, function, args))
         return outcome
 
     def pin(self, value: Shadow) -> Any:

@@ -56,7 +56,7 @@ class Results:
         if not is_tracked:
             return self._output(node, node)
         if node.spent_as is not None and base is None:
-            return build(_spent, self._output(self._detached(node), node), node.spent_as)
+            return build(spent, self._output(self._detached(node), node), node.spent_as)
         if node.is_leaf and base is None and self._detaches_leaves:
             self.has_detached_a_leaf = True
             return build(_TORCH.TensorBase.requires_grad_, self._output(self._detached(node), node))
@@ -99,7 +99,7 @@ class Results:
         return self(value) if isinstance(value, Step) else value
 
 
-def _spent(tensor: torch.Tensor, name: str) -> Any:
+def spent(tensor: torch.Tensor, name: str) -> Any:
     """The tensor, with a `grad_fn` of this name whose saved tensors have been freed."""
     was_enabled = torch.is_grad_enabled()
     _TORCH._set_grad_enabled(True)

@@ -9,11 +9,12 @@ import torch
 from magpy_nb import _C
 from magpy_nb.capture import loops
 from magpy_nb.capture.escape import CannotEscape, Escape
+from magpy_nb.capture.failures import can_fail
 from magpy_nb.capture.frames import Checkpoint, Frame
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Plain, Run, Shadow
+from magpy_nb.capture.shadows import Obj, Plain, Run, Shadow
 from magpy_nb.trace import ambient
-from magpy_nb.trace.frames import CODE, GLOBALS, NAMES, SLOTS, Suspended
+from magpy_nb.trace.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.trace.reasons import Origin
 from magpy_nb.trace.steps import Kind, Step, Trace
 
@@ -47,7 +48,7 @@ def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> 
         frame.names = r.wrap(reals[NAMES], step(NAMES, ""))
         frame.locals = [r.unread(reals[at], step(at, name)) for at, name in enumerate(names, SLOTS)]
         frame.stack = [
-            _stack_value(r, reals[at], step(at, "a value in mid-statement"))
+            _stack_value(r, reals[at], step(at, _stack_name(frame, reals, at)))
             for at in range(SLOTS + len(names), len(reals))
         ]
         frame.first_stack = frame.stack[:]
@@ -57,10 +58,25 @@ def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> 
             _await_callee(r, frame.caller, frame)
 
 
+def _stack_name(frame: Frame, reals: Suspended, position: int) -> str:
+    """The variable that it is about to be stored in, if there is one."""
+    following = frame.instructions[reals[INDEX]]
+    if position == len(reals) - 1:
+        if following.name in ("STORE_NAME", "STORE_GLOBAL"):
+            return str(following.arg)
+        if following.name in ("STORE_FAST", "STORE_DEREF"):
+            return str(frame.routine.slot_names[following.arg])
+        if frame.instructions[reals[INDEX] - 1].name == "FOR_ITER":
+            return "<the loop's item>"
+    return "<a call's result>"
+
+
 def _stack_value(r: Recorder, real: object, step: Step) -> Shadow:
     value = r.wrap(real, step)
     if isinstance(value, Plain):
         value.is_volatile = True  # a loop's item, or what a call that we can't see into gave
+    elif isinstance(value, Obj) and value.base is tuple:
+        value.fields["<volatile>"] = None
     return value
 
 
@@ -141,6 +157,7 @@ def _trace(
         steps=[*r.steps, *escape.results.nodes],
         builds=escape.builds,
         effects=escape.effects,
+        can_fail_late=any(step.late and can_fail(step) for step in r.steps),
         restores=restores,
         result=result,
         returns=exit is None,

@@ -116,7 +116,9 @@ class Items:
             if may_fail:
                 r.steps.append(step)
             real = _C.item_at(self.owner.real, position % self.unread)
-            self._reads[position] = r.wrap(real, step)
+            item = self._reads[position] = r.wrap(real, step)
+            if isinstance(item, Plain) and "<volatile>" in self.owner.fields:
+                item.is_volatile = True
         return self._reads[position]
 
 
@@ -128,21 +130,45 @@ class Entries:
         self.is_set = issubclass(owner.base, set | frozenset)
         self.written: dict[Any, Pair] = {}
         self.removed: dict[Any, Shadow] = {}
+        # Stores under keys that are left symbolic. Nothing is known of the dict after one.
+        self.blind_writes: list[Pair] = []
         # Counts changes to the keys, which an iterator over them doesn't survive.
         self.version = 0
         # A set's order depends on its history, so it is known only if items were just added.
         self.has_known_order = True
         self._reads: dict[Any, Shadow | None] = {}
+        self._size: Plain | None = None
         self._first_keys: tuple[Any, ...] | None = None
         self._first_tokens: dict[Any, Shadow] | None = None
 
     def get(self, r: Recorder, key: Shadow) -> Shadow | None:
-        return self.lookup(r, token_of(r, key), key)
+        owner = self.owner
+        if self.written or self.removed or self.blind_writes or not self._is_changing(r, key):
+            return self.lookup(r, token_of(r, key), key)
+        if self.is_set:
+            contains = vars(owner.base)["__contains__"]
+            is_there = r.expect(contains(owner.real, key.real), contains, owner.step, key.step)
+            return NONE if is_there else None
+        value = r.find(_C.dict_entry(owner.real, key.real), _C.dict_entry, owner.step, key.step)
+        if isinstance(value, Plain):
+            value.is_volatile = True
+        return value
+
+    def _is_changing(self, r: Recorder, key: Shadow) -> bool:
+        """Whether the key is a number that shouldn't be pinned, such as a step count."""
+        if self.owner.is_new or not isinstance(key, Plain) or key.step is None or key.step.late:
+            return False
+        return r.kind(key) is int and r.varies(key)
+
+    def _refuse_blindness(self) -> None:
+        if self.blind_writes:
+            raise unmodelled("a dict, after a store under a changing key,")
 
     def named(self, r: Recorder, name: str) -> Shadow | None:
         return self.lookup(r, name, None)
 
     def lookup(self, r: Recorder, token: Any, key: Shadow | None) -> Shadow | None:
+        self._refuse_blindness()
         if token in self.written:
             return self.written[token][1]
         if self.owner.step is None or token in self.removed:
@@ -152,6 +178,15 @@ class Entries:
         return self._reads[token]
 
     def set(self, r: Recorder, key: Shadow, value: Shadow) -> None:
+        owner = self.owner
+        if not self.is_set and not (self.written or self.removed) and self._is_changing(r, key):
+            step = Step(Kind.HOST, _C.dict_entry, (owner.step, key.step))
+            r.drop(_C.dict_entry(owner.real, key.real), step)
+            r.mark_written(owner)
+            r.push(self.blind_writes, (key, value))
+            r.assign(self, "version", self.version + 1)
+            return
+        self._refuse_blindness()
         token = token_of(r, key)
         if token in self.written:
             key = self.written[token][0]
@@ -176,14 +211,16 @@ class Entries:
         return value
 
     def size(self, r: Recorder) -> Plain:
-        if self.owner.is_new or self.written or self.removed:
+        if self.owner.is_new or self.written or self.removed or self.blind_writes:
             return Plain(len(self.keys(r)))
-        step = Step(Kind.HOST, _C.size_of, (self.owner.step,))
-        size = Plain(_C.size_of(self.owner.real), step)
-        size.is_typed = True
-        return size
+        if self._size is None:
+            step = Step(Kind.HOST, _C.size_of, (self.owner.step,))
+            self._size = Plain(_C.size_of(self.owner.real), step)
+            self._size.is_typed = True
+        return self._size
 
     def keys(self, r: Recorder) -> dict[Any, Shadow]:
+        self._refuse_blindness()
         first = {} if self.owner.is_new else self._read_keys(r)
         keys = {token: key for token, key in first.items() if token not in self.removed}
         for token, (key, _) in self.written.items():
@@ -235,7 +272,7 @@ class Entries:
             step = Step(Kind.HOST, tuple, (iterator,))
             keys: list[Shadow]
             if not reals:
-                r.guard(_C.is_equal, Step(Kind.HOST, _C.size_of, (self.owner.step,)), 0)
+                r.guard(_C.is_falsy, Step(Kind.HOST, _C.size_of, (self.owner.step,)))
                 keys = []
             elif all(map(is_plain, reals)):
                 r.guard(_C.is_equal, step, reals)

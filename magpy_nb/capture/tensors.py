@@ -237,7 +237,7 @@ def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) 
     assert isinstance(tensor, Tensor)
     real_index, operand = host.Operands(r)(index)
     step = Step(Kind.HOST, _GETITEM.resolve(), (tensor.step, operand))
-    r.guard(operator.not_, Step(Kind.HOST, _C.field, (tensor.step, _REQUIRES_GRAD)))
+    r.guard(_C.is_falsy, Step(Kind.HOST, _C.field, (tensor.step, _REQUIRES_GRAD)))
     r.steps.append(step)
     if not value:
         return r.wrap((yield WAIT), step)

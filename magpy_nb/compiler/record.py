@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from magpy_nb import _C
-from magpy_nb.compiler.passes.failures import can_fail
+from magpy_nb.compiler.passes.branches import fold_branches
 from magpy_nb.compiler.passes.graphs import Extracted, extract_graph
 from magpy_nb.compiler.passes.guards import merge_guards
 from magpy_nb.compiler.program import ProgramWriter
 from magpy_nb.trace import ambient
 from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.steps import Kind, Step, Trace
+from magpy_nb.trace.steps import Kind, Step, TensorStep, Trace
 
 _TORCH: Any = torch._C
 _DATA = _C.class_entry(_TORCH.TensorBase, "data")
@@ -39,6 +38,10 @@ class Assembled:
 
 def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
     writer = ProgramWriter(trace.frames)
+    folded = (
+        None if trace.can_fail_late or not _writes_inputs(trace) else fold_branches(trace.steps)
+    )
+    trace = replace(trace, steps=folded or trace.steps)
     steps = [step for step in merge_guards(trace.steps) if step.kind is not Kind.TENSOR]
     late = [step for step in steps if step.late]
     has_graph = any(
@@ -77,7 +80,7 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
     functions = [step.function for step in writer.steps]
     graph_step = next(at for at, called in enumerate(functions) if called is writer.graph_function)
     lean = None
-    if backups and not any(map(can_fail, writer.steps[graph_step + 1 : commit])):
+    if folded is not None:
         lean = writer.finish(guards_end, commit, trace.result, without=backups)
     return Assembled(program, writer.steps, guards_end, extracted.graph, graph_step, lean, examples)
 
@@ -91,9 +94,14 @@ def assemble_guards(trace: Trace) -> _C.Program:
     return writer.finish(len(writer.steps), len(writer.steps), None)
 
 
+def _writes_inputs(trace: Trace) -> bool:
+    nodes = (step for step in trace.steps if isinstance(step, TensorStep))
+    return any(owner.kind is not Kind.TENSOR for node in nodes for owner in node.writes)
+
+
 def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
     for name, is_on in ambient.INTERCEPTORS.items():
-        writer.check(operator.not_, Step(Kind.HOST, is_on, (), name))
+        writer.check(_C.is_falsy, Step(Kind.HOST, is_on, (), name))
     getters = ambient.getters(uses_cuda=True)
     settings = [(name, getters[name], value) for name, value in trace.ambient]
     for name, getter, value in [

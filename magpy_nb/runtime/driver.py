@@ -61,6 +61,8 @@ class Driver:
         for record in point.records:
             if record.options is not options:
                 record.use(options)
+            if record.awaited is not None and record.is_waiting(frames):
+                return interpret(frames, with_regions=False), True
             if record.contest is not None and record.contest.is_plains_turn(frames):
                 return record.contest.run_plain(frames), True
             start = perf_counter()

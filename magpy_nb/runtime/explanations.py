@@ -51,7 +51,7 @@ def explain(record: Record, failed: int, subject: Any) -> str:
         return f"`{name}` now has a finalizer"
     if function is _C.has_type:
         return f"`{name}` was a {step.args[1].__name__}, now a {_NAME(type(subject))}"
-    if function in (operator.truth, operator.not_):
+    if function in (operator.truth, _C.is_falsy):
         return f"`{name}` was {function is operator.truth}, now {_show(subject)}"
     expected = step.args[-1]
     if expected is _C.MISSING:
@@ -84,7 +84,8 @@ def name_of(value: Any, depth: int = 0) -> str:
     if function is _C.item_at:
         return f"{names[0]}[{names[1]}]"
     if function in _SYMBOLS:
-        return f" {_SYMBOLS[function]} ".join(names)
+        text = f" {_SYMBOLS[function]} ".join(names)
+        return f"({text})" if depth else text
     label = {_C.type_of: "type", _C.size_of: "len"}.get(function)
     return f"{label or getattr(function, '__name__', 'f')}({', '.join(names)})"
 

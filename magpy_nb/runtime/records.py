@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from magpy_nb.compiler.backends import Backend
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.record import Assembled
 from magpy_nb.runtime.contests import Contest
@@ -17,6 +18,8 @@ from magpy_nb.trace.steps import Kind, Trace
 
 # Runs of each contestant. The fastest counts, since noise only ever adds.
 TRIALS = 4
+# An uncompiled graph needs copies of what it writes to, such as all of an optimiser's state.
+MAX_BACKUP_BYTES = 1 << 20
 
 
 class Record:
@@ -41,6 +44,8 @@ class Record:
         # The best time of its graph's ops without a compiler, once that is known.
         self.eager_seconds: float | None = None
         self.contest: Contest | None = None
+        # Its graph, while plain Python is to stand in until that has been compiled.
+        self.awaited: SharedGraph | None = None
         self._graphs = graphs
 
     def use(self, options: Options) -> SharedGraph | None:
@@ -51,7 +56,24 @@ class Record:
         if previous != options:
             self.run_with(_Warmup(self, shared, options.wait))
             self.contest = self.eager_seconds = None
+            written = sum(self.graph.inputs[index].extent for index in self.graph.mutated)
+            is_in_background = options.backend == Backend("inductor") and not options.wait
+            self.awaited = shared if is_in_background and written > MAX_BACKUP_BYTES else None
         return shared
+
+    def is_waiting(self, frames: list[Suspended]) -> bool:
+        """Whether it fits the frames, but would have to copy too much to run uncompiled."""
+        shared = self.awaited
+        if shared is None or self.program.check(frames)[0] >= 0:
+            return False
+        shared.request([])
+        if not shared.is_settled:
+            return True
+        self.awaited = None
+        if shared.compiled is not None:
+            self.run_with(shared.compiled)
+            self.eager_seconds = 0.0  # Only plain Python can say whether it gains.
+        return False
 
     def run_with(self, function: GraphFunction) -> None:
         # Another thread may be about to replay, so the backups go last and come back first.

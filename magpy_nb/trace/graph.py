@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.trace import gradients
+from magpy_nb.trace import branches, gradients
 from magpy_nb.trace.reasons import Origin
 
 # Where operators are looked up by name. "method" and "attribute" apply to their first argument.
@@ -29,6 +29,7 @@ NAMESPACES: dict[str, Any] = {
     "attribute": torch._C.TensorBase,
     "operator": operator,
     "autograd": gradients,
+    "branch": branches,
     "mode": torch._C,  # the switches of autocast
 }
 

@@ -94,6 +94,8 @@ class Trace:
     steps: list[Step]
     builds: list[Step]
     effects: list[Step]
+    # Whether a host op on one of the graph's results may raise.
+    can_fail_late: bool
     # Calls that put torch's modes back, if the graph stops half way.
     restores: list[tuple[Any, ...]]
     # What the outermost frame returns, if the trace goes that far.

@@ -87,6 +87,7 @@ def test_optimiser_with_a_schedule(optimiser):
             loss = forward()
         loss.backward()
         opt.step()
+        print(loss, loss * 2)
         losses.append({"loss": loss.item() * len(data), "text": f"{loss:.3f}"})
         """,
         """
@@ -232,4 +233,36 @@ def test_large_gradients_are_freed_before_the_graph(monkeypatch):
         step()
     assert seen == [None, None]
     assert weights.grad.equal(weights.exp())
+    assert magpy_nb.stats().breaks == 0
+
+
+@pytest.mark.parametrize("schedule", ["StepLR(opt, 9)", "MultiStepLR(opt, [9, 12])"])
+def test_late_change_of_the_learning_rate_makes_no_graph(schedule):
+    pair = train(f"""
+        sched, history = torch.optim.lr_scheduler.{schedule}, {{}}
+        def run():
+            opt.zero_grad()
+            loss = forward()
+            loss.backward()
+            opt.step()
+            sched.step()
+            history[sched.last_epoch] = math.exp(loss.item())
+            print({{"loss": round(loss.item(), 2)}})
+    """)
+    graphs = magpy_nb.stats().graphs
+    pair.run(8).change("opt.param_groups[0]['lr'] = 0.5").run(1)
+    assert (magpy_nb.stats().graphs, magpy_nb.stats().breaks) == (graphs, 0)
+
+
+def test_step_that_is_skipped_on_a_bad_loss():
+    pair = train("""
+        def run():
+            opt.zero_grad()
+            loss = forward()
+            if not torch.isfinite(loss):
+                return "skipped"
+            loss.backward()
+            opt.step()
+    """)
+    pair.change("target[0] = math.inf").run(2).change("target[0] = 0").run(2)
     assert magpy_nb.stats().breaks == 0

@@ -53,6 +53,7 @@ def _run_backward(
     if not retains:
         _mark_spent(r)
     nodes.count_operation(r)
+    r.has_backward = True
     return result
 
 

@@ -147,6 +147,8 @@ def _call_cached(r: Recorder, cache: Obj, /, *args: Shadow, _tail: bool) -> Run[
     """A read of the cache. The call is repeated as an effect, so that it counts as a hit."""
     pairs = [_cache_key(r, value) for value in args]
     reals, operands = tuple(real for real, _ in pairs), tuple(operand for _, operand in pairs)
+    if _holds_a_mutable(reals):
+        raise Cut(Reason.RAISES, "a cached function")
     r.frame.is_tolerant = True
     if _C.cached_result(cache.real, reals) is _C.MISSING and _tail:
         yield WAIT
@@ -159,8 +161,13 @@ def _call_cached(r: Recorder, cache: Obj, /, *args: Shadow, _tail: bool) -> Run[
     )
 
 
+def _holds_a_mutable(value: Any) -> bool:
+    kind = type(value)
+    return any(map(_holds_a_mutable, value)) if kind is tuple else kind in (list, dict, slice)
+
+
 def _cache_key(r: Recorder, value: Shadow) -> tuple[Any, Any]:
-    if host.is_data(r, value) and r.kind(value) is not list:
+    if host.is_data(r, value):
         return host.Operands(r, pin=True)(value)
     if not classes.inherits(r, r.class_of(value), object, "__hash__", "__eq__"):
         raise unmodelled(f"a {name_of_type(value)} as a key")

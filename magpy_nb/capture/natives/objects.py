@@ -272,6 +272,18 @@ def _new_container(r: Recorder, cls: Shadow, /, *args: Shadow, **kwargs: Shadow)
     return new_instance(r, cls)
 
 
+@models(property.__new__)
+def _new_property(r: Recorder, cls: Shadow, /, *args: Shadow, **kwargs: Shadow) -> Shadow:
+    return Transient(new_instance(r, cls).base, r.frame.checkpoint(), cls)
+
+
+@models(property.__init__)
+def _init_property(r: Recorder, made: Obj, getter: Shadow, /) -> None:
+    if not made.is_new or not classes.is_function(r, getter):
+        raise unmodelled("this use of property")
+    made.fields |= {"fget": getter, "fset": NONE, "fdel": NONE}
+
+
 def new_instance(r: Recorder, cls: Shadow) -> Obj:
     if classes.lookup(r, cls, "__del__") is not None:
         raise Cut(Reason.FINALIZER)

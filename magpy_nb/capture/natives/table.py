@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import cmath
 import inspect
 import math
@@ -75,6 +76,7 @@ def methods(name: str, *owners: Any) -> Callable[[Function], Function]:
 # Given plain data, their result depends on nothing else.
 _PURE = {
     *(range, complex, bytes, divmod, round, pow, chr, ord, bin, hex, oct, ascii),
+    *(bisect.bisect_left, bisect.bisect_right),
     *(operator.concat, operator.countOf, operator.indexOf),
     *(torch.device, torch.finfo, torch.iinfo, _C._nn._parse_to),
     *(torch.promote_types, torch.can_cast, *NUMPY_SCALARS),

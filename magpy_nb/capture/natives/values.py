@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import calls, classes, host, iteration, operators, tensor_values
+from magpy_nb.capture import calls, classes, host, iteration, operators, results, tensor_values
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.policy import Policy
@@ -137,9 +137,15 @@ def _printable(r: Recorder, value: Shadow) -> Any:
         shown = host.compute(r, str, [value])
         return r.operand(shown)
     tensor = tensor_values.guarded(r, value)
-    if tensor.requires_grad or type(tensor) is not torch.Tensor:
-        raise Cut(Reason.UNKNOWN_CALL, "print() of a tensor that requires grad")
-    return Step(Kind.HOST, str, (tensor_values.snapshot(r, value),))
+    # The text names an input's `grad_fn`, which no guard covers.
+    if type(tensor) is not torch.Tensor or (tensor.requires_grad and not value.is_new):
+        raise Cut(Reason.UNKNOWN_CALL, "print() of this tensor")
+    copy = tensor_values.snapshot(r, value)
+    if tensor.grad_fn is not None:
+        copy = Step(Kind.BUILD, results.spent, (copy, type(tensor.grad_fn).__name__))
+    elif tensor.requires_grad:
+        copy = Step(Kind.BUILD, torch.Tensor.requires_grad_, (copy,))
+    return Step(Kind.BUILD, str, (copy,))
 
 
 def _guard_stdout(r: Recorder) -> None:

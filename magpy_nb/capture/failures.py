@@ -1,4 +1,4 @@
-"""Which steps after a graph may still fail, and so need its writes to be undone."""
+"""Which host ops may raise. After a graph, those need its writes to be undone."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ _BASE: Any = torch._C.TensorBase
 # The types of their arguments are guarded, and for those types no value makes them raise.
 _TOTAL = {
     *(_BASE.item, _BASE.tolist, bool, float, abs, min, max, sum, str, repr, str.join),
-    *(_C.make_tuple, _C.make_list, torch._C._set_grad_enabled),
+    *(
+        _C.make_tuple,
+        _C.make_list,
+        dict,
+    ),
     *(getattr(operator, name) for name in "add iadd sub isub mul imul neg abs".split()),
     *(getattr(operator, name) for name in "lt le eq ne gt ge".split()),
 }
@@ -24,8 +28,8 @@ _FORMATS = (format, float.__format__, int.__format__)
 
 def can_fail(step: Step) -> bool:
     if step.kind is not Kind.HOST:
-        return step.kind is Kind.GUARD
-    if step.function in _TOTAL:
+        return False
+    if step.function in _TOTAL or (step.function is round and len(step.args) == 2):
         return False
     if step.function in (_C.item_at, *_DIVISIONS, *_FORMATS):
         # With a constant position, divisor or format, it worked once and so works always.

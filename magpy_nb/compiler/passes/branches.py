@@ -1,0 +1,25 @@
+"""Moves branches on a graph's results into the graph, so that it can fail before it writes."""
+
+from __future__ import annotations
+
+from magpy_nb import _C
+from magpy_nb.trace.graph import Op
+from magpy_nb.trace.steps import Kind, Step, TensorStep
+
+
+def fold_branches(steps: list[Step]) -> list[Step] | None:
+    """The steps with a node for each late guard. None if one is no plain test of a tensor."""
+    folded = []
+    for step in steps:
+        if step.kind is Kind.GUARD and step.late:
+            test = step.args[0]
+            if step.function is not _C.is_equal or test.function is not bool:
+                return None
+            (tensor,) = test.args
+            if not isinstance(tensor, TensorStep):
+                return None
+            arguments = tensor, step.args[1]
+            op = Op("branch", "expect")
+            folded.append(TensorStep(op, arguments, {}, tensor.grad_enabled, tensor.origin))
+        folded.append(step)
+    return folded
