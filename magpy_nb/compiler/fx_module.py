@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb.compiler import number_ops, torch_private
 from magpy_nb.trace.graph import Graph, Node, Op, Ref
 
 GraphFunction = Callable[..., tuple[torch.Tensor, ...]]
@@ -78,7 +79,10 @@ def uncompiled(graph: Graph) -> GraphFunction:
 
 
 def to_module(graph: Graph) -> fx.GraphModule:
-    """The ops as they were recorded, in a module that returns a tuple."""
+    """The ops as they were recorded, in a module that returns a tuple.
+
+    Changing numbers stay tensors, so that the module can be traced.
+    """
     target = fx.Graph()
     values = [target.placeholder(f"input_{index}") for index in range(len(graph.inputs))]
 
@@ -92,13 +96,28 @@ def to_module(graph: Graph) -> fx.GraphModule:
             return slice(*map(convert, _parts(value)))
         return value
 
+    vectors = {values[index] for index in graph.numbers}
+    unpacked: set[fx.Node] = set()
+    numbers: set[fx.Node] = set()
     entry_mode = mode = _entry_mode(graph)
     for node in graph.nodes:
         if node.grad_enabled != mode:
             mode = node.grad_enabled
             target.call_function(torch_private.set_grad_enabled, (mode,))
         kwargs = {name: convert(value) for name, value in node.kwargs.items()}
-        values.append(_add_call(target, node, convert(node.args), kwargs))
+        args = convert(node.args)
+        operands: set[fx.Node] = set()
+        fx.map_arg((args, kwargs), operands.add)  # type: ignore[arg-type]
+        if operands & vectors:
+            call = target.call_function(number_ops.unpack, args)
+            unpacked.add(call)
+        elif operands & numbers:
+            call = target.call_function(number_ops.taking_numbers(node.op), args, kwargs)
+        else:
+            call = _add_call(target, node, args, kwargs)
+            if operands & unpacked:
+                numbers.add(call)
+        values.append(call)
     if mode != entry_mode:
         target.call_function(torch_private.set_grad_enabled, (entry_mode,))
     target.output(convert(graph.outputs))
@@ -107,6 +126,31 @@ def to_module(graph: Graph) -> fx.GraphModule:
 
 def switches_grad_mode(graph: Graph) -> bool:
     return len({node.grad_enabled for node in graph.nodes}) > 1
+
+
+@contextlib.contextmanager
+def autocast_kept() -> Iterator[None]:
+    """A graph that fails half way would leave autocast as it had switched it."""
+
+    def depth() -> int:
+        torch.autocast_increment_nesting()
+        return torch.autocast_decrement_nesting()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        before = depth()
+        try:
+            yield
+        finally:
+            for _ in range(depth() - before):
+                torch.autocast_decrement_nesting()
+            for _ in range(before - depth()):
+                torch.autocast_increment_nesting()
+            if not before:
+                torch.clear_autocast_cache()
 
 
 def _entry_mode(graph: Graph) -> bool:

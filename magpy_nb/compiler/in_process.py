@@ -13,7 +13,13 @@ from torch import fx
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.backends import Backend
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
-from magpy_nb.compiler.fx_module import GraphFunction, switches_grad_mode, to_module, uncompiled
+from magpy_nb.compiler.fx_module import (
+    GraphFunction,
+    autocast_kept,
+    switches_grad_mode,
+    to_module,
+    uncompiled,
+)
 from magpy_nb.compiler.outputs import conforming, copy_with_strides
 from magpy_nb.trace.graph import Graph
 
@@ -31,7 +37,7 @@ def compile_in_process(
     ]
     # A backend that runs the module, and fails half way, would leave grad mode switched.
     grad_mode_kept = torch.set_grad_enabled(torch.is_grad_enabled())
-    with grad_mode_kept, _random_state_kept(graph), blaming_the_backend():
+    with grad_mode_kept, autocast_kept(), _random_state_kept(graph), blaming_the_backend():
         compiled = compile_module(module, examples)
     if not callable(compiled):
         raise DeclinedError(f"it returned {type(compiled).__name__}, not a callable")
@@ -45,6 +51,13 @@ def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
         raise DeclinedError("it writes to an input that shares memory with another")
     if backend.name != "script":
         return torch_private.registered_backend(backend.name)
+    namespaces = {node.op.namespace for node in graph.nodes}
+    if "autograd" in namespaces:
+        raise DeclinedError("TorchScript can't trace a backward pass")
+    if "mode" in namespaces:
+        raise DeclinedError("TorchScript can't switch autocast")
+    if graph.numbers:
+        raise DeclinedError("TorchScript can't take a number that changes")
     if switches_grad_mode(graph) and any(spec.requires_grad for spec in graph.inputs):
         raise DeclinedError("TorchScript can't switch grad mode")
     return _script

@@ -29,7 +29,7 @@ set_fp32_precision: Callable[[str, str, str], None] = _C._set_fp32_precision_set
 set_mkldnn_enabled: Callable[[bool], None] = _C._set_mkldnn_enabled
 set_cudnn_enabled: Callable[[bool], None] = _C._set_cudnn_enabled
 one_hot: Callable[..., torch.Tensor] = _C._nn.one_hot
-assert_async: Callable[[torch.Tensor], None] = torch._assert_async
+assert_async: Callable[..., None] = torch._assert_async
 
 
 def _module(name: str) -> Any:
@@ -46,6 +46,15 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def promoted_types(operands: Sequence[Any], *, to_float: bool) -> tuple[torch.dtype, torch.dtype]:
+    """The type that an element-wise op computes in, and that of its result."""
+    common = _module("_prims_common")
+    kinds = common.ELEMENTWISE_TYPE_PROMOTION_KIND
+    kind = kinds.INT_TO_FLOAT if to_float else kinds.DEFAULT
+    wide, result = common.elementwise_dtypes(*operands, type_promotion_kind=kind)
+    return wide, result
 
 
 def data_pointer_function() -> int:

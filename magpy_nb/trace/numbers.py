@@ -39,5 +39,9 @@ def family(op: Op) -> str:
     return _IN_PLACE.get(name, name) if op.namespace == "operator" else name
 
 
+def is_in_place(op: Op) -> bool:
+    return op.name in _IN_PLACE if op.namespace == "operator" else op.name.endswith("_")
+
+
 def takes_number(op: Op, place: int | str) -> bool:
     return place in _PLACES.get(family(op), ())

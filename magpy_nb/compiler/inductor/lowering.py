@@ -22,6 +22,7 @@ from magpy_nb.compiler.inductor.passes.checks import assert_one_hot_classes, fol
 from magpy_nb.compiler.inductor.passes.conjugates import reject_lazy_conjugates
 from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
 from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
+from magpy_nb.compiler.inductor.passes.fused_ops import spell_out_fused_ops
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
@@ -85,6 +86,7 @@ def compile_graph(graph: Graph, folder: Path) -> Artifact:
 def lower(graph: Graph) -> Lowered:
     recorded = to_module(graph)
     assert_one_hot_classes(recorded.graph)
+    spell_out_fused_ops(recorded.graph)
     recorded.recompile()
     with settings.applied(graph.ambient):
         traced = trace(graph, recorded)

@@ -13,6 +13,7 @@ from torch import fx
 
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
+from magpy_nb.compiler.fx_module import autocast_kept
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.trace.graph import Graph, TensorSpec
 from magpy_nb.trace.reasons import Reason
@@ -53,13 +54,9 @@ def trace(graph: Graph, module: fx.GraphModule) -> Traced:
         return outputs
 
     fakes = fake_inputs(graph.inputs)
-    for index, (fake, spec) in enumerate(zip(fakes, graph.inputs, strict=True)):
-        if spec.requires_grad and index in graph.mutated:
-            # Not a leaf, so that a write under autograd shows in its history and doesn't raise.
-            fake.add_(fake.new_zeros((), requires_grad=True))
-        elif spec.requires_grad:
-            fake.requires_grad_()
-    with blaming_the_backend():
+    for fake, spec in zip(fakes, graph.inputs, strict=True):
+        fake.requires_grad_(spec.requires_grad)
+    with autocast_kept(), blaming_the_backend():
         traced = torch_private.trace_to_aten(run, fakes)
     return Traced(traced, (*bumps, *_foreach_bumps(traced.graph)))
 

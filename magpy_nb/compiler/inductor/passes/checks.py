@@ -102,6 +102,17 @@ def _embedding(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> None:
         node.meta[INDICES_CHECKED] = True
 
 
+def _embedding_gradient(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> None:
+    if rows := given["num_weights"]:
+        nodes.set_argument(node, "indices", checks.index(given["indices"], rows, wraps=False))
+        node.meta[INDICES_CHECKED] = True
+
+
+def _pooled_positions(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> None:
+    """Only autograd calls these ops, with the positions that the pooling found."""
+    node.meta[INDICES_CHECKED] = True
+
+
 def _along_dim(checks: _Checks, node: fx.Node, given: dict[str, Any], wraps: bool = False) -> None:
     if size := (value_of(given["self"]).shape or (1,))[given["dim"]]:
         nodes.set_argument(node, "index", checks.index(given["index"], size, wraps=wraps))
@@ -164,6 +175,8 @@ def _linalg_status(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> Non
 
 RULES: dict[str, Callable[[_Checks, fx.Node, dict[str, Any]], None]] = {
     "embedding": _embedding,
+    "embedding_dense_backward": _embedding_gradient,
+    "max_pool2d_with_indices_backward": _pooled_positions,
     "gather": _along_dim,
     "index_add": _along_dim,
     "index_copy": _along_dim,
@@ -176,6 +189,8 @@ RULES: dict[str, Callable[[_Checks, fx.Node, dict[str, Any]], None]] = {
     "index_put": _subscript,
     "nll_loss_forward": _class_targets,
     "nll_loss2d_forward": _class_targets,
+    "nll_loss_backward": _class_targets,
+    "nll_loss2d_backward": _class_targets,
     "div": _division,
     "floor_divide": _division,
     "fmod": _division,
