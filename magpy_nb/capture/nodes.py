@@ -104,7 +104,7 @@ def record(
     node = TensorStep(op, positional, named, r.grad_mode, r.frame.origin())
     r.frame.is_tolerant = True
     r.witness.start()
-    real = yield WAIT
+    real: Any = yield WAIT
     real = None if op == SETITEM else real
 
     witness, operands = r.witness, convert.tensors
@@ -116,7 +116,7 @@ def record(
         written = [pair for pair in operands if storage_id(pair[1]) in witness.written]
         note_written(r, node, written)
     same = _among(operands, real)
-    if type(real) in (tuple, list) and not witness.dispatches:
+    if isinstance(real, tuple | list) and not witness.dispatches:
         # Such as `broadcast_tensors` of tensors that are alike.
         unchanged = [shadow for item in real if (shadow := _among(operands, item)) is not None]
         if len(unchanged) == len(real):

@@ -120,9 +120,9 @@ def _spender(name: str) -> Any:
         def backward(ctx: Any, *gradients: Any) -> Any:
             raise RuntimeError(_second_time_message())
 
-    Spent._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    Spent._backward_cls.__name__ = name
     # The native `apply`, without the checks that the Python one makes for torch.func.
-    return super(torch.autograd.Function, Spent).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, Spent).apply
 
 
 @cache

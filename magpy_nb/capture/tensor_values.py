@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +50,7 @@ def _metadata_check(r: Recorder, tensor: torch.Tensor) -> Any:
         # It depends on whether autocast is on, and will be run as things were at the start.
         for (setter, *which), (first, now) in r.autocast.changes.items():
             setter(*which, first)
-            stack.callback(setter, *which, now)
+            stack.callback(functools.partial(setter, *which, now))
         return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

@@ -130,10 +130,10 @@ def _backward(
 ) -> Run[Shadow]:
     earlier: list[Tensor | None] = []
     for leaf in leaves:
-        total = tensors.grad_of(r, leaf)
-        if isinstance(total, Tensor) and not tensor_values.guarded(r, total).requires_grad:
-            earlier.append(total)
-        elif operators.identical(r, total, NONE):
+        found = tensors.grad_of(r, leaf)
+        if isinstance(found, Tensor) and not tensor_values.guarded(r, found).requires_grad:
+            earlier.append(found)
+        elif operators.identical(r, found, NONE):
             earlier.append(None)
         else:
             raise _in_eager("a `.grad` is sparse or requires grad")
@@ -180,7 +180,8 @@ def _mark_spent(r: Recorder) -> None:
 
 
 def _is_freed(node: Any) -> bool:
-    for name in _saved_names(type(node)):
+    node_type: type = type(node)
+    for name in _saved_names(node_type):
         try:
             getattr(node, name)
         except RuntimeError as error:

@@ -9,7 +9,7 @@ from magpy_nb.trace.steps import Kind, Step, TensorStep
 
 def fold_branches(steps: list[Step]) -> list[Step] | None:
     """The steps with a node for each late guard. None if one is no plain test of a tensor."""
-    folded = []
+    folded: list[Step] = []
     for step in steps:
         if step.kind is Kind.GUARD and step.late:
             test = step.args[0]
