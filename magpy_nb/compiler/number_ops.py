@@ -71,7 +71,7 @@ def _rule(op: Op, family: str) -> Callable[..., Tensor]:
         return functools.partial(_compare, getattr(operator, family))
     if op == Op("method", "where"):
         return lambda input, condition, other: _where(condition, input, other)
-    return _RULES[family]
+    return _mul_by_rounded if op.name == "_foreach_mul_" else _RULES[family]
 
 
 def _apply(rule: Callable[..., Tensor], is_in_place: bool, *args: Any, **kwargs: Any) -> Tensor:
@@ -122,8 +122,13 @@ class _Types:
     def fitted(self, value: Any) -> Tensor:
         return self.rounded(_checked(value, self.result))
 
+    def filler(self, value: Any, count: int) -> Tensor:
+        """The CPU lets a single element of a half type overflow."""
+        is_lenient = count == 1 and self.device == CPU and self.wide is not self.result
+        return self.rounded(value) if is_lenient else self.fitted(value)
+
     def addend(self, value: Any) -> Tensor:
-        """To add, the CPU rounds a number to the result's type first."""
+        """For these, the CPU rounds a number to the result's type first, and a GPU doesn't."""
         return self.widened(self.rounded(value) if self.device == CPU else value)
 
     def factor(self, value: Any) -> Tensor:
@@ -170,15 +175,19 @@ def _add(sign: Callable[[Tensor, Tensor], Tensor], input: Any, *args: Any, **kwa
     types = _Types(input, other)
     term = types.addend(other)
     if alpha != 1:
-        term = term * types.addend(
-            _checked(alpha, types.result if types.device == CPU else types.wide)
-        )
+        limit = types.result if types.device == CPU else types.wide
+        term = term * types.addend(_checked(alpha, limit))
     return sign(types.addend(input), term).to(types.result)
 
 
 def _mul(input: Any, other: Any) -> Tensor:
     types = _Types(input, other)
     return (types.widened(input) * types.widened(other)).to(types.result)
+
+
+def _mul_by_rounded(input: Tensor, other: Any) -> Tensor:
+    types = _Types(input, other)
+    return (types.widened(input) * types.addend(other)).to(types.result)
 
 
 def _div(input: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
@@ -195,6 +204,8 @@ def _pow(input: Any, exponent: Any) -> Tensor:
     types = _Types(input, exponent)
     if isinstance(exponent, Number) and not (types.wide.is_floating_point or types.wide.is_complex):
         _require(exponent.on(CPU) >= 0)
+    if types.wide is not types.result or not types.wide.is_floating_point:
+        _checked(exponent, types.result)
     return torch.pow(types.rounded(input), types.rounded(exponent))
 
 
@@ -234,11 +245,11 @@ def _clamp_max(input: Tensor, max: Any) -> Tensor:
 def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
     types = _Types(input, other)
     types.device = _Types(condition, input, other).device
-    return torch.where(condition, types.fitted(input), types.fitted(other))
+    return torch.where(condition, types.filler(input, 1), types.filler(other, 1))
 
 
 def _fill(input: Tensor, value: Any) -> Tensor:
-    return input.clone().fill_(_Types(input).fitted(value))
+    return input.clone().fill_(_Types(input).filler(value, input.numel()))
 
 
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
@@ -247,12 +258,12 @@ def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 def _full(size: Any, fill_value: Number, **options: Any) -> Tensor:
     ones = torch.full(size, fill_value.sample, **options)
-    return ones * _Types(ones).fitted(fill_value)
+    return ones * _Types(ones).filler(fill_value, ones.numel())
 
 
 def _full_like(input: Tensor, fill_value: Number, **options: Any) -> Tensor:
     ones = torch.ones_like(input, **options)
-    return ones * _Types(ones).fitted(fill_value)
+    return ones * _Types(ones).filler(fill_value, ones.numel())
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:

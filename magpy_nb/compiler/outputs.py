@@ -15,11 +15,12 @@ def conforming(
     function: Callable[..., Sequence[torch.Tensor]],
     specs: Sequence[TensorSpec],
     constants: Sequence[torch.Tensor] = (),
+    on_misfit: Callable[[], object] = lambda: None,
 ) -> GraphFunction:
     """Wrap `function` so that outputs which are laid out wrongly, or shared, are copied.
 
     A compiler may turn `x * 1` into `x`, or build one output inside another. It then does so on
-    every call, so only the first call is inspected.
+    every call, so only the first call is inspected, and calls `on_misfit` if it finds one.
     """
     to_copy: list[int] | None = None
 
@@ -28,6 +29,8 @@ def conforming(
         outputs = function(*inputs)
         if to_copy is None:
             to_copy = _misfits(outputs, specs, (*inputs, *constants))
+            if to_copy:
+                on_misfit()
         if to_copy:
             outputs = list(outputs)
             for index in to_copy:
@@ -38,11 +41,16 @@ def conforming(
 
 
 def copy_with_strides(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
-    copy = tensor.new_empty_strided(tensor.shape, stride)
+    return overwrite(tensor.new_empty_strided(tensor.shape, stride), tensor)
+
+
+def overwrite(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if all(target.stride()):
+        return target.copy_(source)
     # An expanded dimension has one element in memory, and `copy_` refuses to write it twice.
-    once = tuple(slice(None) if step else slice(1) for step in stride)
-    copy[once] = tensor[once]
-    return copy
+    once = tuple(slice(None) if step else slice(1) for step in target.stride())
+    target[once] = source[once]
+    return target
 
 
 def _misfits(

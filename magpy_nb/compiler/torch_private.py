@@ -5,8 +5,9 @@ TorchDynamo and Inductor take seconds to import, so they are imported where they
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -118,31 +119,142 @@ class GeneratedCode:
     constants: dict[str, torch.Tensor]
     inputs: int
     outputs: int
+    # The inputs that are written to only by the tasks that were put last.
+    written_last: frozenset[int]
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """A loop or a call that Inductor is about to schedule."""
+
+    calls_torch: bool
+    is_elementwise: bool
+    written_inputs: frozenset[int]
+    # Every task that has to come first, directly or not.
+    ancestors: set[Task]
+
+
+# Given the tasks in order, chooses those that go last. That must include all that depend on them.
+ChooseLast = Callable[[Sequence[Task]], set[Task]]
 
 
 class _Generated(BaseException):
     """Stops Inductor before it builds anything. Inductor would wrap an `Exception`."""
 
 
-def generate_code(module: fx.GraphModule, fakes: Sequence[torch.Tensor]) -> GeneratedCode:
-    """Functionalise and decompose `module`, and run Inductor as far as source code."""
+def generate_code(
+    module: fx.GraphModule, fakes: Sequence[torch.Tensor], choose_last: ChooseLast, divider: Any
+) -> GeneratedCode:
+    """Functionalise and decompose `module`, and run Inductor as far as source code.
+
+    A call of the op `divider` goes between the tasks that `choose_last` picks and the others.
+    """
+    written_last: set[int] = set()
 
     def stop_at_source(lowering: Any) -> None:
         source = lowering.codegen()[0].value
         counts = len(lowering.graph_input_names), len(lowering.graph_outputs)
-        raise _Generated(GeneratedCode(source, dict(lowering.constants), *counts))
+        raise _Generated(
+            GeneratedCode(source, dict(lowering.constants), *counts, frozenset(written_last))
+        )
 
     lowering_class = _module("_inductor.graph").GraphLowering
     # Without this, a graph that computes nothing would never reach code generation.
     calls_something = mock.patch.object(_module("_dynamo.utils"), "count_calls", lambda _: 1)
     stops = mock.patch.object(lowering_class, "compile_to_module", stop_at_source)
     try:
-        with calls_something, stops, _second_writes_unfused():
+        with (
+            calls_something,
+            stops,
+            _second_writes_unfused(),
+            _divided(choose_last, divider, written_last),
+        ):
             _module("_inductor.compile_fx").compile_fx(module, list(fakes))
     except _Generated as generated:
         code: GeneratedCode = generated.args[0]
         return code
     raise RuntimeError("Inductor generated no code")
+
+
+@contextlib.contextmanager
+def _divided(choose_last: ChooseLast, divider: Any, written_last: set[int]) -> Iterator[None]:
+    scheduler_class = _module("_inductor.scheduler").Scheduler
+    fuse, can_fuse = scheduler_class.fuse_nodes, scheduler_class.can_fuse
+    finish_order = scheduler_class.process_grouped_nodes
+    last_names: set[str] = set()
+
+    def is_last(node: Any) -> bool:
+        return node.get_first_name() in last_names
+
+    def choose_and_fuse(scheduler: Any, nodes: list[Any]) -> Any:
+        tasks = _tasks(scheduler, nodes)
+        last = choose_last(list(tasks))
+        last_names.update(name for task in last for name in tasks[task].get_operation_names())
+        written_last.update(*(task.written_inputs for task in last))
+        written_last.difference_update(*(task.written_inputs for task in tasks.keys() - last))
+        return fuse(scheduler, nodes)
+
+    def can_fuse_on_one_side(scheduler: Any, one: Any, other: Any, *args: Any, **kw: Any) -> bool:
+        return is_last(one) == is_last(other) and bool(can_fuse(scheduler, one, other, *args, **kw))
+
+    def rank(node: Any) -> int:
+        if is_last(node):
+            return 2
+        operation = node.node
+        # A call's result is picked out of it by a node of its own.
+        calls = [operation, *getattr(operation, "inputs", ())]
+        return any(getattr(call, "op_overload", None) is divider for call in calls)
+
+    def finish_divided_order(scheduler: Any) -> None:
+        finish_order(scheduler)
+        scheduler.nodes.sort(key=rank)
+
+    with mock.patch.multiple(
+        scheduler_class,
+        fuse_nodes=choose_and_fuse,
+        can_fuse=can_fuse_on_one_side,
+        process_grouped_nodes=finish_divided_order,
+    ):
+        yield
+
+
+def _tasks(scheduler: Any, nodes: list[Any]) -> dict[Task, Any]:
+    lowering = _module("_inductor.virtualized").V.graph
+    inputs = {name: index for index, name in enumerate(lowering.graph_input_names)}
+    loop_class = _module("_inductor.scheduler").SchedulerNode
+    by_name: dict[str, Task] = {}
+    tasks = {}
+    for node in nodes:
+        parts = node.get_nodes()
+        changed = (name for p in parts for out in p.get_outputs() for name in out.get_mutations())
+        written = (scheduler.mutation_real_name.get(name, name) for name in changed)
+        task = Task(
+            calls_torch=any(part.is_extern() or part.is_template() for part in parts),
+            is_elementwise=all(type(p) is loop_class and not p.is_reduction() for p in parts),
+            written_inputs=frozenset(inputs[name] for name in written if name in inputs),
+            ancestors={by_name[name] for name in node.ancestors if name in by_name},
+        )
+        by_name |= dict.fromkeys(node.get_operation_names(), task)
+        tasks[task] = node
+    return tasks
+
+
+def stored_contiguously(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, which Inductor has to keep in memory, and in this order."""
+    tensor = tensor.contiguous()
+    force = _module("_inductor.inductor_prims").force_stride_order
+    result: torch.Tensor = force(tensor, tensor.stride())
+    return result
+
+
+def lower_to_buffer(op: Any) -> None:
+    """Make `op` mean its argument, computed into memory and not inlined."""
+
+    def realized(value: Any) -> Any:
+        value.realize()
+        return value
+
+    _module("_inductor.lowering").lowerings[op] = realized
 
 
 def _second_writes_unfused() -> AbstractContextManager[Any]:

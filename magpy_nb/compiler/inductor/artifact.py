@@ -14,7 +14,7 @@ import torch
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.inductor.eager_call import EagerCall, new_token
-from magpy_nb.compiler.outputs import conforming, copy_with_strides
+from magpy_nb.compiler.outputs import conforming, copy_with_strides, overwrite
 from magpy_nb.trace.graph import Graph
 
 # Triton kernels are specialised for pointers that are multiples of this.
@@ -23,6 +23,8 @@ ALIGNMENT = 16
 # Inductor's entry point. It empties the list that it is given.
 Call = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
+_NOTHING = torch.empty(0, dtype=torch.bool, device="cpu")
+
 
 class BadDataError(RuntimeError):
     """The inputs hold values on which eager raises, such as an index out of range."""
@@ -30,7 +32,7 @@ class BadDataError(RuntimeError):
 
 @dataclass(frozen=True, slots=True)
 class Artifact:
-    # A Python module that defines `call`. That returns the graph's outputs, then the flags.
+    # A Python module that defines `call`. That returns the graph's outputs, then some of its own.
     module_path: str
     # An extension module with the C++ kernels that `call` uses, if there are any.
     library_path: str | None
@@ -38,8 +40,8 @@ class Artifact:
     # What `call` takes after the graph's inputs.
     literals: tuple[torch.Tensor, ...]
     eager_calls: tuple[EagerCall, ...]
-    # How many flags there are: one for each device with checks, false if one of them failed.
-    flags: int
+    # The inputs that `call` may have written to by the time that it raises.
+    written_early: tuple[int, ...]
     # An input's index, once for each time that eager bumps its version.
     version_bumps: tuple[int, ...]
 
@@ -50,31 +52,51 @@ class Artifact:
             call = with_aligned_inputs(call, graph.mutated)
         if any(value for name, value in graph.ambient if name.endswith("autocast")):
             call = _without_autocast(call)
-        count = len(graph.outputs)
-        flags, bumps = range(count, count + self.flags), self.version_bumps
-        below_autograd, literals = torch_private.below_autograd, self.literals
+        count, literals, bumps = len(graph.outputs), self.literals, self.version_bumps
+        at_risk = list(self.written_early)
+        results_of = conforming(
+            lambda *inputs: call([*inputs, *literals])[:count],
+            graph.output_specs,
+            (*self.constants.values(), *literals),
+            # Copying a result takes memory, after every write.
+            on_misfit=lambda: at_risk.extend(set(graph.mutated).difference(at_risk)),
+        )
+        below_autograd, bump_versions = torch_private.below_autograd, torch_private.bump_versions
 
-        def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
             with below_autograd():
-                results = call([*inputs, *literals])
-            for index in flags:
-                if not results[index].item():
-                    raise BadDataError("a value is out of range for the op that uses it")
+                backups = [(inputs[index], inputs[index].clone()) for index in at_risk]
+                try:
+                    results = results_of(*inputs)
+                except Exception:
+                    for tensor, backup in backups:
+                        overwrite(tensor, backup)
+                    raise
             if bumps:
-                torch_private.bump_versions([inputs[index] for index in bumps])
-            return results[:count]
+                bump_versions([inputs[index] for index in bumps])
+            return results
 
-        return conforming(run, graph.output_specs, (*self.constants.values(), *literals))
+        run.is_atomic = True  # type: ignore[attr-defined]
+        return run
 
     def _import(self) -> Call:
         loader = importlib.machinery.SourceFileLoader("magpy_compiled", self.module_path)
         module = _new_module(loader)
         vars(module).update(self.constants, eager_call=_eager_call_function(self.eager_calls))
+        module.commit = _commit
         if self.library_path is not None:
             module.kernels = _library(self.library_path)
         loader.exec_module(module)
         call: Call = module.call
         return call
+
+
+def _commit(flags: list[torch.Tensor]) -> torch.Tensor:
+    """There is one flag for each device with checks."""
+    for flag in flags:
+        if not flag.item():
+            raise BadDataError("a value is out of range for the op that uses it")
+    return _NOTHING
 
 
 def _eager_call_function(calls: Sequence[EagerCall]) -> Callable[..., list[torch.Tensor]]:

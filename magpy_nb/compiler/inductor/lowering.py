@@ -10,20 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import fx
 
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import to_module
 from magpy_nb.compiler.inductor import settings
 from magpy_nb.compiler.inductor.artifact import Artifact
+from magpy_nb.compiler.inductor.commit import add_commit, tasks_after_commit
 from magpy_nb.compiler.inductor.eager_call import EagerCall
 from magpy_nb.compiler.inductor.kernels import build_library
+from magpy_nb.compiler.inductor.passes.broadcasts import store_broadcast_operands
 from magpy_nb.compiler.inductor.passes.checks import assert_one_hot_classes, fold_checks_into_flags
 from magpy_nb.compiler.inductor.passes.conjugates import reject_lazy_conjugates
 from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
 from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
 from magpy_nb.compiler.inductor.passes.fused_ops import spell_out_fused_ops
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
+from magpy_nb.compiler.inductor.passes.norms import unroll_norms
+from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
 from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
 from magpy_nb.compiler.inductor.wrapper import trim
@@ -34,7 +39,6 @@ OPTIONS: dict[str, Any] = {
     "fallback_random": True,
     "emulate_precision_casts": True,
     "freezing": False,
-    "post_grad_custom_post_pass": snapshot_overwritten_values,
     # The passes have checked every index, and a failing assertion would abort the process.
     "assert_indirect_indexing": False,
     # A plain Python `call`, whatever the environment asks of torch.compile.
@@ -61,7 +65,6 @@ class Lowered:
     code: torch_private.GeneratedCode
     literals: tuple[torch.Tensor, ...]
     eager_calls: tuple[EagerCall, ...]
-    flags: int
     version_bumps: tuple[int, ...]
 
 
@@ -75,7 +78,7 @@ def compile_graph(graph: Graph, folder: Path) -> Artifact:
             constants=lowered.code.constants,
             literals=lowered.literals,
             eager_calls=lowered.eager_calls,
-            flags=lowered.flags,
+            written_early=tuple(sorted(set(graph.mutated) - lowered.code.written_last)),
             version_bumps=lowered.version_bumps,
         )
         with blaming_the_backend():
@@ -97,22 +100,36 @@ def lower(graph: Graph) -> Lowered:
     inputs = (*graph.inputs, *map(TensorSpec.of, literals))
     if settings.has_exact_cpu_matmul(graph.ambient):
         convolve_by_matmul(aten)
+    unroll_norms(aten)
+    spread_pooled_gradients(aten)
     flags = fold_checks_into_flags(aten)
     eager_calls = leave_ops_to_eager(aten)
     traced.module.recompile()
+    commits = bool(flags or graph.mutated)
+
+    def finish(functional: fx.Graph) -> None:
+        snapshot_overwritten_values(functional)
+        store_broadcast_operands(functional)
+        if commits:
+            add_commit(functional, slice(len(graph.outputs), len(graph.outputs) + flags))
 
     with (
         settings.applied(settings.without_autocast(graph.ambient)),
-        torch_private.inductor_options(OPTIONS),
+        torch_private.inductor_options(OPTIONS | {"post_grad_custom_post_pass": finish}),
         torch.no_grad(),
         blaming_the_backend(),
     ):
-        code = torch_private.generate_code(traced.module, fake_inputs(inputs))
+        code = torch_private.generate_code(
+            traced.module,
+            fake_inputs(inputs),
+            tasks_after_commit,
+            torch.ops.magpy_nb.commit.default,
+        )
     # With no extra inputs or outputs, AOTAutograd has left no work to its run-time wrappers.
-    outputs = len(graph.outputs) + flags + bool(eager_calls)
+    outputs = len(graph.outputs) + flags + bool(eager_calls) + commits
     if (code.inputs, code.outputs) != (len(inputs), outputs):
         raise DeclinedError("Inductor's code can't do all of its writes")
-    return Lowered(code, literals, eager_calls, flags, traced.version_bumps)
+    return Lowered(code, literals, eager_calls, traced.version_bumps)
 
 
 def _save(source: str, folder: Path) -> str:

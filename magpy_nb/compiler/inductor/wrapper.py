@@ -1,19 +1,23 @@
 """Cut the Python module that Inductor writes down to `call` and what that needs.
 
 As written, the module imports all of Inductor and builds each C++ kernel by itself. What is left
-expects three kinds of name to be supplied: the constants, `eager_call`, and `kernels`.
+expects to be supplied with the constants, `eager_call`, `commit` and `kernels`.
 """
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.inductor.commit import COMMIT_OP
 from magpy_nb.compiler.inductor.passes.eager_ops import OPAQUE_OP
+
+INPUT_NAME = re.compile(r"arg\d+_\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,9 @@ def trim(source: str, constants: Iterable[str]) -> Wrapper:
     rewriter = _Rewriter()
     module = rewriter.visit(ast.parse(source))
     module.body = _needed_by_call(module.body, supplied=set(constants))
+    for statement in module.body:
+        if isinstance(statement, ast.FunctionDef) and statement.name == "call":
+            _allocate_before_commit(statement.body)
     return Wrapper(ast.unparse(module), tuple(rewriter.kernels))
 
 
@@ -45,6 +52,8 @@ class _Rewriter(ast.NodeTransformer):
         text = ast.unparse(node)
         if text == OPAQUE_OP:
             return _expression("eager_call")
+        if text == COMMIT_OP:
+            return _expression("commit")
         is_extern = text == f"extern_kernels.{node.attr}"
         if is_extern and torch_private.extern_kernel(node.attr) is getattr(torch, node.attr, None):
             return _expression(f"torch.{node.attr}")
@@ -57,11 +66,43 @@ class _Rewriter(ast.NodeTransformer):
                 tensor, size, stride, dtype = map(ast.unparse, args[:4])
                 sizes = f"assert_size_stride({tensor}, {size}, {stride})"
                 return ast.parse(f"{sizes}\nassert {tensor}.dtype == {dtype}").body
+            case ast.Call(ast.Name("assert_size_stride" | "assert_size_stride_grouped"), args):
+                # The guards have checked the inputs. What torch returns is still checked.
+                if all(map(INPUT_NAME.fullmatch, _names_in(args[0]))):
+                    return []
         return self.generic_visit(node)
 
 
 def _expression(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
+
+
+def _allocate_before_commit(body: list[ast.stmt]) -> None:
+    """Running out of memory is a failure like any other, so it may not follow a write."""
+    for position, statement in enumerate(body):
+        if "commit" not in _names_in(statement):
+            continue
+        later = body[position + 1 :]
+        body[position + 1 :] = []
+        allocations = _take_allocations(later)
+        if isinstance(statement, ast.With):
+            _allocate_before_commit(statement.body)
+        body[position:] = [*allocations, statement, *later]
+        return
+
+
+def _take_allocations(body: list[ast.stmt]) -> list[ast.stmt]:
+    taken: list[ast.stmt] = []
+    for statement in list(body):
+        match statement:
+            case ast.Assign(value=value) if any(
+                "empty_strided" in name for name in _names_in(value)
+            ):
+                body.remove(statement)
+                taken.append(statement)
+            case ast.With(items=device_guard) if inner := _take_allocations(statement.body):
+                taken.append(ast.copy_location(ast.With(device_guard, inner), statement))
+    return taken
 
 
 def _needed_by_call(statements: list[ast.stmt], supplied: set[str]) -> list[ast.stmt]:

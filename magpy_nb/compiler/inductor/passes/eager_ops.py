@@ -1,4 +1,4 @@
-"""Hide from Inductor the ops that must run just as in eager: random ones, and those that can fail.
+"""Hide from Inductor the ops that must run just as in eager: mainly random and fallible ones.
 
 Each becomes a call of one opaque op that takes a token and returns the next. The last token is an
 output, so Inductor can't drop, merge, reorder or decompose any of them.
@@ -52,7 +52,7 @@ def leave_ops_to_eager(graph: fx.Graph) -> tuple[EagerCall, ...]:
     _calls.clear()
     token = None
     for node in nodes.aten_calls(graph):
-        if _is_random(node) or _can_fail(node):
+        if _is_random(node) or _can_fail(node) or _floors_a_float(node):
             token = token or nodes.call(graph, new_token)
             pair = nodes.call(graph, _opaque_version(node), token, *node.all_input_nodes)
             token = nodes.call(graph, operator.getitem, pair, 0)
@@ -67,6 +67,13 @@ def _is_random(node: fx.Node) -> bool:
     # Attention is tagged as random whether or not it has dropout.
     is_tagged = torch.Tag.nondeterministic_seeded in op.tags
     return is_tagged and nodes.arguments(node).get("dropout_p") != 0
+
+
+def _floors_a_float(node: fx.Node) -> bool:
+    """Inductor rounds the quotient first, which makes `1.0 // 0.1` ten, and not nine."""
+    name = nodes.family(node)
+    floors = name == "floor_divide" or nodes.arguments(node).get("rounding_mode") == "floor"
+    return floors and nodes.value_of(node).is_floating_point()
 
 
 def _can_fail(node: fx.Node) -> bool:

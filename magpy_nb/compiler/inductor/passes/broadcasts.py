@@ -1,0 +1,56 @@
+"""Compute a costly operand once, and not for every element that it is broadcast to.
+
+Inductor inlines such an expression, say a square root for each channel, into the loops that use
+it. The C++ compiler can't hoist it out again: for all it knows, the loop's stores change it.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.inductor.passes import nodes
+
+COSTLY = frozenset(
+    "div reciprocal sqrt rsqrt pow exp expm1 log log1p sin cos tanh sigmoid erf".split()
+)
+# Storing costs an allocation, which this many repeats pay for.
+MIN_REPEATS = 8
+MIN_ELEMENTS = 1024
+
+torch.library.define("magpy_nb::stored", "(Tensor value) -> Tensor")
+torch.library.register_fake("magpy_nb::stored", lambda value: torch.empty_like(value))
+# Its argument, but Inductor has to keep that in memory.
+stored = torch.ops.magpy_nb.stored.default
+torch_private.lower_to_buffer(stored)
+
+
+def store_broadcast_operands(graph: fx.Graph) -> None:
+    """Runs inside Inductor."""
+    costly: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        size = _cpu_size(node)
+        if not size or not torch_private.is_aten_op(node.target):
+            continue
+        inherits = any(part in costly and _cpu_size(part) == size for part in node.all_input_nodes)
+        if nodes.family(node) in COSTLY or (inherits and _is_inlined(node)):
+            costly.add(node)
+            least = max(size * MIN_REPEATS, MIN_ELEMENTS)
+            if loops := [use for use in node.users if _cpu_size(use) >= least and _is_inlined(use)]:
+                with graph.inserting_after(node):
+                    once = nodes.call(graph, stored, node, like=node)
+                for loop in loops:
+                    loop.replace_input_with(node, once)
+
+
+def _cpu_size(node: fx.Node) -> int:
+    value = nodes.value_of(node)
+    return value.numel() if isinstance(value, Tensor) and value.is_cpu else 0
+
+
+def _is_inlined(node: fx.Node) -> bool:
+    if not torch_private.is_aten_op(node.target):
+        return False
+    is_view, tags = node.target.is_view, node.target.tags  # type: ignore[union-attr]
+    return is_view or torch.Tag.pointwise in tags or nodes.family(node) == "convert_element_type"
