@@ -17,6 +17,7 @@ class Probe:
     depth: int
     is_loop: bool
     active: int
+    skips: int
 
 class Site:
     """What is known of one code object. Subclasses supply `make_layout(code)`."""

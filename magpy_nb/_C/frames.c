@@ -285,13 +285,31 @@ resume_level(PyThreadState *thread, Resumption *job, Py_ssize_t level)
     return result;
 }
 
+/* This may run Python, and so be interrupted. The frames must still be there if it is. */
+static int
+prepare_layouts(PyObject *frames)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(frames); i++) {
+        if (is_suspended_frame(PyList_GET_ITEM(frames, i))) {
+            PyObject *code = PyList_GET_ITEM(PyList_GET_ITEM(frames, i), FRAME_CODE);
+            Site *site = site_of(code);
+            PyObject *layout = site == NULL ? NULL : layout_of(site, code);
+            if (layout == NULL) {
+                return -1;
+            }
+            Py_DECREF(layout);
+        }
+    }
+    return 0;
+}
+
 /* Empties `frames`, and fills it again if they leave. A pending exception is thrown into them. */
 PyObject *
 resume_frames(PyThreadState *thread, PyObject *frames, PyObject *watchers, int mode, int start)
 {
     Resumption job = {.watchers = watchers, .frames = frames, .mode = mode, .start = start};
     PyErr_Fetch(&job.error[0], &job.error[1], &job.error[2]);
-    job.pending = PyList_GetSlice(frames, 0, PY_SSIZE_T_MAX);
+    job.pending = prepare_layouts(frames) < 0 ? NULL : PyList_GetSlice(frames, 0, PY_SSIZE_T_MAX);
     PyObject *result = NULL;
     if (job.pending != NULL && PyList_SetSlice(frames, 0, PY_SSIZE_T_MAX, NULL) == 0) {
         /* The driver's own frames are no part of the user's stack. */

@@ -225,7 +225,7 @@ run_hooked(PyThreadState *thread, Frame *frame, Site *site, int throwing)
     int may_be_region = site->policy == POLICY_REGION || hook_state.next_is_region;
     Probe *entry = (Probe *)site->entry;
     if (may_be_region && entry != NULL && Py_IS_TYPE(entry, &ProbeType) && !throwing &&
-        (entry->active & hook_state.flavour)) {
+        probe_is_due(entry, hook_state.flavour)) {
         return run_region(thread, frame, entry);
     }
     return run_probed(thread, frame, site, NULL, throwing);

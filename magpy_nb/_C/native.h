@@ -20,7 +20,17 @@ typedef struct {
     int depth;
     char is_loop;
     int active; /* one bit for each flavour of options */
+    int skips; /* how many more times it lets a frame pass, though it is active */
 } Probe;
+
+static inline int
+probe_is_due(Probe *probe, int flavour)
+{
+    if (!(probe->active & flavour)) {
+        return 0;
+    }
+    return probe->skips > 0 ? (probe->skips--, 0) : 1;
+}
 
 /* A layout is a tuple: the code to run, or None for the original, then tables of C ints. */
 enum { LAYOUT_CODE, LAYOUT_EVENTS, LAYOUT_BEFORE_PROBE, LAYOUT_AFTER_PROBE, LAYOUT_OPCODE };

@@ -260,6 +260,14 @@ equal_constants(PyObject *value, PyObject *constant)
         Py_complex a = PyComplex_AsCComplex(value), b = PyComplex_AsCComplex(constant);
         return same_bits(a.real, b.real) && same_bits(a.imag, b.imag);
     }
+    if (PyRange_Check(value)) { /* Ranges are equal if their items are, whatever their bounds. */
+        PyObject *a = PyObject_CallMethod(value, "__reduce__", NULL);
+        PyObject *b = a == NULL ? NULL : PyObject_CallMethod(constant, "__reduce__", NULL);
+        int is_same = b == NULL ? -1 : PyObject_RichCompareBool(a, b, Py_EQ);
+        Py_XDECREF(a);
+        Py_XDECREF(b);
+        return is_same;
+    }
     if (!PyTuple_Check(value)) {
         return PyObject_RichCompareBool(value, constant, Py_EQ);
     }
@@ -337,26 +345,41 @@ FASTCALL_FUNCTION(are_disjoint)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(disjoint);
 }
 
-/* Whether no code would run if the object were freed. Classes are never freed at once. */
-FASTCALL_FUNCTION(dies_quietly)
+static int visit_owned(PyObject *object, void *budget);
+
+/* Looks at no more than `budget` of the objects that would be freed with it. */
+static int
+runs_code_when_freed(PyObject *object, int *budget)
 {
-    if (!expect_arguments(count, 1)) {
-        return NULL;
-    }
-    PyObject *object = args[0];
-    if (PyType_Check(object)) {
-        Py_RETURN_TRUE;
+    if (PyType_Check(object)) { /* Classes are never freed at once. */
+        return 0;
     }
     if (Py_TYPE(object)->tp_finalize != NULL) {
-        Py_RETURN_FALSE;
+        return 1;
     }
     for (PyWeakReference *reference = first_weak_reference(object); reference != NULL;
          reference = reference->wr_next) {
         if (reference->wr_callback != NULL) {
-            Py_RETURN_FALSE;
+            return 1;
         }
     }
-    Py_RETURN_TRUE;
+    return PyObject_IS_GC(object) && Py_TYPE(object)->tp_traverse(object, visit_owned, budget) > 0;
+}
+
+static int
+visit_owned(PyObject *object, void *budget)
+{
+    if (--*(int *)budget < 0) {
+        return -1;
+    }
+    return Py_REFCNT(object) == 1 && runs_code_when_freed(object, budget);
+}
+
+FASTCALL_FUNCTION(dies_quietly)
+{
+    int budget = 256;
+    return expect_arguments(count, 1) ? PyBool_FromLong(!runs_code_when_freed(args[0], &budget))
+                                      : NULL;
 }
 
 PyMethodDef primitive_functions[] = {

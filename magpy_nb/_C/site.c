@@ -111,7 +111,7 @@ static int
 probe_fires(Probe *probe)
 {
     Activation *activation = hook_state.activation;
-    if (!(probe->active & hook_state.flavour) || activation == NULL || is_watched(activation)) {
+    if (activation == NULL || is_watched(activation) || !probe_is_due(probe, hook_state.flavour)) {
         return 0;
     }
     Frame *frame = current_frame(PyThreadState_Get());
@@ -134,6 +134,7 @@ static PyMemberDef probe_members[] = {
     {"index", T_INT, offsetof(Probe, index), 0, NULL},
     {"depth", T_INT, offsetof(Probe, depth), 0, NULL},
     {"is_loop", T_BOOL, offsetof(Probe, is_loop), 0, NULL},
+    {"skips", T_INT, offsetof(Probe, skips), 0, NULL},
     {"active", T_INT, offsetof(Probe, active), 0, NULL},
     {0},
 };

@@ -54,7 +54,9 @@ def call(
             r.guard(_C.is_same, callee.step, callee.real)
             return (yield from model.run(r, args, kwargs, tail))
         return (yield from _call_function(r, callee, args, kwargs, tail))
-    if kind is types.MethodType or kind is types.BuiltinMethodType:
+    if kind in (types.MethodType, types.BuiltinMethodType) or (
+        kind is types.MethodWrapperType and callee.is_new
+    ):
         function, owner = _unbind(r, callee)
         return (yield from call(r, function, [owner, *args], kwargs, tail))
     method = classes.special(r, callee, "__call__")
@@ -121,6 +123,8 @@ def _call_native(
     if function in table.READERS:
         return host.read_state(r, function, args, kwargs)
     if isinstance(function, type) and issubclass(function, BaseException):
+        if function is OSError and len(args) > 1:
+            raise unmodelled("an OSError, whose class depends on its number,")
         return Transient(function, r.frame.checkpoint())
     raise Cut(Reason.UNKNOWN_CALL, f"{_describe(function)}()")
 

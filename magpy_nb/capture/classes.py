@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import abc
 import inspect
+import operator
 import types
 from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import Obj, Plain, Shadow, is_plain
+from magpy_nb.trace.steps import Kind, Step
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _FLAGS = type.__dict__["__flags__"]
@@ -59,8 +61,13 @@ def is_native(r: Recorder, found: Shadow | None, native: Any) -> bool:
     return False
 
 
-def is_abstract(cls: Shadow) -> bool:
-    return bool(_FLAGS.__get__(cls.real) & inspect.TPFLAGS_IS_ABSTRACT)
+def is_abstract(r: Recorder, cls: Shadow) -> bool:
+    outcome = bool(_FLAGS.__get__(cls.real) & inspect.TPFLAGS_IS_ABSTRACT)
+    if isinstance(cls, Obj) and not outcome and "<concrete>" not in cls.fields:
+        cls.fields["<concrete>"] = None
+        flags = Step(Kind.HOST, _C.field, (cls.step, _FLAGS))
+        r.guard(_C.is_falsy, Step(Kind.HOST, operator.and_, (flags, inspect.TPFLAGS_IS_ABSTRACT)))
+    return outcome
 
 
 def is_class(r: Recorder, value: Shadow) -> bool:

@@ -107,7 +107,7 @@ class Escape:
             return items if cls is tuple else self.build(base.__new__, cls, items)
         if base is types.FunctionType:
             return self._function(fields)
-        if base in (types.MethodType, types.BuiltinMethodType):
+        if base in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             function, owner = self(fields["__func__"]), self(fields["__self__"])
             if base is types.MethodType:
                 return self.build(base, function, owner)

@@ -155,7 +155,12 @@ class Derived(Iterator):
         self.keywords = keywords or {}
 
     def advance(self, r: Recorder) -> Run[Shadow | None]:
-        item = yield from self.following(r, self)
+        try:
+            item = yield from self.following(r, self)
+        except Raised as raised:
+            if issubclass(raised.exception.base, StopIteration):
+                raise unmodelled("a StopIteration from a callback") from None
+            raise
         self._move(r)
         return item
 

@@ -12,7 +12,7 @@ from magpy_nb.trace.reasons import Reason
 # Beyond these, a loop is no longer unrolled.
 MAX_OPERATIONS = 2_000
 MAX_INSTRUCTIONS = 300_000
-MAX_INSTRUCTIONS_WITHOUT_TENSORS = 30_000
+MAX_INSTRUCTIONS_WITHOUT_TENSORS = 15_000
 # Beyond this multiple of them, the trace ends wherever it is.
 HARD_LIMIT = 5
 
@@ -28,7 +28,11 @@ def arrive(r: Recorder, frame: Frame, index: int, previous: int) -> None:
     if unrolled and unrolled[-1].loop is loop:
         unrolled[-1].turns += 1
         _check_budget(r, frame, unrolled[-1])
-    elif previous >= index or _is_cells_own(frame.routine, loop):
+    elif (
+        previous >= index
+        or _is_cells_own(frame.routine, loop)
+        or (frame.routine, index) in r.lessons.rolled_loops
+    ):
         raise Cut(Reason.LOOP)
     else:
         unrolled.append(OpenLoop(loop, frame.checkpoint(), r.operations))
@@ -37,7 +41,9 @@ def arrive(r: Recorder, frame: Frame, index: int, previous: int) -> None:
 def check_hard_limit(r: Recorder) -> None:
     if r.operations > HARD_LIMIT * MAX_OPERATIONS:
         raise Cut(Reason.TOO_LONG, f"{HARD_LIMIT * MAX_OPERATIONS} tensor ops")
-    if r.instructions > (HARD_LIMIT if r.operations else 1) * MAX_INSTRUCTIONS:
+    if r.instructions > (
+        HARD_LIMIT * MAX_INSTRUCTIONS if r.operations else 2 * MAX_INSTRUCTIONS_WITHOUT_TENSORS
+    ):
         raise Cut(Reason.TOO_LONG, f"{r.instructions} instructions")
 
 

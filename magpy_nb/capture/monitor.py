@@ -35,7 +35,7 @@ from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.trace import ambient
 from magpy_nb.trace.frames import CODE, INDEX, SLOTS, Suspended
 from magpy_nb.trace.reasons import Cause, Reason
-from magpy_nb.trace.steps import Step, Trace
+from magpy_nb.trace.steps import Kind, Step, Trace
 
 # Code that is cut this often, in all or with no tensor op between, is not worth following.
 MAX_TRACES = 500
@@ -64,13 +64,14 @@ class Monitor:
     def __init__(self, start_at: Callable[[list[Suspended]], Start]) -> None:
         self.breaks: list[Cause] = []
         self.fault: Cause | None = None
+        self.instructions = 0
         # The first trace, if it held no tensor work and nothing needed it.
         self.empty_trace: Trace | None = None
         self._start_at = start_at
         self._recorder: Recorder | None = None
         self._innermost: Frame | None = None
         self._traces = self._empty_traces = 0
-        self._has_seen_work = False
+        self._has_seen_work = self._has_paused_collection = False
         self._split_by: Cause | None = None
 
     def run(self, frames: list[Suspended]) -> Any:
@@ -99,6 +100,9 @@ class Monitor:
             self._stop()
             if not isinstance(error, Exception):
                 raise
+            if isinstance(error, RecursionError):
+                self.fault = Cause(Reason.TOO_LONG, "nesting", frame.origin())
+                return None
             detail = f"{type(error).__name__}: {error}"
             self.fault = Cause(Reason.FAULT, detail, frame.origin())
             if is_strict():
@@ -137,7 +141,19 @@ class Monitor:
             callee.attach(self, frame)
             callee.outcome, callee.keep_entry = None, self._keep_later
             r.frame = self._innermost = callee
+            # A signal handler may run before its first instruction does.
+            r.instructions += 1
+            callee.start = (
+                callee.next,
+                callee.stack[:],
+                len(r.steps),
+                len(r.changes),
+                r.instructions,
+            )
             return callee
+        if _C.is_debugged():
+            self._stop()
+            return None
         if throwing and _closes_quietly(r, code):
             return None
         if not frame.is_tolerant and code not in frame.ignored_calls:
@@ -230,6 +246,9 @@ class Monitor:
             self._detach_from(frame)
             return None
         is_spent = self._traces >= MAX_TRACES or self._empty_traces >= MAX_EMPTY_TRACES
+        is_spent |= (
+            not self._has_seen_work and self.instructions > loops.MAX_INSTRUCTIONS_WITHOUT_TENSORS
+        )
         if is_spent or ambient.active_interceptor() is not None:
             self._stop()
             return None
@@ -240,7 +259,7 @@ class Monitor:
         self._keep_later = _Deferred()
         self._traces += 1
         # A collection would run finalizers in the middle of an instruction.
-        self._collects = gc.isenabled()
+        self._has_paused_collection = gc.isenabled()
         gc.disable()
         self._recorder = r = Recorder(self._start.lessons)
         frame.index = -1
@@ -257,6 +276,8 @@ class Monitor:
             and (entry := loops.entry_to_prefer(exit)) is not None
         ):
             exit, cause = entry, Cause(Reason.LOOP)
+        if cause.reason is Reason.LOOP and exit.time < r.instructions:
+            r.lessons.rolled_loops.add((exit.frame.routine, exit.position))
         self._end(r, exit, cause, None)
         if cause.reason is Reason.LOOP and exit.frame.attached:
             self._detach_from(exit.frame)
@@ -268,6 +289,7 @@ class Monitor:
     ) -> None:
         r.witness.stop()
         operations = r.operations
+        self.instructions += r.instructions
         trace, exit, should_retry = segments.conclude(r, self._origin, exit, result)
         inputs = dict(r.inputs)
         self._close(r)
@@ -286,9 +308,12 @@ class Monitor:
             return
         if self._traces == 1 and not kept:
             self.empty_trace = trace
-        self._keep_later.action = functools.partial(self._keep, self._start, trace, self._entries)
+        # With no operation, only a value that is printed can have made a node.
+        inputs = inputs if any(step.kind is Kind.TENSOR for step in trace.steps) else {}
+        keep = functools.partial(self._keep, self._start, trace, self._entries, inputs)
+        self._keep_later.action = keep
         if kept:
-            self._keep_later(inputs)
+            self._keep_later()
 
     def _keep(
         self, start: Start, trace: Trace, entries: list[Callable[[], None]], inputs: Any
@@ -317,13 +342,17 @@ class Monitor:
             self._split_by = cause
 
     def _close(self, r: Recorder) -> None:
-        self._recorder = None
         r.release()
+        self._recorder = None
         for frame in self._innermost.chain() if self._innermost else ():
             frame.model = frame.awaited = frame.outcome = None
             frame.hooks_callees = True
-        if self._collects:
+        self._resume_collection()
+
+    def _resume_collection(self) -> None:
+        if self._has_paused_collection:
             gc.enable()
+            self._has_paused_collection = False
 
     def _detach_from(self, outermost: Frame) -> None:
         """Leave this frame, and those that it has called, to the interpreter."""
@@ -334,6 +363,7 @@ class Monitor:
     def _stop(self) -> None:
         if self._recorder is not None:
             self._close(self._recorder)
+        self._resume_collection()
         if self._innermost is not None:
             self._detach_from(self._innermost.chain()[0])
 
@@ -341,12 +371,12 @@ class Monitor:
 class _Deferred:
     """Keeps a trace, the first time that it is called."""
 
-    action: Callable[[Any], None] | None = None
+    action: Callable[[], None] | None = None
 
-    def __call__(self, inputs: Any = None) -> None:
+    def __call__(self) -> None:
         action, self.action = self.action, None
         if action is not None:
-            action(inputs or {})
+            action()
 
 
 def _advance(frame: Frame, outcome: Any) -> None:

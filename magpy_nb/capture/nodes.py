@@ -36,6 +36,8 @@ PART = Op("operator", "getitem")
 EARLY_RELEASE_BYTES = 8 << 20
 # A NumPy scalar gives these its dtype. To any other op it is a Python number.
 _CONSTRUCTORS = frozenset("tensor as_tensor asarray full scalar_tensor".split())
+# Given more tensors than this, they read sizes straight from memory, where no witness sees it.
+_SIZED_BY_DATA = {"_pack_padded_sequence": 0, "_pad_packed_sequence": 0, "tensor_split": 1}
 
 Operands = list[tuple[Tensor, torch.Tensor]]
 
@@ -108,7 +110,7 @@ def record(
     real = None if op == SETITEM else real
 
     witness, operands = r.witness, convert.tensors
-    if witness.depends_on_data:
+    if witness.depends_on_data or len(operands) > _SIZED_BY_DATA.get(op.name, len(operands)):
         raise Cut(Reason.DATA_DEPENDENT, f"{op.name}()")
     node.random_device = witness.random_device
     if witness.written or witness.reshaped:
@@ -129,6 +131,8 @@ def record(
     ):
         raise Cut(Reason.TENSOR_OP, f"{op.name}()")
     r.steps.append(node)
+    if node.writes and type(real) is list and r.kind(args[0]) is list:
+        same = args[0]  # type: ignore[assignment]  # A `_foreach` op hands back its list.
     result = same or (NONE if real is None else _result(r, node, real, operands))
     _pass_on_spent(r, node, operands, result)
     scalars.note_op(r, node)

@@ -27,6 +27,7 @@ from magpy_nb.capture.shadows import (
     new_object,
     unmodelled,
 )
+from magpy_nb.capture.stores import refuse_nan
 from magpy_nb.trace.reasons import Reason
 
 NOT_IMPLEMENTED = Plain(NotImplemented)
@@ -148,6 +149,8 @@ def truth(r: Recorder, value: Shadow) -> Run[bool]:
             if r.kind(result) is not (bool if name == "__bool__" else int):
                 raise unmodelled(f"{name} of a {name_of_type(value)}")
             assert isinstance(result, Plain)
+            if name == "__len__" and isinstance(method, Obj):
+                _refuse_negative(r, result)
             return truth_of_plain(r, result)
     return True
 
@@ -190,6 +193,8 @@ def equal(r: Recorder, left: Shadow, right: Shadow) -> Run[bool]:
         return True
     if isinstance(left, Obj) and isinstance(right, Obj) and left.base not in (tuple, frozenset):
         identical(r, left, right)
+    elif left.step is not None and right.step is not None and r.kind(left) in FLOATS:
+        refuse_nan(r, left)
     return (yield from truth(r, (yield from binary(r, "==", left, right, False))))
 
 
@@ -212,7 +217,14 @@ def length(r: Recorder, value: Shadow) -> Run[Shadow]:
     size = yield from calls.call_special(r, value, "__len__")
     if r.kind(size) is not int:
         raise unmodelled(f"the length of a {name_of_type(value)}")
+    if isinstance(classes.special(r, value, "__len__"), Obj):
+        _refuse_negative(r, size)
     return size
+
+
+def _refuse_negative(r: Recorder, size: Shadow) -> None:
+    if not r.expect(size.real >= 0, operator.ge, r.operand(size), 0):
+        raise Cut(Reason.RAISES, "len()")
 
 
 def get_item(r: Recorder, container: Shadow, key: Shadow, tail: bool) -> Run[Shadow]:

@@ -49,6 +49,8 @@ class Lessons:
         # Instructions, as (routine, index).
         self.unstable_branches: set[tuple[Any, int]] = set()
         self.raising: Counter[tuple[Any, int]] = Counter()
+        # The headers of loops that could not be unrolled.
+        self.rolled_loops: set[tuple[Any, int]] = set()
         # Blocks that turned out to hold a cut, so that no trace can cover them.
         self.split_blocks: set[tuple[Any, int]] = set()
         # Whether something that was read shared its memory with something that was written.
@@ -212,9 +214,12 @@ class Recorder:
         self.steps.append(step)
 
     def _before_late_guard(self, place: tuple[Any, int]) -> None:
-        for unrolled in self.frame.open_loops:
-            if unrolled.loop.can_exit_early:
-                raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
+        for frame in self.frame.chain():
+            for unrolled in frame.open_loops:
+                # The test of a `while` loop may be in a function that it calls.
+                is_while = unrolled.loop.header == unrolled.loop.body
+                if unrolled.loop.can_exit_early and (frame is self.frame or is_while):
+                    raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
         if place in self.lessons.unstable_branches:
             raise Cut(Reason.UNSTABLE_BRANCH)
         self.prefer_to_end_here()

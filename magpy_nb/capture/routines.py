@@ -57,7 +57,7 @@ class Routine:
         return self.probes[index]
 
     def reset(self) -> None:
-        self.entry.active = EVERY_FLAVOUR
+        self.entry.active, self.entry.skips = EVERY_FLAVOUR, 0
         if vars(self).pop("probes", None):
             self._lay_out_again()
 

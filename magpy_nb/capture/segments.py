@@ -166,4 +166,5 @@ def _trace(
         ambient=ambient.read(any(spec.device.type == "cuda" for spec in specs)),
         grad_enabled=r.entry_grad_mode,
         operations=r.operations,
+        instructions=r.instructions if exit is None else exit.time,
     )

@@ -42,6 +42,11 @@ DATA_TYPES = frozenset(
     | {torch.finfo, torch.iinfo, types.CodeType}
     | NUMPY_SCALARS
 )
+_BOUND_TYPES: dict[type, type] = {
+    types.MethodDescriptorType: types.BuiltinMethodType,
+    types.ClassMethodDescriptorType: types.BuiltinMethodType,
+    types.WrapperDescriptorType: types.MethodWrapperType,
+}
 _PLAIN_TYPES = DATA_TYPES | {*DESCRIPTORS, np.ufunc}
 
 
@@ -202,7 +207,5 @@ def new_object(base: type, **fields: Shadow | None) -> Obj:
 
 
 def new_method(function: Shadow, owner: Shadow) -> Obj:
-    """A bound method. One of a native function is a `BuiltinMethodType`."""
-    is_native = isinstance(function, Plain) and type(function.real) in DESCRIPTORS
-    base = types.BuiltinMethodType if is_native else types.MethodType
+    base = _BOUND_TYPES.get(type(function.real), types.MethodType)
     return new_object(base, __func__=function, __self__=owner)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import operator
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from magpy_nb import _C
 from magpy_nb.capture import classes
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
+    FLOATS,
     NONE,
     SUBCLASSED,
     Cut,
@@ -286,6 +288,8 @@ class Entries:
 def token_of(r: Recorder, key: Shadow) -> Any:
     """Something hashable that is equal exactly when the keys are."""
     if isinstance(key, Plain):
+        if r.kind(key) in FLOATS:
+            refuse_nan(r, key)
         return r.pin(key)
     assert isinstance(key, Obj)
     if isinstance(key, Identity):
@@ -305,6 +309,14 @@ def token_of(r: Recorder, key: Shadow) -> Any:
         raise unmodelled(f"a {name_of_type(key)} as a key")
     r.frame.is_tolerant = True
     return _distinct(r, key)
+
+
+def refuse_nan(r: Recorder, number: Shadow) -> None:
+    """A container finds a NaN by its identity, which shadows don't keep."""
+    if math.isnan(number.real):
+        raise unmodelled("looking for a NaN")
+    if number.step is not None:
+        r.expect(False, math.isnan, number.step)
 
 
 def _distinct(r: Recorder, key: Obj) -> Obj:

@@ -64,6 +64,7 @@ class Capture:
         if monitor.fault is not None:
             driver.give_up(point, monitor.fault)
         elif monitor.empty_trace is not None:
+            point.empty_instructions += 0 if self.kept else monitor.instructions
             with driver.surviving_faults(point):
                 trace = monitor.empty_trace
                 point.empty.append(EmptyRun(assemble_guards(trace), trace.returns))

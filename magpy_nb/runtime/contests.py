@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from magpy_nb.runtime.records import Record
 
 TRIALS = 8
+LONG_RUN_SECONDS = 0.02  # Few of these are enough, and more would cost the user time.
+SLOW_INSTRUCTION_SECONDS = 100e-9
 # Replay has to lose by this much. Less is noise, and would make the statistics flicker.
 MARGIN = 1.1
 
@@ -25,11 +27,12 @@ class Contest:
     def __init__(self, point: Point, record: Record) -> None:
         self._point = point
         self._record = record
+        self._is_whole = record.is_whole and point.starts_region
         self._replays: list[float] = []
         self._plain_runs: list[float] = []
 
     def is_plains_turn(self, frames: list[Suspended]) -> bool:
-        is_behind = len(self._replays) - TRIALS > len(self._plain_runs)
+        is_behind = self._is_whole and len(self._replays) - self._trials > len(self._plain_runs)
         return is_behind and self._record.program.check(frames)[0] < 0
 
     def run_plain(self, frames: list[Suspended]) -> Any:
@@ -49,14 +52,24 @@ class Contest:
         best = min(self._replays)
         assert record.eager_seconds is not None
         # Plain Python runs the same ops, and more besides.
-        if best <= record.eager_seconds or not record.is_whole:
+        if best <= record.eager_seconds:
             self._end()
-        elif len(self._plain_runs) >= TRIALS:
-            self._end()
-            plain = min(self._plain_runs)
-            if best > MARGIN * plain:
-                ratio = f"{best * 1e6:.0f} us against {plain * 1e6:.0f} us"
-                driver.give_up(self._point, Cause(Reason.NO_GAIN, ratio, record.origin))
+        elif len(self._plain_runs) >= self._trials:
+            self._decide(driver, best, min(self._plain_runs))
+        elif not self._is_whole and len(self._replays) >= self._trials:
+            # A plain run would not stop where it does, so there is only an upper bound.
+            bound = record.eager_seconds + record.instructions * SLOW_INSTRUCTION_SECONDS
+            self._decide(driver, best, bound if record.eager_seconds else best)
+
+    @property
+    def _trials(self) -> int:
+        return TRIALS if min(self._replays, default=0) < LONG_RUN_SECONDS else 2
+
+    def _decide(self, driver: Driver, replay: float, plain: float) -> None:
+        self._end()
+        if replay > MARGIN * plain:
+            ratio = f"{replay * 1e6:.0f} us against {plain * 1e6:.0f} us"
+            driver.give_up(self._point, Cause(Reason.NO_GAIN, ratio, self._record.origin))
 
     def _end(self) -> None:
         self._record.contest = self._record.eager_seconds = None

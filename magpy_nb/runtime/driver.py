@@ -14,6 +14,7 @@ from magpy_nb.runtime import explanations
 from magpy_nb.runtime.capturing import Capture
 from magpy_nb.runtime.contests import Contest
 from magpy_nb.runtime.events import EventLog, Miss
+from magpy_nb.runtime.explanations import Explanation
 from magpy_nb.runtime.graphs import Graphs
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
@@ -23,6 +24,7 @@ from magpy_nb.trace.frames import Suspended
 from magpy_nb.trace.reasons import Cause, Reason
 
 HITS_PER_CAPTURE = 64
+FIRST_RUN = Explanation("first run", is_new_size=False)
 
 # What the frames gave, or LEFT; and whether that was a hit or a miss, as opposed to neither.
 Served = tuple[Any, bool]
@@ -44,18 +46,21 @@ class Driver:
         """Run the frames to their end. They come back here each time that they reach a probe."""
         is_counted = False  # One run of a region is one hit or one miss, however it is cut.
         while True:
+            start = perf_counter()
             point = self.points.find(frames, options.flavour)
             if point is None or point.is_dormant:
+                if point is not None:
+                    self.points.back_off(point, options)
                 result = interpret(frames)
             else:
                 is_counted &= not point.starts_region
-                result, counts = self._serve(point, frames, options, not is_counted)
+                result, counts = self._serve(point, frames, options, not is_counted, start)
                 is_counted |= counts
             if result is not _C.LEFT:
                 return result
 
     def _serve(
-        self, point: Point, frames: list[Suspended], options: Options, may_count: bool
+        self, point: Point, frames: list[Suspended], options: Options, may_count: bool, start: float
     ) -> Served:
         closest: tuple[Record, int, Any] | None = None
         for record in point.records:
@@ -65,7 +70,6 @@ class Driver:
                 return interpret(frames, with_regions=False), True
             if record.contest is not None and record.contest.is_plains_turn(frames):
                 return record.contest.run_plain(frames), True
-            start = perf_counter()
             failed, result = record.program.run(frames, record.function)
             if failed == record.graph_step:
                 failed, result = record.retry_uncompiled(frames)
@@ -80,18 +84,20 @@ class Driver:
                 closest = result = None
                 return interpret(frames, with_regions=False), False
 
-        explanation = None
-        with self.surviving_faults(point):
-            explanation = explanations.explain(*closest) if closest else None
+        # Putting a miss into words takes longer than a small region does.
+        if closest is not None and not (point.last_miss and point.is_backing_off):
+            with self.surviving_faults(point):
+                point.last_miss = explanations.explain(*closest)
+        why = (point.last_miss if closest else None) or FIRST_RUN
         closest = result = None  # They may be the user's objects, which the run may free.
-        return self._miss(point, frames, options, explanation, may_count)
+        return self._miss(point, frames, options, why, may_count)
 
     def _miss(
         self,
         point: Point,
         frames: list[Suspended],
         options: Options,
-        explanation: str | None,
+        why: Explanation,
         may_count: bool,
     ) -> Served:
         interceptor = ambient.active_interceptor()
@@ -104,22 +110,23 @@ class Driver:
         if empty is not None:
             if point.is_hopeless:
                 self.points.retire(point)
+            self.points.back_off(point, options)
             return interpret(frames, with_regions=not empty.returns), False
 
-        if not point.may_capture():
+        if not point.may_capture(why.is_new_size):
             if point.records:
-                point.log.gave_up = Cause(
-                    Reason.TOO_MANY_RECORDS, explanation or "", point.log.origin
-                )
-                self._count_miss(point, explanation, may_count)
-            return interpret(frames), bool(point.records)
+                point.log.gave_up = Cause(Reason.TOO_MANY_RECORDS, why.text, point.log.origin)
+                self._count_miss(point, why, may_count)
+            self.points.back_off(point, options)
+            # Its callees would meet the new sizes too.
+            return interpret(frames, with_regions=not why.is_new_size), bool(point.records)
 
         point.log.gave_up = None
         capture = Capture(self, point, options)
         try:
             return capture.run(frames), bool(capture.kept)
         finally:
-            self._count_miss(point, explanation, may_count and bool(capture.kept))
+            self._count_miss(point, why, may_count and bool(capture.kept))
             if point.is_hopeless:
                 self.points.retire(point)
 
@@ -130,6 +137,7 @@ class Driver:
         log.gave_up = None
         self.log.hits += may_count
         record.hits += 1
+        point.misses_in_a_row = 0
         if point.records and record is not point.records[0]:
             point.promote(record)
         if not record.hits % HITS_PER_CAPTURE:
@@ -138,11 +146,11 @@ class Driver:
             record.contest = record.contest or Contest(point, record)
             record.contest.note_replay(self, seconds)
 
-    def _count_miss(self, point: Point, explanation: str | None, counts: bool) -> None:
+    def _count_miss(self, point: Point, why: Explanation, counts: bool) -> None:
         if counts:
             point.log.misses += 1
             self.log.misses += 1
-            self.log.recent_misses.append(Miss(point.log.origin, explanation or "first run"))
+            self.log.recent_misses.append(Miss(point.log.origin, why.text))
 
     def log_break(self, cause: Cause) -> None:
         # A re-run cell has a new file name, and is still the same place.

@@ -6,7 +6,7 @@ import dataclasses
 import linecache
 import operator
 import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -30,8 +30,22 @@ _SYMBOLS = {
 _NAME = type.__dict__["__name__"].__get__
 
 
-def explain(record: Record, failed: int, subject: Any) -> str:
+class Explanation(NamedTuple):
+    text: str
+    is_new_size: bool
+
+
+def explain(record: Record, failed: int, subject: Any) -> Explanation:
     step = record.steps[failed]
+    if isinstance(step.note, TensorSpec):
+        is_tensor = is_tensor_class(type(subject)) and is_dense(subject)
+        is_new_size = is_tensor and subject.shape != step.note.shape
+    else:
+        is_new_size = step.function is _C.is_equal and step.args[0].function is _C.size_of
+    return Explanation(_in_words(step, subject), is_new_size)
+
+
+def _in_words(step: Step, subject: Any) -> str:
     if step.late:
         return "a branch on a tensor's value went the other way"
     function, name = step.function, name_of(step.args[0] if step.args else None)

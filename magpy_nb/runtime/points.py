@@ -9,14 +9,21 @@ from magpy_nb.capture.frames import origin_of
 from magpy_nb.capture.recorder import Lessons
 from magpy_nb.capture.routines import Routine
 from magpy_nb.runtime.events import EventLog, RegionLog
+from magpy_nb.runtime.explanations import Explanation
+from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.records import Record
 from magpy_nb.trace.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.trace.steps import Kind
 
 MAX_RECORDS = 8
-# A point that has only ever shown tensor-free runs is left alone after so many kinds, or runs.
+# A point that has only ever shown tensor-free runs is left alone after so much of them.
 MAX_EMPTY_KINDS = 4
 MAX_EMPTY_RUNS = 32
+MAX_EMPTY_INSTRUCTIONS = 20_000
+# Where a miss costs about as much as the work does, frames are let past after a run of misses.
+SMALL_GRAPH = 30
+MISSES_BEFORE_SKIPPING = MAX_EMPTY_RUNS
+MAX_SKIPS = 1024
 MAX_BACK_OFF = 1 << 16
 # A branch on a result is left to Python once it has spoilt this many replays, and this share.
 MAX_LATE_FAILURES = 3
@@ -50,7 +57,9 @@ class Point:
         self.lessons = Lessons()
         self.records: list[Record] = []  # the most recently used first
         self.empty: list[EmptyRun] = []
-        self.empty_runs = 0
+        self.empty_runs = self.empty_instructions = 0
+        self.misses_in_a_row = 0
+        self.last_miss: Explanation | None = None
         self.is_dormant = False
         self.captures = 0
         self._misses_to_skip = 0
@@ -70,15 +79,19 @@ class Point:
     def promote(self, record: Record) -> None:
         self.records = [record, *(other for other in self.records if other is not record)]
 
-    def may_capture(self) -> bool:
+    def may_capture(self, is_new_size: bool = False) -> bool:
         """Past its share of captures, a point waits twice as long for each further one."""
         if self._misses_to_skip:
             self._misses_to_skip -= 1
             return False
-        self.captures += 1
+        self.captures += 2 if is_new_size else 1  # Sizes that change tend to go on changing.
         if self.captures >= MAX_RECORDS:
-            self._misses_to_skip = min(8 << self.captures - MAX_RECORDS, MAX_BACK_OFF)
+            self._misses_to_skip = min(16 << self.captures - MAX_RECORDS, MAX_BACK_OFF)
         return True
+
+    @property
+    def is_backing_off(self) -> bool:
+        return self._misses_to_skip > 0
 
     def forgive(self) -> None:
         """A record that has served often has paid for one capture."""
@@ -107,6 +120,7 @@ class Point:
     @property
     def is_hopeless(self) -> bool:
         is_empty = len(self.empty) >= MAX_EMPTY_KINDS or self.empty_runs >= MAX_EMPTY_RUNS
+        is_empty |= self.empty_instructions >= MAX_EMPTY_INSTRUCTIONS
         return (is_empty or self.captures >= MAX_RECORDS) and not self.records
 
 
@@ -144,6 +158,15 @@ class Points:
         others = self._by_probe.get(point.probe, [])
         if all(other.is_dormant for other in others if other.flavour == point.flavour):
             point.probe.active &= ~point.flavour
+
+    def back_off(self, point: Point, options: Options) -> None:
+        """After frames have stopped here for nothing."""
+        point.misses_in_a_row += 1
+        if point.misses_in_a_row >= MISSES_BEFORE_SKIPPING and not options.wait:
+            others = (other for other in self._by_probe[point.probe] if other is not point)
+            is_small = all(record.operations < SMALL_GRAPH for record in point.records)
+            if is_small and all(other.is_dormant or other.misses_in_a_row for other in others):
+                point.probe.skips = min(point.misses_in_a_row * 4, MAX_SKIPS)
 
     def _register(self, point: Point) -> Point:
         self._points[point.key] = point

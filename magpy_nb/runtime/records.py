@@ -35,6 +35,7 @@ class Record:
         self.branches = {step.note for step in late_steps if step.kind is Kind.GUARD}
         self.returns = trace.returns
         self.is_whole = trace.is_whole
+        self.operations, self.instructions = trace.operations, trace.instructions
         self.origin = trace.origin
         self.hits = 0
         self.late_failures = 0

@@ -108,6 +108,7 @@ class Trace:
     grad_enabled: bool
     # The tensor ops that the user's code called.
     operations: int
+    instructions: int
 
 
 def steps_in(tree: Any) -> Iterator[Step]:

@@ -177,3 +177,23 @@ def test_records_keep_no_object_alive():
     del names["net"], names["x"]
     assert [reference() for reference in references] == [None] * 3
     assert magpy_nb.stats().graphs == 1
+
+
+def test_generator_inside_another_iterator_is_closed_on_time():
+    Pair("""
+        w = torch.ones(4, requires_grad=True)
+        def batches():
+            with torch.no_grad():
+                while True:
+                    yield x + 1
+        def run():
+            for _, batch in enumerate(batches()):
+                if (batch * 2).sum().item() > 0:
+                    break
+            return w * 2
+    """).run(4)
+    assert magpy_nb.stats().hits > 0
+
+
+def test_printed_tensor_before_any_op():
+    check("def inner(): os.getpid()\ndef run():\n print(x)\n inner()\n return x + 1", graphs=1)

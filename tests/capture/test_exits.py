@@ -224,3 +224,26 @@ def test_recursion_deeper_than_the_hook_goes():
 def test_code_without_tensors_leaves_no_trace():
     Pair("def run():\n return sum(k * k for k in range(100_000))").run(3).expect(hits=0, graphs=0)
     assert magpy_nb.stats().misses == 0
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "list(reversed(collections.OrderedDict(a=1, b=2).items()))",
+        "list(map(next, [iter([1]), iter([])]))",
+        "isinstance(OSError(2, ''), FileNotFoundError)",
+        "(lambda items: (items.sort(key=lambda k: k * len(items)), items))([2, 1])",
+        "(lambda items: (items.append(items), str(items)))([])",
+        "functools.reduce(lambda inner, _: [inner], range(900), []) and 1",
+        "functools.reduce(lambda view, _: view[:], range(600), x)",
+        "[1].__len__()",
+        "(lambda size: size())([1].__len__)",
+    ],
+)
+def test_corner_of_a_builtin(expression):
+    Pair(f"def run():\n return x * 2, {expression}").run(3)
+    assert magpy_nb.stats().hits == 2 or reason_for_giving_up().startswith("the trace passed")
+
+
+def reason_for_giving_up():
+    return magpy_nb.stats().to_frame("regions")["reason"][0]

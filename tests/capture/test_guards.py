@@ -121,3 +121,44 @@ def test_settings_of_torch_are_guarded():
     finally:
         pair.change("torch.set_default_dtype(torch.float32)")
     assert explanations()[-1] == "`default dtype` was torch.float32, now torch.float64"
+
+
+@pytest.mark.parametrize(
+    "source, change",
+    [
+        ("a, b = 1.0, 2.0\ndef run(): return x + (a in [b])", "a = b = math.nan"),
+        (
+            "span = range(0, 1, 2)\ndef run(): return [x + k for k in span], span.step",
+            "span = range(0, 1, 5)",
+        ),
+        ("a, b = {1, 2}, {1}\ndef run(): return x + 1, [*a & b]", "b = {1.0}"),
+        (
+            "cuts = torch.tensor([1])\ndef run(): return x * len(x.tensor_split(cuts)[0])",
+            "cuts += 2",
+        ),
+        (
+            "sizes = torch.tensor([1, 1])\ndef run(): return x * len("
+            "nn.utils.rnn.pack_padded_sequence(x.view(2, 2), sizes).data)",
+            "sizes += 1",
+        ),
+    ],
+    ids=["nan", "range", "set", "tensor_split", "packed sequence"],
+)
+def test_change_that_equality_or_metadata_would_hide(source, change):
+    Pair(source).run(2).change(change).run(3)
+    assert magpy_nb.stats().hits >= 2
+
+
+@pytest.mark.parametrize(
+    "change, error",
+    [("size = -1", ValueError), ("Sized.__abstractmethods__ = frozenset('f')", TypeError)],
+)
+def test_change_that_makes_python_itself_raise(change, error):
+    pair = Pair("""
+        size = 1
+        class Sized:
+            def __len__(self): return size
+        def run(): return x + 1, len(Sized())
+    """)
+    pair.run(2).change(change).run(2, raises=error)
+    assert magpy_nb.stats().hits >= 1

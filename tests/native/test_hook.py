@@ -169,3 +169,28 @@ def test_resume_refuses_what_is_no_frame():
 
     with pytest.raises(TypeError, match="suspended frame"):
         _C.call_hooked((resume_garbage, None, 1), define(LOOP), (1,), {})
+
+
+def test_interrupt_while_frames_are_being_resumed_reaches_their_handlers():
+    run = define("""
+        def run(trail):
+            try:
+                for _ in "ab":
+                    pass
+            finally:
+                trail.append("cleaned up")
+    """)
+    site, trail = _C.site_of(run.__code__), []
+    make_layout = site.make_layout
+
+    def interrupted(code):
+        site.make_layout = make_layout
+        raise KeyboardInterrupt
+
+    def spoil_the_layout(frames):
+        if frames[0][INDEX]:
+            site.layout, site.make_layout = None, interrupted
+
+    with pytest.raises(KeyboardInterrupt):
+        Driver(spoil_the_layout).call(run, trail)
+    assert trail == ["cleaned up"]

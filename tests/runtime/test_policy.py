@@ -1,5 +1,6 @@
 """When the runtime captures, compiles and gives up."""
 
+import itertools
 import threading
 
 import pytest
@@ -44,7 +45,7 @@ def test_guards_that_keep_failing_are_captured_less_and_less():
         pair.change(f"x = torch.ones({size})").run(1)
     stats = magpy_nb.stats()
     assert stats.misses == 100
-    assert points.MAX_RECORDS <= stats.graphs <= points.MAX_RECORDS + 4
+    assert stats.graphs < points.MAX_RECORDS
     assert reasons("regions")[0].startswith("its guards keep failing: `x.shape[0]` was")
 
 
@@ -132,3 +133,17 @@ def test_threads_share_records():
         thread.join()
     assert totals == {number: {6.0 * number} for number in range(4)}
     assert counts() == {"hits": 200, "graphs": 1, "breaks": 0}
+
+
+def test_frames_stop_less_often_where_nothing_ever_fits():
+    @magpy_nb.compile(backend="eager")
+    def grow():
+        values = torch.zeros(0)
+        for _ in itertools.repeat(None, 5000):
+            values = torch.cat([values, torch.ones(1)])
+        return values
+
+    assert grow().equal(torch.ones(5000))
+    stats = magpy_nb.stats()
+    assert stats.misses < 100
+    assert stats.graphs < 10

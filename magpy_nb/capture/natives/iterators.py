@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from magpy_nb.capture import calls, classes, host, iteration, operators, tensors
 from magpy_nb.capture.iteration import Derived, Generator, advance, iterate, unpack
 from magpy_nb.capture.natives.mappings import members
@@ -20,6 +22,7 @@ from magpy_nb.capture.shadows import (
     Cut,
     Obj,
     Plain,
+    Raised,
     Run,
     Shadow,
     Tensor,
@@ -29,6 +32,9 @@ from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 
 Item = Run[Shadow | None]
+_REVERSED = {
+    type(sample): type(reversed(sample)) for sample in ([], (), "", range(0), torch.Size())
+}
 
 
 @models(iter)
@@ -137,24 +143,29 @@ def _reversed(r: Recorder, sequence: Shadow, /) -> Run[Shadow]:
     if isinstance(method, Obj):
         return (yield from calls.call_method(r, method, sequence, []))
     cls = r.class_of(sequence)
-    if isinstance(cls, Plain) and hasattr(cls.real, "__getitem__") and cls.real is not dict:
-        count = len((yield from unpack(r, sequence)))
-    else:
-        count = r.pin((yield from operators.length(r, sequence)))
-        if method is not None:
-            raise unmodelled(f"reversing a {name_of_type(sequence)}")
+    is_native = isinstance(cls, Plain) and cls.real in _REVERSED
+    if not is_native and (
+        method is not None or isinstance(cls, Plain) or r.kind(sequence) is not object
+    ):
+        raise unmodelled(f"reversing a {name_of_type(sequence)}")
+    if classes.special(r, sequence, "__getitem__") is None:
+        raise Cut(Reason.RAISES, "reversed()")
+    count = r.pin((yield from operators.length(r, sequence)))
 
     def following(r: Recorder, made: Derived) -> Item:
         r.assign(made, "arguments", None)
         if made.position >= count:
             return None
-        return (yield from operators.get_item(r, sequence, Plain(count - 1 - made.position), False))
+        try:
+            position = Plain(count - 1 - made.position)
+            return (yield from operators.get_item(r, sequence, position, False))
+        except Raised:
+            raise unmodelled("a sequence that shrinks while it is reversed") from None
 
-    is_settled = isinstance(cls, Plain) and r.kind(sequence) is not list
-    made = Derived(r, reversed, following, [sequence] if is_settled else None)
-    made.cls = Plain(
-        type(reversed(cls.real(0) if cls.real is range else [] if cls.real is list else ()))
+    made = Derived(
+        r, reversed, following, [sequence] if is_native and cls.real is not list else None
     )
+    made.cls = Plain(_REVERSED[cls.real] if is_native else reversed)
     return made
 
 
@@ -312,6 +323,13 @@ def _sorted(
 @models(list.sort)
 def _sort(r: Recorder, owner: Shadow, /, *, key: Shadow = NONE, reverse: Shadow = FALSE) -> Item:
     items = items_of(r, owner)
-    ordered = yield from _sorted(r, new_sequence(list, items.all(r)), key=key, reverse=reverse)
+    unsorted = new_sequence(list, items.all(r))
+    r.assign(items, "known", [])  # as the key function sees it
+    try:
+        ordered = yield from _sorted(r, unsorted, key=key, reverse=reverse)
+    except Raised:
+        raise Cut(Reason.RAISES, "sort()") from None
+    if items.known:
+        raise Cut(Reason.RAISES, "sort()")
     items.replace(r, items_of(r, ordered).all(r))
     return None

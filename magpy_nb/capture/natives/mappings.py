@@ -319,6 +319,10 @@ def _model_set_operation(name: str, method: str | None, is_test: bool = False) -
         outcome = getattr(set(first), name)(set(second))
         if is_test:
             return boolean(outcome)
+        # Which of two equal items is kept, such as 1 and 1.0, depends on the sets' sizes.
+        common = first.keys() & second.keys()
+        if any(r.kind(first[token]) is not r.kind(second[token]) for token in common):
+            raise unmodelled("sets with equal items of two types")
         items = [first.get(token) or second[token] for token in outcome]
         return new_set(r, items, r.kind(left), in_order=False)
 

@@ -260,7 +260,7 @@ def _new(r: Recorder, cls: Shadow, /, *args: Shadow, **kwargs: Shadow) -> Shadow
         or not classes.inherits(r, cls, object, "__new__")
     ):
         raise Cut(Reason.RAISES, "a constructor")
-    if r.layout_of(cls) is not object or classes.is_abstract(cls):
+    if r.layout_of(cls) is not object or classes.is_abstract(r, cls):
         raise Cut(Reason.RAISES, "a constructor")
     return new_instance(r, cls)
 

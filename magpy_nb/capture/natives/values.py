@@ -11,7 +11,16 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import calls, classes, host, iteration, operators, results, tensor_values
+from magpy_nb.capture import (
+    calls,
+    classes,
+    host,
+    iteration,
+    operators,
+    results,
+    scalars,
+    tensor_values,
+)
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.policy import Policy
@@ -140,6 +149,10 @@ def _printable(r: Recorder, value: Shadow) -> Any:
     # The text names an input's `grad_fn`, which no guard covers.
     if type(tensor) is not torch.Tensor or (tensor.requires_grad and not value.is_new):
         raise Cut(Reason.UNKNOWN_CALL, "print() of this tensor")
+    early = None if value.is_new else scalars.read_early(r, value.node)
+    if early is not None:
+        r.steps.append(Step(Kind.HOST, str, (early,)))
+        return r.steps[-1]
     copy = tensor_values.snapshot(r, value)
     if tensor.grad_fn is not None:
         copy = Step(Kind.BUILD, results.spent, (copy, type(tensor.grad_fn).__name__))
