@@ -8,7 +8,8 @@ import magpy_nb
 
 MODEL = """
     import numpy as np
-    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Dropout(0.2), nn.Linear(3, 1))
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Dropout(0.2))
+    model.append(nn.Linear(3, 1))
     model[1].requires_grad_(False)
     data, target = torch.randn(6, 2), torch.randn(6, 1)
     opt = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -110,9 +111,8 @@ def test_optimiser_with_a_schedule(optimiser):
     ids=["by hand", "numpy schedule", "autocast", "gradient penalty", "frozen layer"],
 )
 def test_step_is_one_graph(body):
-    train(
-        f"betas = np.linspace(0.1, 0.2, 50)\ndef run():\n        global step\n        step += 1{body}"
-    )
+    header = "def run():\n        global step\n        step += 1"
+    train("betas = np.linspace(0.1, 0.2, 50)", header + body)
 
 
 def test_accumulation():

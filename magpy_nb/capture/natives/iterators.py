@@ -32,9 +32,8 @@ from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 
 Item = Run[Shadow | None]
-_REVERSED = {
-    type(sample): type(reversed(sample)) for sample in ([], (), "", range(0), torch.Size())
-}
+_SEQUENCES: tuple[Any, ...] = ([], (), "", range(0), torch.Size())
+_REVERSED = {type(sample): type(reversed(sample)) for sample in _SEQUENCES}
 
 
 @models(iter)
