@@ -107,7 +107,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
         kwargs = {name: convert(value) for name, value in node.kwargs.items()}
         args = convert(node.args)
         operands: set[fx.Node] = set()
-        fx.map_arg((args, kwargs), operands.add)  # type: ignore[arg-type]
+        fx.map_arg((args, kwargs), operands.add)
         if operands & vectors:
             call = target.call_function(number_ops.unpack, args)
             unpacked.add(call)

@@ -15,29 +15,33 @@ def conforming(
     function: Callable[..., Sequence[torch.Tensor]],
     specs: Sequence[TensorSpec],
     constants: Sequence[torch.Tensor] = (),
-    on_misfit: Callable[[], object] = lambda: None,
 ) -> GraphFunction:
     """Wrap `function` so that outputs which are laid out wrongly, or shared, are copied.
 
     A compiler may turn `x * 1` into `x`, or build one output inside another. It then does so on
-    every call, so only the first call is inspected, and calls `on_misfit` if it finds one.
+    every call, so only the first call is inspected.
     """
     to_copy: list[int] | None = None
 
     def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         nonlocal to_copy
+        # Memory is taken first, so that nothing can fail once `function` has written to inputs.
+        copies = {index: empty_like_spec(specs[index]) for index in to_copy} if to_copy else {}
         outputs = function(*inputs)
         if to_copy is None:
             to_copy = _misfits(outputs, specs, (*inputs, *constants))
-            if to_copy:
-                on_misfit()
-        if to_copy:
+            copies = {index: empty_like_spec(specs[index]) for index in to_copy}
+        if copies:
             outputs = list(outputs)
-            for index in to_copy:
-                outputs[index] = copy_with_strides(outputs[index], specs[index].stride)
+            for index, copy in copies.items():
+                outputs[index] = overwrite(copy, outputs[index])
         return tuple(outputs)
 
     return run
+
+
+def empty_like_spec(spec: TensorSpec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
 
 
 def copy_with_strides(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:

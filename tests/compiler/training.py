@@ -27,7 +27,7 @@ class Trainers:
         return self
 
     def train(self, steps, reason=None, **tolerances):
-        """The last step must be one replay, and each graph compiled unless `reason` says why not."""
+        """The last step must be one replay. Each graph is compiled, or else has this reason."""
         for self.step in range(self.step + 1, self.step + steps + 1):
             before = magpy_nb.stats()
             results = [self._call(run) for run in self.runs]

@@ -53,13 +53,11 @@ class Artifact:
         if any(value for name, value in graph.ambient if name.endswith("autocast")):
             call = _without_autocast(call)
         count, literals, bumps = len(graph.outputs), self.literals, self.version_bumps
-        at_risk = list(self.written_early)
+        at_risk = self.written_early
         results_of = conforming(
             lambda *inputs: call([*inputs, *literals])[:count],
             graph.output_specs,
             (*self.constants.values(), *literals),
-            # Copying a result takes memory, after every write.
-            on_misfit=lambda: at_risk.extend(set(graph.mutated).difference(at_risk)),
         )
         below_autograd, bump_versions = torch_private.below_autograd, torch_private.bump_versions
 

@@ -15,6 +15,7 @@ from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import autocast_kept
 from magpy_nb.compiler.inductor.passes import nodes
+from magpy_nb.compiler.outputs import empty_like_spec
 from magpy_nb.trace.graph import Graph, TensorSpec
 from magpy_nb.trace.reasons import Reason
 
@@ -28,10 +29,6 @@ class Traced:
 def fake_inputs(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
     with torch_private.fake_mode():
         return [empty_like_spec(spec) for spec in specs]
-
-
-def empty_like_spec(spec: TensorSpec) -> torch.Tensor:
-    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
 
 
 def trace(graph: Graph, module: fx.GraphModule) -> Traced:

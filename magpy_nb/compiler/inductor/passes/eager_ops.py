@@ -17,7 +17,7 @@ from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.inductor.eager_call import EagerCall, new_token
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.checks import INDICES_CHECKED
-from magpy_nb.compiler.inductor.tracing import empty_like_spec
+from magpy_nb.compiler.outputs import empty_like_spec
 from magpy_nb.trace.graph import Ref, TensorSpec
 
 # As generated code spells it.

@@ -7,7 +7,6 @@ pass notes each window's winner, as a float, which fills the same vector lanes a
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Sequence
 
@@ -65,7 +64,7 @@ def _pool(image: Tensor, window: Window, layout: torch.memory_format) -> tuple[T
     """Winners have their channels last. As in eager: the first of equals, or the last NaN."""
     pixels = image.permute(0, 2, 3, 1)
     windows = pixels.unfold(1, window[0], window[0]).unfold(2, window[1], window[1])
-    best, *others = (windows[(..., *at)] for at in itertools.product(*map(range, window)))
+    best, *others = (pixel for row in windows.unbind(-2) for pixel in row.unbind(-1))
     winners = torch.zeros_like(best)
     for number, pixel in enumerate(others, 1):
         wins = (pixel > best) | (pixel != pixel)
