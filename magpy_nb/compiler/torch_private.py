@@ -17,6 +17,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree
 
+from magpy_nb.trace.graph import TensorSpec
+
 _C: Any = torch._C
 
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
@@ -121,6 +123,8 @@ class GeneratedCode:
     outputs: int
     # The inputs that are written to only by the tasks that were put last.
     written_last: frozenset[int]
+    # For each call of `mm` or `addmm`, by the name of its `out`: the operands, then the result.
+    products: dict[str, tuple[TensorSpec, ...]]
 
 
 @dataclass(slots=True, eq=False)
@@ -155,7 +159,13 @@ def generate_code(
         source = lowering.codegen()[0].value
         counts = len(lowering.graph_input_names), len(lowering.graph_outputs)
         raise _Generated(
-            GeneratedCode(source, dict(lowering.constants), *counts, frozenset(written_last))
+            GeneratedCode(
+                source,
+                dict(lowering.constants),
+                *counts,
+                frozenset(written_last),
+                _products(lowering),
+            )
         )
 
     lowering_class = _module("_inductor.graph").GraphLowering
@@ -174,6 +184,18 @@ def generate_code(
         code: GeneratedCode = generated.args[0]
         return code
     raise RuntimeError("Inductor generated no code")
+
+
+def _products(lowering: Any) -> dict[str, tuple[TensorSpec, ...]]:
+    def spec(buffer: Any) -> TensorSpec:
+        shape, stride = (tuple(map(int, part)) for part in (buffer.get_size(), buffer.get_stride()))
+        return TensorSpec(shape, stride, buffer.get_dtype(), buffer.get_device(), False)
+
+    return {
+        call.get_name(): tuple(map(spec, (*call.inputs, call)))
+        for call in lowering.operations
+        if getattr(call, "python_kernel_name", "") in ("extern_kernels.mm", "extern_kernels.addmm")
+    }
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch._inductor.runtime import triton_helpers
 from torch.utils import _triton
 
 from magpy_nb.compiler.inductor import lowering
+from magpy_nb.compiler.inductor.products import product_kernels
 from magpy_nb.compiler.inductor.wrapper import trim
 
 GPU = types.SimpleNamespace(
@@ -52,4 +53,4 @@ if __name__ == "__main__":
     inputs = (dataclasses.replace(spec, device=torch.device("cuda", 0)) for spec in graph.inputs)
     pretend_to_have_a_gpu()
     code = lowering.lower(dataclasses.replace(graph, inputs=tuple(inputs))).code
-    print(trim(code.source, code.constants).source)
+    print(trim(code.source, code.constants, product_kernels(code.products)).source)

@@ -11,6 +11,7 @@ from unittest import mock
 
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.declined import blaming_the_backend
+from magpy_nb.compiler.inductor import products
 
 INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
 
@@ -21,6 +22,7 @@ $includes
 
 namespace {
 
+$support
 $kernels
 
 void* (*data_pointer)(PyObject*);
@@ -82,8 +84,10 @@ METHOD = Template("""\
 def build_library(kernels: Sequence[str], folder: Path) -> str:
     """The path of a module, under `folder`, with a function `kernel_N` for each kernel."""
     named = {f"kernel_{number}": source for number, source in enumerate(kernels)}
+    support = products.SUPPORT if any(products.CALL in kernel for kernel in kernels) else ""
     library = LIBRARY.substitute(
-        includes="\n".join(dict.fromkeys(INCLUDE.findall("\n".join(kernels)))),
+        includes="\n".join(dict.fromkeys(INCLUDE.findall("\n".join([*kernels, support])))),
+        support=_local(support),
         kernels="\n".join(f"namespace {name} {{{_local(code)}}}" for name, code in named.items()),
         methods="\n".join(METHOD.substitute(name=name) for name in named),
     )

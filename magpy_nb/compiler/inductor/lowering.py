@@ -30,6 +30,7 @@ from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.passes.norms import unroll_norms
 from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
 from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
+from magpy_nb.compiler.inductor.products import product_kernels
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
 from magpy_nb.compiler.inductor.wrapper import trim
 from magpy_nb.trace.graph import Graph, TensorSpec
@@ -70,7 +71,8 @@ class Lowered:
 
 def compile_graph(graph: Graph, folder: Path) -> Artifact:
     lowered = lower(graph)
-    wrapper = trim(lowered.code.source, lowered.code.constants)
+    products = lowered.code.products if settings.has_exact_cpu_matmul(graph.ambient) else {}
+    wrapper = trim(lowered.code.source, lowered.code.constants, product_kernels(products))
     with torch_private.inductor_options(OPTIONS):
         artifact = Artifact(
             module_path=_save(wrapper.source, folder),

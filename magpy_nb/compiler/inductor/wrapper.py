@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -27,8 +27,9 @@ class Wrapper:
     kernels: tuple[str, ...]
 
 
-def trim(source: str, constants: Iterable[str]) -> Wrapper:
-    rewriter = _Rewriter()
+def trim(source: str, constants: Iterable[str], products: Mapping[str, str]) -> Wrapper:
+    """`products` has kernels to take the place of matrix products, by the name of the result."""
+    rewriter = _Rewriter(products)
     module = rewriter.visit(ast.parse(source))
     module.body = _needed_by_call(module.body, supplied=set(constants))
     for statement in module.body:
@@ -38,15 +39,25 @@ def trim(source: str, constants: Iterable[str]) -> Wrapper:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
+    def __init__(self, products: Mapping[str, str]) -> None:
+        self.products = products
         # An unrolled loop repeats the same few kernels. Each is built once.
         self.kernels: dict[str, int] = {}
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if ast.unparse(node.func) != "async_compile.cpp_pybinding":
-            return self.generic_visit(node)
-        number = self.kernels.setdefault(ast.literal_eval(node.args[1]), len(self.kernels))
-        return _expression(f"kernels.kernel_{number}")
+        function = ast.unparse(node.func)
+        if function == "async_compile.cpp_pybinding":
+            return self._kernel(ast.literal_eval(node.args[1]))
+        if function in ("extern_kernels.mm", "extern_kernels.addmm"):
+            options = {keyword.arg: ast.unparse(keyword.value) for keyword in node.keywords}
+            out = options.pop("out", "")
+            if out in self.products and set(options.values()) <= {"1"}:
+                operands = [*map(_same_address, node.args), _expression(out)]
+                return ast.Call(self._kernel(self.products[out]), operands, [])
+        return self.generic_visit(node)
+
+    def _kernel(self, source: str) -> ast.expr:
+        return _expression(f"kernels.kernel_{self.kernels.setdefault(source, len(self.kernels))}")
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         text = ast.unparse(node)
@@ -71,6 +82,14 @@ class _Rewriter(ast.NodeTransformer):
                 if all(map(INPUT_NAME.fullmatch, _names_in(args[0]))):
                     return []
         return self.generic_visit(node)
+
+
+def _same_address(tensor: ast.expr) -> ast.expr:
+    """A kernel takes only an address, so it needs no view that starts where its base does."""
+    match tensor:
+        case ast.Call(ast.Name("reinterpret_tensor"), [base, _, _, ast.Constant(0)]):
+            return base
+    return tensor
 
 
 def _expression(text: str) -> ast.expr:

@@ -1,0 +1,67 @@
+"""Small matrix products, which have kernels of their own."""
+
+import itertools
+
+import pytest
+import torch
+from compiler.comparing import check
+from torch.profiler import profile
+
+pytestmark = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="left to torch here"
+)
+# Rows, depth and columns: whole tiles, and every kind of remainder.
+SIZES = [(12, 16, 32), (9, 19, 37), (1, 5, 8), (15, 2, 1), (8, 512, 24), (2, 3, 10)]
+
+
+def layouts(rows, columns, dtype):
+    yield torch.randn(rows, columns, dtype=dtype)
+    yield torch.randn(columns, rows, dtype=dtype).T
+    yield torch.randn(rows + 1, columns + 3, dtype=dtype)[1:, 3:]
+
+
+def torch_calls(function, inputs):
+    with profile() as profiler:
+        function(*inputs)
+    return [event.name for event in profiler.events() if event.name.endswith("mm")]
+
+
+def test_every_layout_remainder_and_bias(compiler):
+    groups = []
+    for (rows, depth, columns), dtype in itertools.product(SIZES, (torch.float32, torch.float64)):
+        pairs = itertools.product(layouts(rows, depth, dtype), layouts(depth, columns, dtype))
+        biases = itertools.cycle([None, (columns,), (rows, 1), (rows, columns), ()])
+        for (left, right), bias in zip(pairs, biases, strict=False):
+            groups.append(
+                [left, right] + [torch.randn(bias or (), dtype=dtype)] * (bias is not None)
+            )
+
+    def run(*_):
+        return [
+            torch.addmm(*bias, left, right) if bias else left.mm(right)
+            for left, right, *bias in groups
+        ]
+
+    inputs = list(itertools.chain(*groups))
+    function = check(compiler, run, *inputs, rtol=1e-4, atol=1e-4)
+    for got, want in zip(function(*inputs), run(), strict=True):
+        if got.dtype is torch.float64:
+            torch.testing.assert_close(got, want, rtol=0, atol=1e-12)
+    assert torch_calls(function, inputs) == []
+
+
+def test_views_inside_the_graph(compiler):
+    def run(x, y):
+        return torch.cat([x[1:, 2:] @ y[:, 2:].T, y[:3, 1:9] @ x[:8, :9]]), x[:, 0].expand(
+            8, 10
+        ) @ y.T
+
+    check(compiler, run, torch.randn(10, 10), torch.randn(9, 10))
+
+
+def test_large_scaled_and_half_products_are_left_to_torch(compiler):
+    def run(large, small, half):
+        return large @ large, torch.addmm(small, small, small, beta=0.5, alpha=2), half @ half
+
+    inputs = torch.rand(128, 128), torch.rand(8, 8), torch.rand(8, 8, dtype=torch.bfloat16)
+    assert len(torch_calls(check(compiler, run, *inputs), inputs)) == 3
