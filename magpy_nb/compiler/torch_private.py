@@ -245,6 +245,7 @@ def _tasks(scheduler: Any, nodes: list[Any]) -> dict[Task, Any]:
     inputs = {name: index for index, name in enumerate(lowering.graph_input_names)}
     loop_class = _module("_inductor.scheduler").SchedulerNode
     by_name: dict[str, Task] = {}
+    groups: set[Task] = set()
     tasks = {}
     for node in nodes:
         parts = node.get_nodes()
@@ -256,6 +257,10 @@ def _tasks(scheduler: Any, nodes: list[Any]) -> dict[Task, Any]:
             written_inputs=frozenset(inputs[name] for name in written if name in inputs),
             ancestors={by_name[name] for name in node.ancestors if name in by_name},
         )
+        # To wait for one part of a `_foreach` op is to wait for all that its other parts need.
+        task.ancestors.update(*(group.ancestors for group in groups & task.ancestors))
+        if len(parts) > 1:
+            groups.add(task)
         by_name |= dict.fromkeys(node.get_operation_names(), task)
         tasks[task] = node
     return tasks

@@ -43,13 +43,15 @@ def pretend_to_have_a_gpu():
     lowering.OPTIONS.update(joint_graph_constant_folding=False, shape_padding=False)
 
 
-def run(tokens, table, total):
+def run(tokens, table, total, mean):
     total += 1
-    return (F.embedding(tokens, table) @ table.T).softmax(-1) + torch.rand_like(total)
+    scores = (F.embedding(tokens, table) @ table.T).softmax(-1) + torch.rand_like(total)
+    torch._foreach_add_([mean, table], [scores.sum(0), table.square()], alpha=0.1)
+    return scores, mean.flip(0)
 
 
 if __name__ == "__main__":
-    graph, _ = record(run, torch.arange(3), torch.randn(4, 8), torch.randn(4))
+    graph, _ = record(run, torch.arange(3), torch.randn(4, 8), torch.randn(4), torch.randn(4))
     inputs = (dataclasses.replace(spec, device=torch.device("cuda", 0)) for spec in graph.inputs)
     pretend_to_have_a_gpu()
     code = lowering.lower(dataclasses.replace(graph, inputs=tuple(inputs))).code

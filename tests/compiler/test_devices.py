@@ -65,6 +65,9 @@ def test_a_cuda_graph_becomes_triton_kernels(tmp_path):
     for needed in ("async_compile.triton(", "async_compile.wait(", "eager_call(0,", "torch.mm("):
         assert needed in run.stdout
     assert "device_assert" not in run.stdout
+    updates = run.stdout.partition("= commit(")[2]
+    assert ".run(" in updates
+    assert "empty_strided" not in updates
 
 
 def test_misaligned_inputs_are_copied_and_written_back():

@@ -34,10 +34,8 @@ def add_commit(graph: fx.Graph, flags: slice) -> None:
     tested = list(output.args[0][flags])  # type: ignore[index, arg-type]
     with graph.inserting_before(output):
         node = graph.call_function(torch.ops.magpy_nb.commit.default, (tested,))
-    with nodes.value_of(
-        graph.find_nodes(op="placeholder")[0] if not tested else tested[0]
-    ).fake_mode:
-        node.meta["val"] = _fake_commit([])
+    any_fake = nodes.value_of((tested or graph.find_nodes(op="placeholder"))[0])
+    node.meta["val"] = any_fake.new_empty(0, dtype=torch.bool, device="cpu")
     nodes.append_outputs(graph, [node])
 
 
