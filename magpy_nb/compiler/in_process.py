@@ -56,6 +56,8 @@ def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
         raise DeclinedError("TorchScript can't trace a backward pass")
     if "mode" in namespaces:
         raise DeclinedError("TorchScript can't switch autocast")
+    if any(node.op.name.startswith("_fused") for node in graph.nodes):
+        raise DeclinedError("TorchScript would leave out a fused update")
     if graph.numbers:
         raise DeclinedError("TorchScript can't take a number that changes")
     if switches_grad_mode(graph) and any(spec.requires_grad for spec in graph.inputs):

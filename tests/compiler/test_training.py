@@ -132,3 +132,25 @@ def test_script_declines_a_backward_pass():
     trainers = Trainers(PENALTY, "script")
     trainers.train(5, reason="TorchScript can't trace a backward pass")
     assert torch.is_grad_enabled()
+
+
+UPDATE = """
+    weights = [torch.randn(3), torch.randn(2, 2)]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    optimiser = torch.optim.SGD(weights, 0.1, momentum=0.9, FORM=True)
+
+    def run(step):
+        optimiser.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"), [("foreach", None), ("fused", "TorchScript would leave out a fused update")]
+)
+def test_script_with_an_update_by_itself(form, reason):
+    Trainers(UPDATE.replace("FORM", form), "script").train(5, reason)
+
+
+def test_a_backend_of_torch_compile_follows_a_schedule():
+    Trainers(regression("foreach=True"), "aot_eager").train(10, rtol=0, atol=1e-12)

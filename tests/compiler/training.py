@@ -34,7 +34,8 @@ class Trainers:
         after = magpy_nb.stats()
         assert (after.hits - before.hits, after.misses - before.misses) == (1, 0)
         used = [graph for graph in after._log.graphs if graph.state in ("compiled", "uncompiled")]
-        assert {graph.cause and graph.cause.detail for graph in used} == {reason}
+        reasons = {graph.cause and graph.cause.detail for graph in used}
+        assert reasons == {reason}, reasons
         self._compare(*results, **tolerances)
         return self
 
