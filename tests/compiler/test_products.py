@@ -1,4 +1,4 @@
-"""Small matrix products, which have kernels of their own."""
+"""Small and narrow matrix products, which have kernels of their own."""
 
 import itertools
 
@@ -48,6 +48,16 @@ def test_every_layout_remainder_and_bias(compiler):
         if got.dtype is torch.float64:
             torch.testing.assert_close(got, want, rtol=0, atol=1e-12)
     assert torch_calls(function, inputs) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_narrow_products_of_any_depth(compiler, dtype):
+    def run(left, narrow, wider, bias):
+        return left @ narrow, torch.addmm(bias, left, wider)
+
+    shapes = (131, 2000), (2000, 16), (2000, 32), (131, 1)
+    inputs = [torch.randint(-9, 10, shape).to(dtype) for shape in shapes]
+    assert torch_calls(check(compiler, run, *inputs, rtol=0, atol=0), inputs) == []
 
 
 def test_views_inside_the_graph(compiler):

@@ -1,7 +1,8 @@
-"""C++ for small matrix products on the CPU.
+"""C++ for small matrix products on the CPU, and for narrow ones.
 
-For these, a call through torch and its BLAS spends as long on dispatch and on waking threads as
-on arithmetic. This code runs on one thread, and keeps a tile of the result in vector registers.
+On a small one, torch and its BLAS spend as long on dispatch and on waking threads as on arithmetic.
+On a narrow one, BLAS rearranges a large left operand only to use it once or twice. This code reads
+that operand where it lies, and keeps a tile of the result in vector registers.
 """
 
 from __future__ import annotations
@@ -20,6 +21,10 @@ MAX_DEPTH = 512
 MIN_ROWS = 8
 TINY = 1024
 LANES = 8
+# A narrow product has whole strips, for any size of register, so nothing is copied.
+NARROW_COLUMNS = (16, 32)
+MIN_NARROW_ROWS = 128
+ROWS_PER_TASK = 24
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 # A kernel that has this in it needs `SUPPORT`.
 CALL = "::multiply<"
@@ -127,10 +132,10 @@ def product_kernels(products: Mapping[str, Sequence[TensorSpec]]) -> dict[str, s
     """A kernel for each product that is worth one. It takes the operands, then the result."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return {}
-    return {name: _kernel(*specs) for name, specs in products.items() if _is_small(*specs)}
+    return {name: _kernel(*specs) for name, specs in products.items() if _is_suited(*specs)}
 
 
-def _is_small(*specs: TensorSpec) -> bool:
+def _is_suited(*specs: TensorSpec) -> bool:
     *_, left, right, out = specs
     if out.dtype not in C_TYPES or any(
         (spec.dtype, spec.device.type) != (out.dtype, "cpu") for spec in specs
@@ -141,7 +146,15 @@ def _is_small(*specs: TensorSpec) -> bool:
     is_read_in_place = right.stride[1] == 1 and columns % LANES == 0
     pays = is_read_in_place or rows >= MIN_ROWS or depth * columns <= TINY
     has_plain_rows = out.stride[1] == 1 or columns == 1
-    return 0 < work <= MAX_WORK and depth <= MAX_DEPTH and pays and has_plain_rows
+    is_small = work <= MAX_WORK and depth <= MAX_DEPTH and pays
+    return work > 0 and has_plain_rows and (is_small or _is_narrow(left, right))
+
+
+def _is_narrow(left: TensorSpec, right: TensorSpec) -> bool:
+    (rows, depth), columns = left.shape, right.shape[1]
+    is_dense = left.stride[1] == 1 and right.stride == (columns, 1)
+    is_large = rows >= MIN_NARROW_ROWS and rows * depth * columns > MAX_WORK
+    return is_dense and is_large and columns in NARROW_COLUMNS
 
 
 def _kernel(*specs: TensorSpec) -> str:
@@ -149,11 +162,19 @@ def _kernel(*specs: TensorSpec) -> str:
     kind = C_TYPES[out.dtype]
     names = ["bias"] * len(bias) + ["left", "right"]
     matrices = dict(zip(names, map(_matrix, names, specs), strict=True))
-    operands = matrices["left"], matrices["right"], matrices.get("bias", "{}"), "out"
-    sizes = out.stride[0], *left.shape, right.shape[1]
+    (rows, depth), columns, down = left.shape, right.shape[1], out.stride[0]
+    block = ROWS_PER_TASK if _is_narrow(left, right) else rows
     parameters = "".join(f"const {kind}* {name}, " for name in names)
-    arguments = ", ".join(map(str, (*operands, *sizes)))
-    return f"void kernel({parameters}{kind}* out) {{ {CALL}{kind}>({arguments}); }}"
+    return f"""
+void kernel({parameters}{kind}* out) {{
+    Matrix<{kind}> a{matrices["left"]}, b{matrices["right"]}, c{matrices.get("bias", "{}")};
+    {"#pragma omp parallel for" if block < rows else ""}
+    for (int64_t row = 0; row < {rows}; row += {block}) {{
+        {CALL}{kind}>(a.from(row, 0), b, c.from(row, 0), out + row * {down}, {down},
+            std::min<int64_t>({block}, {rows} - row), {depth}, {columns});
+    }}
+}}
+"""
 
 
 def _matrix(name: str, spec: TensorSpec) -> str:
