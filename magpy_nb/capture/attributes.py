@@ -14,6 +14,7 @@ import torch
 
 from magpy_nb import _C
 from magpy_nb.capture import calls, classes, host, tensors
+from magpy_nb.capture.natives import progress
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
     DATA_TYPES,
@@ -127,6 +128,8 @@ def _get_generically(r: Recorder, owner: Obj, name: str, tail: bool) -> Run[Shad
     descriptor = classes.lookup(r, cls, name)
     if descriptor is None or not _is_data_descriptor(r, descriptor):
         own = _own_attribute(r, owner, name)
+        if progress.STALE in owner.fields and (own is not None or descriptor is None):
+            raise unmodelled("reading a progress bar after an update")
         if own is not None or descriptor is None:
             return own
     return (yield from bind(r, descriptor, owner, cls, name, tail))
@@ -295,6 +298,8 @@ def put(r: Recorder, owner: Shadow, name: str, value: Shadow | None) -> Run[None
 def put_generically(r: Recorder, owner: Shadow, name: str, value: Shadow | None) -> Run[None]:
     if not isinstance(owner, Obj) or classes.is_class(r, owner):
         raise unmodelled(f"setting {name} on a {name_of_type(owner)}")
+    if progress.STALE in owner.fields:
+        raise unmodelled("changing a progress bar after an update")
     descriptor = classes.special(r, owner, name)
     if descriptor is not None and not isinstance(descriptor, Plain | Tensor):
         setter = classes.special(r, descriptor, "__delete__" if value is None else "__set__")
@@ -308,7 +313,12 @@ def put_generically(r: Recorder, owner: Shadow, name: str, value: Shadow | None)
             yield from calls.call(r, function or NONE, arguments)
             return
     if descriptor is not None and _is_data_descriptor(r, descriptor):
-        _put_field(r, descriptor, owner, name, value)
+        if isinstance(owner, Tensor) and classes.is_native(
+            r, descriptor, _C.class_entry(owner.base, name)
+        ):
+            yield from tensors.set_field(r, owner, name, value)
+        else:
+            _put_field(r, descriptor, owner, name, value)
         return
     entries = _own_entries(r, owner)
     if entries is None:
@@ -323,13 +333,6 @@ def _put_field(
     r: Recorder, descriptor: Shadow, owner: Obj, name: str, value: Shadow | None
 ) -> None:
     real = descriptor.real
-    if (
-        isinstance(owner, Tensor)
-        and name == "grad"
-        and classes.is_native(r, descriptor, tensors.GRAD)
-    ):
-        tensors.assign_grad(r, owner, value or NONE)
-        return
     is_slot = type(real) is types.MemberDescriptorType and not isinstance(r.class_of(owner), Plain)
     if not is_slot or _C.native_base(real.__objclass__) is real.__objclass__ or value is None:
         raise unmodelled(f"setting {name} on a {name_of_type(owner)}")

@@ -11,7 +11,7 @@ from typing import Any
 from magpy_nb import _C
 from magpy_nb.capture import attributes, cells, classes, host, iteration, tensors
 from magpy_nb.capture.frames import Frame
-from magpy_nb.capture.natives import table
+from magpy_nb.capture.natives import progress, table
 from magpy_nb.capture.policy import Policy
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
@@ -48,11 +48,13 @@ def call(
         return (yield from _call_native(r, callee, args, kwargs, tail))
     assert isinstance(callee, Obj)
     kind = r.kind(callee)
+    model = table.MODELS_BY_ID.get(id(callee.real))
+    if model is not None:
+        r.guard(_C.is_same, callee.step, callee.real)
+        return (yield from model.run(r, args, kwargs, tail))
     if kind is types.FunctionType:
-        model = table.MODELS.get(callee.real)
-        if model is not None:
-            r.guard(_C.is_same, callee.step, callee.real)
-            return (yield from model.run(r, args, kwargs, tail))
+        if tail and progress.defer_update(r, callee, args, kwargs):
+            return NONE
         return (yield from _call_function(r, callee, args, kwargs, tail))
     if kind in (types.MethodType, types.BuiltinMethodType) or (
         kind is types.MethodWrapperType and callee.is_new

@@ -56,6 +56,8 @@ class Frame(_C.Watcher):
         self.outcome: Shadow | Raised | None = None
         self.has_returned = False
         self.open_loops: list[OpenLoop] = []
+        # A loop that was given up in mid-turn, while the rest of that turn runs.
+        self.draining: Loop | None = None
 
         self.caller: Frame | None = None
         self.depth = 0

@@ -16,12 +16,14 @@ from magpy_nb.capture.natives import (
     arrays,
     autograd,
     iterators,
+    legacy,
     library,
     mappings,
     modes,
     objects,
     sequences,
     values,
+    warning,
 )
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
@@ -52,7 +54,7 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
 # These are imported for the models that they register.
-__all__ = ["HANDLERS", "arrays", "autograd", "iterators", "modes"]
+__all__ = ["HANDLERS", "arrays", "autograd", "iterators", "legacy", "modes", "warning"]
 
 Handler = Callable[[Recorder, Frame, Instruction], Run[None] | None]
 AnyHandler = TypeVar("AnyHandler", bound=Handler)

@@ -242,8 +242,10 @@ class Monitor:
 
     def _begin(self, frame: Frame, index: int) -> Recorder | None:
         self._innermost = frame
-        if self._traces and loops.turns_at(frame.routine, index):
+        has_left = frame.draining is not None and index not in frame.draining
+        if has_left or (self._traces and loops.turns_at(frame.routine, index)):
             self._detach_from(frame)
+        if not frame.attached or frame.draining is not None:
             return None
         is_spent = self._traces >= MAX_TRACES or self._empty_traces >= MAX_EMPTY_TRACES
         is_spent |= (
@@ -270,16 +272,26 @@ class Monitor:
 
     def _cut(self, r: Recorder, cut: Cut) -> None:
         exit = cut.checkpoint or r.frame.checkpoint()
-        cause = Cause(cut.reason, cut.detail, r.frame.origin())
+        cause, split_by = Cause(cut.reason, cut.detail, r.frame.origin()), None
         if (
             cut.reason not in (Reason.LOOP, Reason.MEMORY)
             and (entry := loops.entry_to_prefer(exit)) is not None
         ):
+            is_header = exit.frame.instructions[exit.position].loop is not None
+            split_by = None if is_header else cause
             exit, cause = entry, Cause(Reason.LOOP)
-        if cause.reason is Reason.LOOP and exit.time < r.instructions:
+        is_rewound = cause.reason is Reason.LOOP and exit.time < r.instructions
+        if is_rewound:
             r.lessons.rolled_loops.add((exit.frame.routine, exit.position))
+        operations = r.operations
         self._end(r, exit, cause, None)
-        if cause.reason is Reason.LOOP and exit.frame.attached:
+        if split_by is not None and 0 < r.operations < operations:  # before the loop, and in it
+            self.breaks.append(split_by)
+        if is_rewound and exit.frame.attached:
+            # Records of what the rest of this turn calls would never be used.
+            exit.frame.draining = exit.frame.instructions[exit.position].loop
+            exit.frame.hooks_callees = False
+        elif cause.reason is Reason.LOOP and exit.frame.attached:
             self._detach_from(exit.frame)
         if cut.reason is Reason.TOO_LONG and not self._has_seen_work:
             self._stop()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.capture import host, scalars, tensor_values
+from magpy_nb.capture import histories, host, scalars, tensor_values
 from magpy_nb.capture.recorder import Recorder, is_dense, name_of_type
 from magpy_nb.capture.shadows import (
     DATA_TYPES,
@@ -38,6 +38,7 @@ EARLY_RELEASE_BYTES = 8 << 20
 _CONSTRUCTORS = frozenset("tensor as_tensor asarray full scalar_tensor".split())
 # Given more tensors than this, they read sizes straight from memory, where no witness sees it.
 _SIZED_BY_DATA = {"_pack_padded_sequence": 0, "_pad_packed_sequence": 0, "tensor_split": 1}
+_TENSOR_TYPE: Any = type(torch.FloatTensor)
 
 Operands = list[tuple[Tensor, torch.Tensor]]
 
@@ -61,6 +62,8 @@ class _Arguments:
                 raise Cut(Reason.NUMBER_FROM_TENSOR, self.op.name)
             if kind in NUMPY_SCALARS and self.op.name in _CONSTRUCTORS:
                 raise Cut(Reason.TENSOR_OP, f"{self.op.name}() of a NumPy scalar")
+            if self.op.name == "type" and kind is _TENSOR_TYPE:
+                return f"{r.pin(value).__module__}.{value.real.__name__}"
             if kind in FLOATS or kind in INTEGERS:
                 return self._number(value, float if kind in FLOATS else int, place)
             if (kind in DATA_TYPES and kind not in NUMPY_SCALARS) or value.real in (
@@ -110,7 +113,11 @@ def record(
     real = None if op == SETITEM else real
 
     witness, operands = r.witness, convert.tensors
-    if witness.depends_on_data or len(operands) > _SIZED_BY_DATA.get(op.name, len(operands)):
+    # Given the number of classes, `one_hot` reads its input only to check it.
+    only_checks = op.name == "one_hot" and (*positional, *named.values(), -1)[1] != -1
+    if (witness.depends_on_data and not only_checks) or len(operands) > _SIZED_BY_DATA.get(
+        op.name, len(operands)
+    ):
         raise Cut(Reason.DATA_DEPENDENT, f"{op.name}()")
     node.random_device = witness.random_device
     if witness.written or witness.reshaped:
@@ -153,7 +160,7 @@ def _among(operands: Operands, real: Any) -> Tensor | None:
 
 def _changes_a_flag(r: Recorder, op: Op, tensor: Tensor) -> bool:
     """For an op that returned its argument and wrote to nothing."""
-    if op.namespace != "method" or not op.name.endswith("_") or op.name.endswith("__"):
+    if not op.name.endswith("_") or op.name.endswith(("__", "dropout_")):
         return False
     assert tensor.node.spec is not None
     if op.name == "requires_grad_":
@@ -180,7 +187,9 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         owner = shadow.node.owner
         is_tracked = node.grad_enabled and tensor.requires_grad
         if isinstance(owner, TensorStep):
-            r.assign(owner, "version", _version(tensor))
+            # A view that `.data` gives counts its versions apart.
+            whole = tensor if shadow.node is owner else _real_of(r, owner)
+            r.assign(owner, "version", _version(tensor if whole is None else whole))
             if is_tracked:
                 _refresh_specs(r, owner)
         elif is_tracked:  # No backup could take back what this does to the tensor's history.
@@ -190,6 +199,22 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         if node.function.namespace == "autograd":
             r.put(r.twins, owner, None)
     node.writes = tuple(dict.fromkeys(shadow.node.owner for shadow, _ in written))
+
+
+def _real_of(r: Recorder, node: Step) -> torch.Tensor | None:
+    return next(shadow.reference() for shadow in reversed(r.results) if shadow.node is node)
+
+
+def require_grad(r: Recorder, tensor: Tensor) -> Run[None]:
+    """For an assignment that turns the flag of a result on."""
+    real = tensor.tensor
+    yield WAIT
+    assert real.requires_grad
+    op = Op("method", "requires_grad_")
+    r.steps.append(TensorStep(op, (tensor.node,), {}, r.grad_mode, r.frame.origin()))
+    _refresh_specs(r, tensor.node.owner)
+    r.put(r.twins, tensor.node.owner, None)
+    count_operation(r)
 
 
 def _refresh_specs(r: Recorder, owner: Step) -> None:
@@ -204,12 +229,11 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 def _pass_on_spent(r: Recorder, node: TensorStep, operands: Operands, result: Shadow) -> None:
-    """Whatever is computed from a spent result is spent too."""
+    """What is computed from spent results alone is spent too."""
     if not any(getattr(step, "spent_as", None) for step in steps_in((node.args, node.kwargs))):
         return
-    for shadow in result.content.known if isinstance(result, Obj) and result.content else [result]:
-        if isinstance(shadow, Tensor) and shadow.is_new and shadow.tensor.grad_fn is not None:
-            r.assign(shadow.node, "spent_as", type(shadow.tensor.grad_fn).__name__)
+    made = result.content.known if isinstance(result, Obj) and result.content else [result]
+    histories.mark_spent(r, [one for one in made if isinstance(one, Tensor) and one.is_new])
 
 
 def part_of(r: Recorder, node: TensorStep, position: int) -> TensorStep:

@@ -68,6 +68,11 @@ _LOOKED_INTO = {
     for path, names in {
         "logging/__init__.py": "Logger.debug Logger.info Logger.isEnabledFor "
         "Logger.getEffectiveLevel Manager.disable",
+        "torch/utils/data/dataloader.py": "DataLoader.__len__ DataLoader._index_sampler "
+        "DataLoader._auto_collation",
+        "torch/utils/data/dataset.py": "TensorDataset.__len__ Subset.__len__",
+        "torch/utils/data/sampler.py": "BatchSampler.__len__ SequentialSampler.__len__ "
+        "RandomSampler.__len__ RandomSampler.num_samples",
         "<frozen os>": "getenv _Environ.__getitem__ _createenviron.<locals>.encode "
         "_createenviron.<locals>.decode",
         "torch/_dynamo/decorators.py": "graph_break",

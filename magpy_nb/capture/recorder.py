@@ -89,7 +89,7 @@ class Recorder:
         self.known_subclasses: set[tuple[Any, Any]] = set()
         # Objects whose overlays, or whose use as keys, assume that they are not one another.
         self.distinct: dict[Obj, None] = {}
-        self.must_be_distinct = False
+        self.must_be_distinct = self.inputs_must_be_distinct = False
         self.written: dict[Obj, None] = {}
         # For each slot or cell that was written, its descriptor.
         self.written_fields: dict[tuple[Obj, str], Shadow] = {}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from magpy_nb.capture.escape import Escape
 
 _TORCH: Any = torch._C
+_BACKWARD = Op("autograd", "backward")
 
 
 class Results:
@@ -56,7 +57,9 @@ class Results:
         if not is_tracked:
             return self._output(node, node)
         if node.spent_as is not None and base is None:
-            return build(spent, self._output(self._detached(node), node), node.spent_as)
+            return build(
+                spent, self._output(self._detached(node), node), node.spent_as, *node.open_leaves
+            )
         if node.is_leaf and base is None and self._detaches_leaves:
             self.has_detached_a_leaf = True
             return build(_TORCH.TensorBase.requires_grad_, self._output(self._detached(node), node))
@@ -64,7 +67,11 @@ class Results:
         return node
 
     def _output(self, step: Step, node: TensorStep) -> Step:
-        if node.version:
+        # A gradient may have been copied where eager hands it over.
+        if (
+            node.version
+            or getattr(node.args[0] if node.args else None, "function", None) == _BACKWARD
+        ):
             self._versions[step] = node.version
         return step
 
@@ -99,28 +106,36 @@ class Results:
         return self(value) if isinstance(value, Step) else value
 
 
-def spent(tensor: torch.Tensor, name: str) -> Any:
-    """The tensor, with a `grad_fn` of this name whose saved tensors have been freed."""
+def spent(tensor: torch.Tensor, name: str, *leaves: torch.Tensor) -> Any:
+    """The tensor, with a `grad_fn` of this name whose saved tensors have been freed.
+
+    A pass that is aimed at one of `leaves` raises too, where it might have found no gradient.
+    """
     was_enabled = torch.is_grad_enabled()
     _TORCH._set_grad_enabled(True)
     try:
-        return _spender(name)(_anchor(), [tensor])
+        return _spender(name)([tensor], _anchor(), *leaves)
     finally:
         _TORCH._set_grad_enabled(was_enabled)
+
+
+def is_stub(node: Any) -> bool:
+    return getattr(type(node), "is_magpy_stub", False)
 
 
 @cache
 def _spender(name: str) -> Any:
     class Spent(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, anchor: torch.Tensor, held: list[torch.Tensor]) -> torch.Tensor:
+        def forward(ctx: Any, held: list[torch.Tensor], *leaves: torch.Tensor) -> torch.Tensor:
             return held[0]
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> Any:
             raise RuntimeError(_second_time_message())
 
-    Spent._backward_cls.__name__ = name
+    node_type: Any = Spent._backward_cls
+    node_type.__name__, node_type.is_magpy_stub = name, True
     # The native `apply`, without the checks that the Python one makes for torch.func.
     return super(torch.autograd.Function, Spent).apply
 

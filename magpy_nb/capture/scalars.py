@@ -3,32 +3,51 @@
 A counter such as Adam's `step` is a 0-d tensor on the CPU. It is advanced, read as a number, and
 then used in further ops. The graph advances it, and a *twin* on the host repeats the same ops on a
 copy, so that reading it needn't split the graph.
+
+A few ops on integer inputs have twins too. So `if mask.all()` is a guard like any other, which
+chooses between two records and spoils no graph.
 """
 
 from __future__ import annotations
 
+import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
 
 from magpy_nb import _C
 from magpy_nb.capture.recorder import Recorder, Span
+from magpy_nb.trace import numbers
 from magpy_nb.trace.graph import TensorSpec
 from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
 
 _BASE: Any = torch._C.TensorBase
+MAX_LENGTH, MAX_SIZE = 12, 1 << 18
+_COUNTER_DTYPES = (torch.float32, torch.float64, torch.int64)
+_EXACT_BELOW = 2**24  # Each of those holds all whole numbers up to this.
 
 
 class Twin(NamedTuple):
     step: Step
     sources: frozenset[Step]  # the inputs that it is computed from
+    # If the trace has only added whole numbers to it, their sum. A literal starts from zero.
+    offset: int | None = None
+    length: int = 0  # in ops
+    # For a view: its owner's twin at the time. Any later write to the owner ends this one.
+    base: Step | None = None
 
 
 def note_op(r: Recorder, node: TensorStep) -> None:
     tensors = [step for step in steps_in((node.args, node.kwargs)) if step.spec is not None]
-    twins = {step: twin for step in tensors if _is_scalar(step) and (twin := _twin(r, step))}
-    is_repeatable = not (node.random_device or node.base or "empty" in node.function.name)
-    if len(twins) < len(set(tensors)) or not is_repeatable or not (node.writes or _is_scalar(node)):
+    twins = {step: twin for step in tensors if _is_cheap(step) and (twin := _twin(r, step))}
+    length = max((twin.length for twin in twins.values()), default=0) + 1
+    if node.writes:
+        is_repeatable = all(_is_scalar(step) and step.base is None for step in tensors)
+    else:
+        is_repeatable = _is_cheap(node) and (length <= MAX_LENGTH or _is_scalar(node))
+    is_repeatable &= not (node.random_device or "empty" in node.function.name)
+    if len(twins) < len(set(tensors)) or not is_repeatable:
         for owner in node.writes:
             r.put(r.twins, owner, None)
         return
@@ -39,11 +58,51 @@ def note_op(r: Recorder, node: TensorStep) -> None:
     function, names = node.function.resolve(), tuple(node.kwargs)
     call = Step(Kind.HOST, _C.call_with_keywords, (function, names, *arguments))
     sources = frozenset().union(*(twin.sources for twin in twins.values()))
-    r.put(r.twins, node, Twin(call, sources))
+    is_literal = node.function.name == "tensor" and node.args and type(node.args[0]) in (int, float)
+    is_literal = is_literal and node.spec is not None and node.spec.dtype in _COUNTER_DTYPES
+    base = node.base and _twin(r, node.base)
+    offset = _whole(node.args[0]) if is_literal else None
+    if base or not node.base:
+        r.put(r.twins, node, Twin(call, sources, offset, length, base.step if base else None))
+    increment = _increment(node, twins)
     for owner in node.writes:
         # The copy, but only once the call has written to it.
         both = Step(Kind.HOST, _C.make_tuple, (operands[owner], call))
-        r.put(r.twins, owner, Twin(Step(Kind.HOST, _C.item_at, (both, 0)), sources))
+        step, before = Step(Kind.HOST, _C.item_at, (both, 0)), twins[owner]
+        offset = None if increment is None or before.offset is None else before.offset + increment
+        r.put(r.twins, owner, Twin(step, sources, offset))
+
+
+def _increment(node: TensorStep, twins: dict[Step, Twin]) -> int | None:
+    """The whole number that the op adds in place, if that is all it does."""
+    if numbers.family(node.function) != "add" or node.kwargs not in ({}, {"alpha": 1}):
+        return None
+    amount: Any = node.args[-1] if len(node.args) == 2 else None
+    if isinstance(amount, Step):
+        twin = twins.get(amount)
+        return None if twin is None or twin.sources else twin.offset
+    return _whole(amount) if type(amount) in (int, float) else None
+
+
+def _whole(number: float) -> int | None:
+    return int(number) if 0 <= number < _EXACT_BELOW and number == int(number) else None
+
+
+def read_counter(r: Recorder, tensor: Step, value: Any) -> Step | None:
+    """What `.item()` gives, from plain arithmetic. That is ten times as fast as a twin."""
+    twin = r.twins.get(tensor)
+    if twin is None or not twin.offset or tensor.kind is Kind.TENSOR or tensor.spec is None:
+        return None
+    if tensor.spec.dtype not in _COUNTER_DTYPES or _whole(value - twin.offset) is None:
+        return None
+    if _whole(value) is None or read_early(r, tensor) is None:
+        return None
+    first = Step(Kind.HOST, _BASE.item, (tensor,))
+    if tensor.spec.dtype.is_floating_point:
+        r.guard(float.is_integer, first)
+    r.guard(operator.le, 0, first)
+    r.guard(operator.lt, first, _EXACT_BELOW - twin.offset)
+    return Step(Kind.HOST, operator.add, (first, twin.offset))
 
 
 def read_early(r: Recorder, tensor: Step) -> Step | None:
@@ -64,8 +123,16 @@ def span_of(r: Recorder, tensor: Step) -> Span:
 
 def _twin(r: Recorder, tensor: Step) -> Twin | None:
     if tensor in r.twins or tensor.kind is Kind.TENSOR:
-        return r.twins.get(tensor)
-    return Twin(tensor, frozenset([tensor]))
+        twin = r.twins.get(tensor)
+        base = tensor.base and _twin(r, tensor.base)
+        return twin if twin is None or twin.base is (base.step if base else None) else None
+    return Twin(tensor, frozenset([tensor]), offset=0)
+
+
+def _is_cheap(step: Step) -> bool:
+    spec = step.spec
+    is_exact = spec is not None and not (spec.dtype.is_floating_point or spec.dtype.is_complex)
+    return _is_scalar(step) or (is_exact and spec is not None and math.prod(spec.shape) <= MAX_SIZE)
 
 
 def _is_scalar(step: Step) -> bool:

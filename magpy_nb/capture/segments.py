@@ -15,6 +15,7 @@ from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import Obj, Plain, Run, Shadow
 from magpy_nb.trace import ambient
 from magpy_nb.trace.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
+from magpy_nb.trace.graph import TensorSpec
 from magpy_nb.trace.reasons import Origin
 from magpy_nb.trace.steps import Kind, Step, Trace
 
@@ -144,6 +145,10 @@ def _guard_against_aliases(r: Recorder) -> bool:
 def _trace(
     r: Recorder, origin: Origin, escape: Escape, exit: Checkpoint | None, result: object
 ) -> Trace:
+    guarded = {step.args[0] for step in r.steps if isinstance(step.note, TensorSpec)}
+    for outside in r.outside.values() if r.inputs_must_be_distinct else ():
+        if outside.step in guarded:
+            r.touch(outside)
     if r.must_be_distinct and len(r.distinct) > 1:
         r.guard(_C.are_distinct, *(outside.step for outside in r.distinct))
     specs = [step.spec for step in (*r.steps, *r.inputs) if step.spec is not None]

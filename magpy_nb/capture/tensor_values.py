@@ -20,6 +20,7 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step, TensorStep
 
 MAX_LISTED = 256
+REBOUND = "<data>"  # the field that holds what an effect will assign to `.data`
 _BASE: Any = torch._C.TensorBase
 READERS: dict[str, Callable[[Any], Any]] = {
     "item": _BASE.item,
@@ -34,6 +35,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
 
 def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
     """The real tensor. Its type, dtype, device, sizes, strides and flags are now constants."""
+    refuse_rebound(value)
     tensor = value.tensor
     if not value.is_guarded:
         value.is_guarded, value.cls = True, Plain(type(tensor))
@@ -41,6 +43,11 @@ def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
         r.guard(_metadata_check(r, tensor), value.node, note=value.node.spec)
         r.inputs[value.node] = tensor
     return tensor
+
+
+def refuse_rebound(value: Tensor) -> None:
+    if REBOUND in value.fields:
+        raise unmodelled("a tensor whose .data has just been replaced")
 
 
 def _metadata_check(r: Recorder, tensor: torch.Tensor) -> Any:
@@ -86,6 +93,9 @@ def _read(r: Recorder, value: Tensor, reader: Callable[[Any], Any]) -> tuple[Any
         real = reader(tensor)
     except Exception:
         raise Cut(Reason.RAISES, "reading a tensor's value") from None
+    counted = scalars.read_counter(r, value.node, real) if reader is _BASE.item else None
+    if counted is not None:
+        return real, counted
     source = scalars.read_early(r, value.node) or snapshot(r, value)
     step = Step(Kind.HOST, reader, (source,))
     r.steps.append(step)

@@ -28,7 +28,7 @@ from magpy_nb.capture.shadows import (
     unmodelled,
 )
 from magpy_nb.capture.stores import constant, items_of
-from magpy_nb.trace.graph import NAMESPACES, Op
+from magpy_nb.trace.graph import NAMESPACES, Op, TensorSpec
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
@@ -54,6 +54,7 @@ _VIEW_FIELDS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _SLOTS = ("__getitem__", "__setitem__", "__len__")
 _GETITEM = Op("method", "__getitem__")
 GRAD = _C.class_entry(torch._C.TensorBase, "grad")
+_DATA = _C.class_entry(torch._C.TensorBase, "data")
 
 
 @cache
@@ -101,11 +102,44 @@ def grad_of(r: Recorder, leaf: Tensor) -> Shadow:
     return classes.field(r, leaf, "grad", Plain(GRAD)) or NONE
 
 
-def assign_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
+def set_field(r: Recorder, owner: Tensor, name: str, value: Shadow | None) -> Run[None]:
+    if name == "grad":
+        _assign_grad(r, owner, value or NONE)
+    elif name == "data" and isinstance(value, Tensor):
+        _assign_data(r, owner, value)
+    elif name == "requires_grad" and value is not None and r.kind(value) is bool:
+        real = tensor_values.guarded(r, owner)
+        if r.pin(value) and not real.requires_grad and owner.is_new:
+            yield from nodes.require_grad(r, owner)
+        elif value.real != real.requires_grad or not owner.tensor.is_leaf:
+            raise unmodelled("changing requires_grad")
+        elif not owner.is_new:
+            r.pin(classes.member(r, owner, torch._C.TensorBase, "is_leaf") or NONE)
+    else:
+        raise unmodelled(f"setting Tensor.{name}")
+
+
+def _assign_data(r: Recorder, owner: Tensor, value: Tensor) -> None:
+    old, new = tensor_values.guarded(r, owner), tensor_values.guarded(r, value)
+    if value.node.function == Op("attribute", "data") and value.node.args == (owner.node,):
+        return  # as `p.data -= step` ends
+    is_alike = TensorSpec.of(old).detached() == TensorSpec.of(new) and not new.is_inference()
+    if owner.is_new or value.node.owner.kind is not Kind.TENSOR or not is_alike:
+        raise unmodelled("this assignment to .data")
+    r.mark_written(owner)
+    r.put(owner.fields, tensor_values.REBOUND, value)
+    r.put(r.written_fields, (owner, tensor_values.REBOUND), Plain(_DATA))
+    # Another input that turned out to be this tensor would see the new data.
+    r.assign(r, "inputs_must_be_distinct", True)
+
+
+def _assign_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
     """The real assignment checks that the two fit, so both are guarded."""
     if isinstance(value, Tensor):
         tensor_values.guarded(r, leaf)
         tensor_values.guarded(r, value)
+        if not leaf.is_new and leaf.real.is_leaf:
+            r.pin(classes.member(r, leaf, torch._C.TensorBase, "grad_dtype") or NONE)
     elif r.pin(value) is not None:
         raise Cut(Reason.RAISES, "setting .grad")
     if not leaf.is_new and leaf.real.is_leaf:
@@ -132,6 +166,8 @@ def call(
         return _query(r, op, args, kwargs)
     if name in tensor_values.READERS and len(args) == 1 and isinstance(args[0], Tensor):
         return tensor_values.read_by_name(r, args[0], name)
+    if name == "equal" and len(args) == 2 and not kwargs:
+        return _are_equal(r, *args)
     if op in (_GETITEM, nodes.SETITEM) and tail and _is_moving_window(r, *args[:2]):
         return (yield from _through_window(r, *args))
     return (yield from nodes.record(r, op, args, kwargs, tail))
@@ -161,18 +197,30 @@ def operate_on_one(r: Recorder, name: str, value: Tensor, tail: bool) -> Run[Sha
     return (yield from nodes.record(r, Op("operator", name), [value], {}, tail))
 
 
-def add_unseen(r: Recorder, left: Shadow, right: Shadow) -> Shadow:
-    """An addition inside a native call. Its result is out of sight, so it is made a second time."""
+def _are_equal(r: Recorder, left: Shadow, right: Shadow) -> Shadow:
+    if not isinstance(left, Tensor) or not isinstance(right, Tensor):
+        raise Cut(Reason.TENSOR_OP, "this use of equal()")
+    first, second = tensor_values.guarded(r, left), tensor_values.guarded(r, right)
+    if first.device != second.device:
+        raise Cut(Reason.RAISES, "equal()")
+    if first.shape != second.shape:
+        return Plain(False)
+    matches = run_unseen(r, Op("operator", "eq"), left, right)
+    return tensor_values.read(r, run_unseen(r, Op("method", "all"), matches), bool)
+
+
+def run_unseen(r: Recorder, op: Op, *args: Shadow) -> Tensor:
+    """A pure op inside a native call. Its result is out of sight, so it is made a second time."""
     reals = [
         tensor_values.guarded(r, value) if isinstance(value, Tensor) else value.real
-        for value in (left, right)
+        for value in args
     ]
-    run = nodes.record(r, Op("operator", "add"), [left, right], {}, tail=True)
+    run = nodes.record(r, op, args, {}, tail=True)
     next(run)
     try:
-        real = operator.add(*reals)
+        real = op.resolve()(*reals)
     except Exception:
-        raise Cut(Reason.RAISES, "+") from None
+        raise Cut(Reason.RAISES, f"{op.name}()") from None
     finally:
         r.witness.stop()
     try:
@@ -235,6 +283,7 @@ def _is_moving_window(r: Recorder, tensor: Shadow, index: Shadow) -> bool:
 def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) -> Run[Shadow]:
     """The view is taken before the graph, and becomes one of its inputs."""
     assert isinstance(tensor, Tensor)
+    tensor_values.refuse_rebound(tensor)
     real_index, operand = host.Operands(r)(index)
     step = Step(Kind.HOST, _GETITEM.resolve(), (tensor.step, operand))
     r.guard(_C.is_falsy, Step(Kind.HOST, _C.field, (tensor.step, _REQUIRES_GRAD)))

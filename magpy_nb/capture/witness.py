@@ -104,7 +104,8 @@ def _traits(op: Any) -> _Traits:
 def _running_statistics(op: Any, args: tuple[Any, ...]) -> list[Any]:
     """Batch norm writes these in training, though its schema doesn't say so."""
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
-    return [named.get("running_mean"), named.get("running_var")] if named.get("training") else []
+    updates = named.get("training", "update_stats" in op.__name__)
+    return [named.get("running_mean"), named.get("running_var")] if updates else []
 
 
 def _is_integer_index(op: Any, args: tuple[Any, ...]) -> bool:

@@ -45,6 +45,7 @@ class Driver:
     def drive(self, frames: list[Suspended], options: Options) -> Any:
         """Run the frames to their end. They come back here each time that they reach a probe."""
         is_counted = False  # One run of a region is one hit or one miss, however it is cut.
+        counted_at = None
         while True:
             start = perf_counter()
             point = self.points.find(frames, options.flavour)
@@ -53,8 +54,10 @@ class Driver:
                     self.points.back_off(point, options)
                 result = interpret(frames)
             else:
-                is_counted &= not point.starts_region
+                # A region whose first trace was empty may no longer stop at its start.
+                is_counted &= not point.starts_region and point is not counted_at
                 result, counts = self._serve(point, frames, options, not is_counted, start)
+                counted_at = point if counts and not is_counted else counted_at
                 is_counted |= counts
             if result is not _C.LEFT:
                 return result

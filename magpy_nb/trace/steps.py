@@ -58,6 +58,7 @@ class TensorStep(Step):
         "grad_enabled",
         "is_leaf",
         "kwargs",
+        "open_leaves",
         "origin",
         "random_device",
         "spent_as",
@@ -85,6 +86,7 @@ class TensorStep(Step):
         self.version = 0
         self.is_leaf = True
         self.spent_as: str | None = None
+        self.open_leaves: tuple[Step, ...] = ()  # inputs that its spent history still leads to
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """What a run changes outside itself happens once in each replay, or not at all."""
 
+import warnings
 import weakref
 
 import pytest
@@ -197,3 +198,19 @@ def test_generator_inside_another_iterator_is_closed_on_time():
 
 def test_printed_tensor_before_any_op():
     check("def inner(): os.getpid()\ndef run():\n print(x)\n inner()\n return x + 1", graphs=1)
+
+
+def test_warning_is_given_again_from_the_same_place(recwarn):
+    warnings.simplefilter("always")
+    pair = check("""
+        import warnings
+        def old(t):
+            warnings.warn("old", FutureWarning, stacklevel=2)
+            return t * 2
+        def run():
+            return old(x + 1)
+    """)
+    given = [(str(w.message), w.category, w.filename, w.lineno) for w in recwarn]
+    assert (len(given), len(set(given)), given[0][3]) == (6, 1, 7)
+    warnings.simplefilter("error")
+    pair.run(2, raises=FutureWarning)

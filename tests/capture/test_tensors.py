@@ -20,6 +20,11 @@ import magpy_nb
         "y = x + 1; y.origin = 'run'; return y, y is x, x.contiguous() is x",
         "y = x + 1; top = y.max().item(); y.zero_(); return top * 2, int(y[0]), f'{top:.2f}'",
         "return ['a', 'b', 'c', 'd'][x.argmax()], (x * 2).tolist()[1:]",
+        "return torch.autograd.Variable(x + 1), torch.Tensor([[1, 2.5]]), torch.LongTensor([3])",
+        "return torch.Tensor(2, 3).zero_() + torch.FloatTensor(x[:3].shape).fill_(1)",
+        "return x.type(torch.DoubleTensor), F.one_hot(x.long(), 5) * 2",
+        "return x * 2 if torch.equal(x, x + 0) and not x.equal(x[1:]) else x, max(1.0, x.sum()) * 2",
+        "import numpy as np; return x.view(np.prod(x.shape)) / np.sqrt(np.sum([1, 3]))",
         "return F.layer_norm(x, (4,)), x.softmax(0), F.pad(x, (1, 1)), torch.einsum('i,i', x, x)",
     ],
 )

@@ -266,3 +266,150 @@ def test_step_that_is_skipped_on_a_bad_loss():
     """)
     pair.change("target[0] = math.inf").run(2).change("target[0] = 0").run(2)
     assert magpy_nb.stats().breaks == 0
+
+
+@pytest.mark.parametrize("start", [0.5, 2.0**24 - 3, -2.0])
+def test_counter_is_read_as_its_tensor_holds_it(start):
+    pair = Pair("""
+        count = torch.zeros(())
+        def run():
+            count.add_(1)
+            return x.double() * count.item(), str(count.item())
+    """)
+    pair.run(3).change(f"count.fill_({start})").run(6).expect(hits=7)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """
+        model.zero_grad()
+        forward().backward()
+        for p in model[0].parameters():
+            p.data -= 0.1 * p.grad.data.clamp_(-1, 1)
+        for p in model[4].parameters():
+            p.data = 0.9 * p.data - 0.1 * p.grad
+        """,
+        """
+        opt.zero_grad()
+        loss = forward() / len(_loader)
+        _bar.set_postfix(loss=loss.item(), step=step)
+        _bar.update(1)
+        loss.backward()
+        opt.step()
+        """,
+        """
+        global total, logits
+        opt.zero_grad()
+        point = torch.rand(6, 2)
+        point.requires_grad = True
+        logits = point @ model[0].weight.T + model[0].bias
+        loss = logits.exp().mean()
+        total = 0.1 * loss + 0.9 * total
+        loss.backward()
+        """,
+    ],
+    ids=["through .data", "progress bar", "running mean"],
+)
+def test_idiom_is_one_graph(body):
+    setup = """
+        import io, tqdm
+        _bar, total = tqdm.tqdm(file=io.StringIO()), 0
+        _loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(data), shuffle=True)
+    """
+    train(setup, f"def run():{body}").change("shown = _bar.n, _bar.postfix")
+
+
+def test_second_loss_keeps_the_history_that_the_first_pass_left():
+    pair = Pair(MODEL).change("""
+        def run():
+            opt.zero_grad()
+            hidden = model[0](data).tanh()
+            first, second = hidden.square().sum(), model[4](hidden).sum()
+            first.backward()
+            second.backward(inputs=list(model[4].parameters()))
+            opt.step()
+    """)
+    pair.run(5)
+    assert magpy_nb.stats().hits == 3
+
+
+@pytest.mark.parametrize(
+    "make", ["checkpoint(model, data, use_reentrant=False)", "Same.apply(model(data))"]
+)
+def test_backward_leaves_another_history_alone(make):
+    pair = Pair(MODEL).change(f"""
+        from torch.utils.checkpoint import checkpoint
+        class Same(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, t: t.clone())
+            backward = staticmethod(lambda ctx, g: g)
+        w = torch.ones(1, requires_grad=True)
+        def run():
+            fake = {make} + 1
+            (w * fake.detach()).sum().backward()
+            fake.sum().backward()
+    """)
+    pair.run(5)
+    assert magpy_nb.stats().hits >= 3
+
+
+def test_history_from_outside_may_come_to_life():
+    pair = Pair("""
+        w, v = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True)
+        feature = v.exp()
+        feature.sum().backward()
+        def run():
+            global out
+            w.grad, out = None, feature + 1
+            w.exp().sum().backward()
+    """)
+    pair.run(4).change("feature = v.exp()").run(2).change("out.sum().backward()").expect(
+        3, graphs=2
+    )
+
+
+def test_detach_in_place_is_not_lost():
+    Pair("""
+        w = torch.ones(4, requires_grad=True)
+        def run():
+            w.grad, hidden = None, w * 2
+            torch.detach_(hidden)
+            (hidden * w).sum().backward()
+    """).run(4)
+    assert magpy_nb.stats().breaks == 1
+
+
+def test_loop_that_holds_a_backward_is_one_graph_for_each_turn():
+    pair = Pair(MODEL).change("""
+        turns = 5
+        def run():
+            for at in range(turns):
+                opt.zero_grad()
+                model(data[at : at + 2]).square().mean().backward()
+                opt.step()
+    """)
+    pair.run(1).change("turns = 4").run(2).expect(hits=3 + 8)
+
+
+def test_test_of_a_mask_chooses_between_two_graphs():
+    pair = Pair(MODEL).change("""
+        masks = torch.tensor([[1] * 6, [1, 0] * 3])
+        def run():
+            global step
+            step += 1
+            mask = masks[step % 2].bool()[:, None]
+            opt.zero_grad()
+            (model(data) * (1 if mask.all() else mask)).sum().backward()
+    """)
+    pair.run(5)
+    before = magpy_nb.stats()
+    pair.run(10).expect(before.hits + 10, before.graphs)
+
+
+def test_each_turn_is_a_hit_though_it_starts_with_an_unknown_call():
+    Pair("""
+        def run():
+            for _ in range(100):
+                os.getpid()
+                x.add_(1)
+    """).run(1).expect(hits=98)

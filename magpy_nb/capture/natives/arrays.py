@@ -84,3 +84,18 @@ def _extent(array: np.ndarray) -> int:
         abs(stride) * (size - 1) for size, stride in zip(array.shape, array.strides, strict=True)
     )
     return sum(reaches) + array.itemsize
+
+
+def _model_reduction(function: Any) -> None:
+    @models(function)
+    def _reduce(r: Recorder, /, *args: Shadow) -> Shadow:
+        """Of plain numbers, such as a shape."""
+        r.frame.is_tolerant = True
+        result = host.compute(r, function, args)
+        if isinstance(result, Plain):
+            result.is_typed = result.is_pinned  # A large product is no `int64`.
+        return result
+
+
+for _function in (np.prod, np.sum, np.mean, np.min, np.max, np.round, np.clip):
+    _model_reduction(_function)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
 
-from magpy_nb.capture import classes, nodes, operators, tensor_values, tensors
+from magpy_nb.capture import classes, histories, nodes, operators, tensor_values, tensors
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder, is_dense
 from magpy_nb.capture.shadows import NONE, WAIT, Cut, Obj, Run, Shadow, Tensor, Transient
@@ -42,16 +40,21 @@ def _run_backward(
     roots, gradients, wanted = (_tensors(r, group) for group in (outputs, seeds, inputs))
     retains, creates = bool(r.pin(retain_graph)), bool(r.pin(create_graph))
     r.pin(allow_unreachable)
-    leaves = yield from _leaves_beneath(r, roots)
+    accumulates = r.pin(accumulate_grad)
+    unrolled = [loop for frame in r.frame.chain() for loop in frame.open_loops]
+    if accumulates and not retains and unrolled:  # Each turn of that loop is a step of its own.
+        raise Cut(Reason.LOOP, checkpoint=unrolled[-1].entry)
+    history = dict.fromkeys(histories.history_of(root.tensor.grad_fn for root in roots))
+    leaves = yield from _leaves_beneath(r, roots, history)
     arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
-    if not r.pin(accumulate_grad):
+    if not accumulates:
         result = yield from _grad(r, (*arguments, [one.node for one in wanted], retains, creates))
     elif wanted or creates:
         raise _in_eager("it is given `inputs` or `create_graph`")
     else:
         result = yield from _backward(r, arguments, leaves, retains)
     if not retains:
-        _mark_spent(r)
+        histories.mark_spent(r, r.results, history)
     nodes.count_operation(r)
     r.has_backward = True
     return result
@@ -67,8 +70,9 @@ def _tensors(r: Recorder, group: Shadow) -> list[Tensor]:
     return found
 
 
-def _leaves_beneath(r: Recorder, roots: list[Tensor]) -> Run[list[Tensor]]:
-    history = dict.fromkeys(_history([root.tensor.grad_fn for root in roots]))
+def _leaves_beneath(
+    r: Recorder, roots: list[Tensor], history: dict[Any, None]
+) -> Run[list[Tensor]]:
     known = {
         id(tensor): shadow for shadow in r.results if (tensor := shadow.reference()) is not None
     }
@@ -81,12 +85,14 @@ def _leaves_beneath(r: Recorder, roots: list[Tensor]) -> Run[list[Tensor]]:
                 raise _in_eager("it reaches back to before the graph")
             known[id(tensor)] = shadow
 
-    reals = [node.variable for node in history if type(node) is _TORCH._functions.AccumulateGrad]
+    reals = [node.variable for node in history if type(node) is histories.ACCUMULATE]
     reals += [root.tensor for root in roots if root.tensor.grad_fn is None]
     if not reals or not all(id(real) in known for real in reals):
         raise _in_eager("it reaches a tensor that the trace has lost sight of")
     leaves = list(dict.fromkeys(known[id(real)] for real in reals))
     for leaf in (leaf for leaf in leaves if not leaf.is_new):
+        if tensor_values.REBOUND in leaf.fields:
+            raise _in_eager("a tensor's `.data` has been replaced")
         for name in _HOOKS:
             hooks = classes.member(r, leaf, _TORCH.TensorBase, name) or NONE
             if (yield from operators.truth(r, hooks)):
@@ -99,16 +105,6 @@ def _leaves_beneath(r: Recorder, roots: list[Tensor]) -> Run[list[Tensor]]:
     return leaves
 
 
-def _history(pending: list[Any]) -> Iterator[Any]:
-    seen = {None}
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            pending += [earlier for earlier, _ in node.next_functions]
-
-
 def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
     node = TensorStep(Op("autograd", "grad"), arguments, {}, r.grad_mode, r.frame.origin())
     reals = yield WAIT
@@ -117,6 +113,8 @@ def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
     if any(real is not None and storage_id(real) in held for real in reals):
         raise _in_eager("a gradient is one of the graph's inputs")
     r.steps.append(node)
+    for seed in arguments[1]:
+        r.put(r.twins, seed.owner, None)
     shadows: dict[int, Shadow] = {id(None): NONE}
     for position, real in enumerate(reals):
         if id(real) not in shadows:
@@ -161,37 +159,6 @@ def _gradient(r: Recorder, node: TensorStep, position: int, real: torch.Tensor) 
     if type(real) is not torch.Tensor or not is_dense(real):
         raise _in_eager("a gradient is sparse")
     return nodes.new_result(r, nodes.part_of(r, node, position), real)
-
-
-def _mark_spent(r: Recorder) -> None:
-    """Note the results through which another backward pass would raise."""
-    verdicts: dict[Any, bool] = {}
-    for shadow in r.results:
-        tensor, step = shadow.reference(), shadow.node
-        assert isinstance(step, TensorStep)
-        if tensor is None or tensor.grad_fn is None or step.spent_as is not None:
-            continue
-        for node in _history([tensor.grad_fn]):
-            if node not in verdicts:
-                verdicts[node] = _is_freed(node)
-            if verdicts[node]:
-                r.assign(step, "spent_as", type(tensor.grad_fn).__name__)
-                break
-
-
-def _is_freed(node: Any) -> bool:
-    node_type: type = type(node)
-    for name in _saved_names(node_type):
-        try:
-            getattr(node, name)
-        except RuntimeError as error:
-            return "a second time" in str(error)
-    return False
-
-
-@cache
-def _saved_names(node_type: type) -> list[str]:
-    return [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 # Around each pass, torch hands the context variables to the engine's threads.

@@ -29,6 +29,7 @@ from magpy_nb.capture.shadows import (
     unmodelled,
 )
 from magpy_nb.capture.stores import items_of, new_sequence
+from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 
 Item = Run[Shadow | None]
@@ -255,7 +256,7 @@ def _sum(r: Recorder, iterable: Shadow, /, start: Any = None, *, _tail: bool) ->
             break
         is_unseen = _tail and tensors.are_operands(r, total, item)
         if is_unseen:
-            total = tensors.add_unseen(r, total, item)
+            total = tensors.run_unseen(r, Op("operator", "add"), total, item)
         else:
             total = yield from operators.binary(r, "+", total, item, False)
     if is_unseen:
@@ -288,7 +289,12 @@ def _model_extreme(native: Callable[..., Any], symbol: str) -> None:
         for item in items:
             rank = (yield from calls.call(r, key, [item])) if has_key else item
             if best_rank is not None:
-                verdict = yield from operators.binary(r, symbol, rank, best_rank, False)
+                verdict: Shadow
+                if tensors.are_operands(r, rank, best_rank):
+                    comparison = Op("operator", operators.OPERATORS[symbol].function.__name__)
+                    verdict = tensors.run_unseen(r, comparison, rank, best_rank)
+                else:
+                    verdict = yield from operators.binary(r, symbol, rank, best_rank, False)
                 if not (yield from operators.truth(r, verdict)):
                     continue
             best, best_rank = item, rank

@@ -58,12 +58,14 @@ class Model:
 
 
 MODELS: dict[Any, Model] = {}
+# The same, for what is no plain value: hashing one of those might run code of the user's.
+MODELS_BY_ID: dict[int, Model] = {}
 
 
 def models(*natives: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for native in natives:
-            MODELS[native] = Model(function, native.__name__)
+            MODELS[native] = MODELS_BY_ID[id(native)] = Model(function, native.__name__)
         return function
 
     return register
@@ -106,9 +108,12 @@ READERS = {
 }
 
 
+_NUMPY_METHODS = (np.generic.item, np.generic.astype)
+
+
 def is_pure(function: Any) -> bool:
     if type(function) in DESCRIPTORS:
-        return function.__objclass__ in DATA_TYPES or function is np.generic.item
+        return function.__objclass__ in DATA_TYPES or function in _NUMPY_METHODS
     if type(function) is np.ufunc:
         return getattr(np, function.__name__, None) is function
     return function in _PURE
