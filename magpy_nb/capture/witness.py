@@ -85,6 +85,10 @@ def storage_id(tensor: torch.Tensor) -> int:
 def _traits(op: Any) -> _Traits:
     tags, has_kernel = op.tags, _C._dispatch_has_kernel_for_dispatch_key
     is_known = _C._dispatch_has_kernel(op.name())
+    writes_a_list = any(
+        isinstance(argument.type, torch.ListType) and argument.is_write
+        for argument in op._schema.arguments
+    )
     return _Traits(
         tuple(
             (position, argument.name)
@@ -97,7 +101,7 @@ def _traits(op: Any) -> _Traits:
         is_known
         and has_kernel(op.name(), _COMPOSITE)
         and not any(has_kernel(op.name(), key) for key in ("CPU", "CompositeExplicitAutograd")),
-        is_known and op._schema.is_mutable and not has_kernel(op.name(), _VERSIONING),
+        is_known and writes_a_list and not has_kernel(op.name(), _VERSIONING),
     )
 
 

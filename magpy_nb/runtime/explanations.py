@@ -86,7 +86,12 @@ def name_of(value: Any, depth: int = 0) -> str:
         return value.note
     if depth > 30 or value.kind is Kind.TENSOR:
         return "..."
-    function, names = value.function, [name_of(arg, depth + 1) for arg in value.args[:3]]
+    function, arguments = value.function, value.args
+    if function is _C.call_with_keywords:
+        function, arguments = arguments[0], arguments[2 : len(arguments) - len(arguments[1])]
+    names = [name_of(arg, depth + 1) for arg in arguments[:3]]
+    if type(function) is types.MethodDescriptorType and names:
+        return f"{names[0]}.{function.__name__}({', '.join(names[1:])})"
     if function is _C.dict_entry:
         return _entry_name(value.args[0], names[0], value.args[1], names[1])
     if function in (_C.instance_dict, _C.cell_content):

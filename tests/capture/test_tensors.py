@@ -23,7 +23,8 @@ import magpy_nb
         "return torch.autograd.Variable(x + 1), torch.Tensor([[1, 2.5]]), torch.LongTensor([3])",
         "return torch.Tensor(2, 3).zero_() + torch.FloatTensor(x[:3].shape).fill_(1)",
         "return x.type(torch.DoubleTensor), F.one_hot(x.long(), 5) * 2",
-        "return x * 2 if torch.equal(x, x + 0) and not x.equal(x[1:]) else x, max(1.0, x.sum()) * 2",
+        "return x * 2 if torch.equal(x, x + 0) and not x.equal(x[1:]) else x",
+        "return max(1.0, x.sum()) * 2",
         "import numpy as np; return x.view(np.prod(x.shape)) / np.sqrt(np.sum([1, 3]))",
         "return F.layer_norm(x, (4,)), x.softmax(0), F.pad(x, (1, 1)), torch.einsum('i,i', x, x)",
     ],
@@ -177,3 +178,10 @@ def test_array_becomes_an_input(convert):
             return x * 2 + torch.{convert}.add_(1)
     """)
     pair.run(2).change("a *= 3").run(1).change("a = -a; first = float(a[0])").run(1).expect(hits=3)
+
+
+def test_array_as_an_index():
+    pair = Pair("import numpy as np\nrows = np.array([2, 0])\ndef run():\n return x[rows] * 2")
+    pair.run(2).change("rows[0] = 3").run(1).change("rows = rows[::-1].copy()").run(1).expect(
+        hits=3
+    )

@@ -413,3 +413,13 @@ def test_each_turn_is_a_hit_though_it_starts_with_an_unknown_call():
                 os.getpid()
                 x.add_(1)
     """).run(1).expect(hits=98)
+
+
+def test_gradient_that_shares_memory_with_its_seed():
+    Pair("""
+        w = torch.ones(2, 2, requires_grad=True)
+        def run():
+            w.grad = None
+            w.view(4).backward(x)
+            w.grad.mul_(2)
+    """).run(4).expect(hits=2, graphs=2, breaks=1)

@@ -12,6 +12,7 @@ from magpy_nb.capture import host, tensors
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder, Span
 from magpy_nb.capture.shadows import NUMPY_SCALARS, WAIT, Cut, Obj, Plain, Run, Shadow, unmodelled
+from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
@@ -39,6 +40,17 @@ def _read_early(r: Recorder, array: Obj) -> None:
         raise unmodelled("reading this array")
     bounds = tuple(Step(Kind.HOST, measure, (array.step,)) for measure in (_start, _extent))
     r.assume_unaliased(array.step, Span((_start(array.real), _extent(array.real)), bounds))
+
+
+@models(vars(torch._C.TensorBase)["__getitem__"])
+def _index_tensor(r: Recorder, tensor: Shadow, index: Shadow, /, *, _tail: bool) -> Run[Shadow]:
+    """An array of positions, such as a shuffled batch's, is taken as a tensor."""
+    if isinstance(index, Obj) and r.kind(index) is np.ndarray:
+        array = index.real
+        if array.dtype == np.int64 and array.ndim and array.flags.carray:
+            _read_early(r, index)
+            index = r.read(torch.from_numpy(array), torch.from_numpy, index.step)
+    return (yield from tensors.call(r, Op("method", "__getitem__"), [tensor, index], {}, _tail))
 
 
 def _model_conversion(native: Any) -> None:

@@ -52,7 +52,8 @@ def _run_backward(
     elif wanted or creates:
         raise _in_eager("it is given `inputs` or `create_graph`")
     else:
-        result = yield from _backward(r, arguments, leaves, retains)
+        storages = {storage_id(seed.tensor) for seed in gradients}
+        result = yield from _backward(r, arguments, leaves, retains, storages)
     if not retains:
         histories.mark_spent(r, r.results, history)
     nodes.count_operation(r)
@@ -124,7 +125,7 @@ def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
 
 
 def _backward(
-    r: Recorder, arguments: tuple[Any, ...], leaves: list[Tensor], retains: bool
+    r: Recorder, arguments: tuple[Any, ...], leaves: list[Tensor], retains: bool, seeds: set[int]
 ) -> Run[Shadow]:
     earlier: list[Tensor | None] = []
     for leaf in leaves:
@@ -141,6 +142,8 @@ def _backward(
     # Autograd's graph may be the only owner of a leaf that the run made.
     reals = [leaf.tensor for leaf in leaves]
     yield WAIT
+    if any(real.grad is not None and storage_id(real.grad) in seeds for real in reals):
+        raise _in_eager("a `.grad` shares its memory with the gradient that was passed")
 
     r.steps.append(node)
     nodes.note_written(r, node, [(total, total.tensor) for total in earlier if total])
