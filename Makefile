@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 RUN := $(VENV)/bin/python
 NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 
-.PHONY: build test test-install lint lint-native format demo lab clean
+.PHONY: build test test-install lint lint-native format bench demo lab clean
 
 build: $(VENV)/.built
 
@@ -31,6 +31,10 @@ lint-native: build
 format: build
 	$(RUN) -m ruff check --fix-only .
 	$(RUN) -m ruff format .
+
+bench: build
+	$(RUN) benchmarks/time_workloads.py benchmarks/workloads/*.py --engines magpy
+	$(RUN) benchmarks/memory.py
 
 demo: build
 	$(RUN) notebooks/execute.py notebooks/quickstart.ipynb

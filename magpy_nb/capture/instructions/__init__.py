@@ -1,0 +1,19 @@
+"""What each instruction does to a frame's shadows. One with no handler ends the trace."""
+
+from magpy_nb.capture.instructions import control, expressions, variables
+from magpy_nb.capture.instructions.table import HANDLERS
+from magpy_nb.capture.natives import arrays, autograd, iterators, legacy, modes, warning
+
+# All but the first are imported for the handlers and the models that they register.
+__all__ = [
+    "HANDLERS",
+    "arrays",
+    "autograd",
+    "control",
+    "expressions",
+    "iterators",
+    "legacy",
+    "modes",
+    "variables",
+    "warning",
+]

@@ -1,0 +1,16 @@
+"""Small notebooks behave the same with and without the magic. `check_cases.py` has the format."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parent
+
+
+@pytest.mark.parametrize("cases", sorted(FOLDER.glob("*.cases")), ids=lambda path: path.stem)
+def test_cases(cases):
+    command = [sys.executable, FOLDER / "check_cases.py", cases]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
