@@ -18,15 +18,14 @@ REGRESSION = """
     optimisers = [make(model.parameters()) for make, model in zip(makers, models)]
 
     def run(step):
-        losses = []
-        for model, optimiser in zip(models, optimisers):
+        losses = torch.stack([F.mse_loss(model(x).tanh(), y) for model in models])
+        for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = 0.01 / (1 + step / 50)
             optimiser.zero_grad()
-            loss = F.mse_loss(model(x).tanh(), y)
-            loss.backward()
+        losses.sum().backward()
+        for optimiser in optimisers:
             optimiser.step()
-            losses.append(loss.detach())
-        return losses
+        return losses.detach()
 """
 
 
@@ -76,8 +75,8 @@ def test_embeddings_attention_and_accumulated_gradients():
         optimiser = torch.optim.SGD(model.parameters(), 0.1)
 
         def run(step):
-            for part in tokens.chunk(2):
-                F.cross_entropy(model(part[:, :-1]).mT, part[:, 1:]).backward()
+            F.cross_entropy(model(tokens[:2, :-1]).mT, tokens[:2, 1:]).backward()
+            F.cross_entropy(model(tokens[2:, :-1]).mT, tokens[2:, 1:]).backward()
             optimiser.step()
             optimiser.zero_grad(set_to_none=False)
     """
