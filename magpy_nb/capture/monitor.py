@@ -19,6 +19,7 @@ from magpy_nb import _C
 from magpy_nb.capture import iteration, loops, segments
 from magpy_nb.capture.frames import Checkpoint, Frame
 from magpy_nb.capture.instructions import HANDLERS
+from magpy_nb.capture.policy import Policy
 from magpy_nb.capture.recorder import Lessons, Recorder
 from magpy_nb.capture.shadows import (
     WAIT,
@@ -41,6 +42,8 @@ from magpy_nb.trace.steps import Kind, Step, Trace
 MAX_TRACES = 500
 MAX_EMPTY_TRACES = 60
 MAX_SURPRISES = 2
+# Gradients this large are freed before the graph makes new ones, at the price of a second trace.
+EARLY_RELEASE_BYTES = 8 << 20
 # After these the same instruction can be traced, as the first of the next trace.
 _RESTARTS = (Reason.NUMBER_FROM_TENSOR, Reason.MEMORY)
 _TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
@@ -185,6 +188,8 @@ class Monitor:
         frame.ignored_calls = ()
         if frame.anchor is frame and frame.routine.has_loop_probes:
             loops.arrive(r, frame, index, previous)
+        if r.released_bytes >= EARLY_RELEASE_BYTES and _is_between_steps(r, frame):
+            raise Cut(Reason.MEMORY)
         if not r.instructions % 1024:
             loops.check_hard_limit(r)
         handler = HANDLERS.get(instruction.name)
@@ -280,8 +285,9 @@ class Monitor:
             is_header = exit.frame.instructions[exit.position].loop is not None
             split_by = None if is_header else cause
             exit, cause = entry, Cause(Reason.LOOP)
+            r.keep_guards_of_absence(entry)
         is_rewound = cause.reason is Reason.LOOP and exit.time < r.instructions
-        if is_rewound:
+        if is_rewound and cut.reason is Reason.LOOP:
             r.lessons.rolled_loops.add((exit.frame.routine, exit.position))
         operations = r.operations
         self._end(r, exit, cause, None)
@@ -414,6 +420,12 @@ def _unwind(frame: Frame, raised: Raised) -> None:
         frame.stack.append(Transient(int, raised.exception.birth))
     frame.stack.append(raised.exception)
     frame.next = handler.target
+
+
+def _is_between_steps(r: Recorder, frame: Frame) -> bool:
+    """Whether a cut here would split neither tensor work, a loop, nor an optimiser's method."""
+    is_own = frame.anchor is frame and frame.routine.policy is Policy.REGION
+    return is_own and not r.operations and not any(outer.open_loops for outer in frame.chain())
 
 
 def _check_taken(r: Recorder, frame: Frame) -> None:

@@ -32,8 +32,6 @@ from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
 
 SETITEM = Op("method", "__setitem__")
 PART = Op("operator", "getitem")
-# Gradients this large are freed before the graph makes new ones, at the price of a second record.
-EARLY_RELEASE_BYTES = 8 << 20
 # A NumPy scalar gives these its dtype. To any other op it is a Python number.
 _CONSTRUCTORS = frozenset("tensor as_tensor asarray full scalar_tensor".split())
 # Given more tensors than this, they read sizes straight from memory, where no witness sees it.
@@ -101,8 +99,6 @@ def record(
 ) -> Run[Shadow]:
     if not tail:
         raise Cut(Reason.TENSOR_OP, f"{op.name}(), inside a native call,")
-    if not r.operations and r.released_bytes >= EARLY_RELEASE_BYTES:
-        raise Cut(Reason.MEMORY)
     convert = _Arguments(r, op)
     positional = tuple(convert(value, position) for position, value in enumerate(args))
     named = {name: convert(value, name) for name, value in kwargs.items()}

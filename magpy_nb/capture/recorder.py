@@ -79,6 +79,7 @@ class Recorder:
         self.lessons = lessons
         self.frames = Step(Kind.FRAMES, None, ())
         self.steps: list[Step] = []
+        self.lasting_guards: list[Step] = []  # which no rewinding takes back
         # Each is a function and its arguments, and takes back one change to a shadow.
         self.changes: list[tuple[Any, ...]] = []
         self.outside: dict[int, Obj] = {}
@@ -140,6 +141,14 @@ class Recorder:
         while len(self.changes) > checkpoint.changes:
             undo, *arguments = self.changes.pop()
             undo(*arguments)
+
+    def keep_guards_of_absence(self, checkpoint: Checkpoint) -> None:
+        """What made the trace go back may have been set-up on first use, and so not recur."""
+        self.lasting_guards = [
+            step
+            for step in self.steps[checkpoint.steps :]
+            if step.function is _C.is_same and step.args[1] is _C.MISSING and not step.late
+        ]
 
     def release(self) -> None:
         """Let go of the user's objects now: shadows may refer to each other in cycles."""

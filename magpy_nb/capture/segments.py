@@ -159,7 +159,7 @@ def _trace(
     restores += [(torch.clear_autocast_cache,)] if restores else []
     return Trace(
         frames=r.frames,
-        steps=[*r.steps, *escape.results.nodes],
+        steps=[*r.steps, *r.lasting_guards, *escape.results.nodes],
         builds=escape.builds,
         effects=escape.effects,
         can_fail_late=any(step.late and can_fail(step) for step in r.steps),

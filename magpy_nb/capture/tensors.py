@@ -152,7 +152,8 @@ def set_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
         old = leaf.fields.get("grad")
         if isinstance(old, Tensor) and not old.is_new:
             r.drop(old.real, old.step)
-            r.assign(r, "released_bytes", r.released_bytes + old.real.nbytes)
+            if not r.operations:
+                r.assign(r, "released_bytes", r.released_bytes + old.real.nbytes)
         r.mark_written(leaf)
     r.put(leaf.fields, "grad", value)
     r.put(r.written_fields, (leaf, "grad"), Plain(GRAD))

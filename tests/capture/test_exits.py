@@ -247,3 +247,21 @@ def test_corner_of_a_builtin(expression):
 
 def reason_for_giving_up():
     return magpy_nb.stats().to_frame("regions")["reason"][0]
+
+
+def test_set_up_on_first_use_does_not_split_a_loop_for_good():
+    pair = Pair("""
+        cache = {}
+        def scale():
+            if "scale" not in cache:
+                cache["scale"] = len(os.listdir(os.sep)) * 0 + 2
+            return cache["scale"]
+        def run():
+            y = x + 1
+            for _ in range(3):
+                y = y * scale()
+            return y
+    """)
+    hits = pair.run(2) and magpy_nb.stats().hits
+    pair.run(1)
+    assert magpy_nb.stats().hits == hits + 1

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Pair, explanations
+from harness import Pair, counts, explanations
 
 import magpy_nb
 
@@ -218,22 +218,23 @@ def test_counter_that_shares_memory_with_a_written_tensor():
 
 
 def test_large_gradients_are_freed_before_the_graph(monkeypatch):
-    monkeypatch.setattr("magpy_nb.capture.nodes.EARLY_RELEASE_BYTES", 1)
-    weights, seen = torch.ones(4, requires_grad=True), []
+    monkeypatch.setattr("magpy_nb.capture.monitor.EARLY_RELEASE_BYTES", 1)
+    model, seen = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)), []
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def backend(module, inputs):
-        return lambda *tensors: seen.append(weights.grad) or module(*tensors)
+        return lambda *tensors: seen.append(model[0].weight.grad) or module(*tensors)
 
-    @magpy_nb.compile(backend=backend, wait=True)
     def step():
-        weights.grad = None
-        weights.exp().sum().backward()
+        optimiser.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        optimiser.step()
 
+    step()
     for _ in range(4):
-        step()
-    assert seen == [None, None]
-    assert weights.grad.equal(weights.exp())
-    assert magpy_nb.stats().breaks == 0
+        magpy_nb.compile(step, backend=backend, wait=True)()
+    assert seen == [None] * 3
+    assert counts() == {"hits": 3, "graphs": 1, "breaks": 0}
 
 
 @pytest.mark.parametrize("schedule", ["StepLR(opt, 9)", "MultiStepLR(opt, [9, 12])"])
