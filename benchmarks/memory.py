@@ -20,7 +20,7 @@ from torch import nn
 import magpy_nb
 
 WIDTH, LAYERS, BATCH = 2048, 8, 256
-WARM_STEPS, WINDOW, WINDOWS = 4, 10, 3
+WARM_STEPS, WINDOW, WINDOWS = 3, 5, 3
 
 
 def megabytes(field: str) -> float:
@@ -58,7 +58,9 @@ def peaks(optimiser_name: str, zero_first: bool, compiled: bool) -> list[float]:
             run()
         found.append(megabytes("VmHWM") - before)
     stats = magpy_nb.stats()
-    assert not compiled or (stats.hits - hits, stats.compiles) == (WINDOW * WINDOWS, 1), stats
+    assert not compiled or (stats.hits - hits, stats.compiles) == (WINDOW * WINDOWS, 1), (
+        stats.to_frame("graphs").reason.tolist()
+    )
     return found
 
 

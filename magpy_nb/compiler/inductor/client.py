@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from magpy_nb.compiler.declined import MAX_DETAIL, DeclinedError
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.folders import cache_folder
+from magpy_nb.compiler.inductor.messages import encode
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause, Reason
 
@@ -91,7 +91,7 @@ class _Process:
 
     def ask(self, graph: Graph) -> Artifact | Cause:
         try:
-            self.connection.send_bytes(pickle.dumps(graph))
+            self.connection.send_bytes(encode(graph))
             answer: Artifact | Cause = self.connection.recv()
         except (EOFError, OSError):
             return Cause(Reason.WORKER_DIED, self._post_mortem())

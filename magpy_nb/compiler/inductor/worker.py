@@ -7,7 +7,6 @@ lowered its priority and tied its life to the kernel's.
 from __future__ import annotations
 
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -26,6 +25,7 @@ def main(socket_fd: int, kernel: int, folder: Path) -> None:
 
     from magpy_nb.compiler.declined import cause_of
     from magpy_nb.compiler.inductor.lowering import compile_graph
+    from magpy_nb.compiler.inductor.messages import encode
 
     connection = Connection(socket_fd)
     while True:
@@ -35,9 +35,9 @@ def main(socket_fd: int, kernel: int, folder: Path) -> None:
             _end()
         try:
             # Not `send`, which would pass tensors as shared memory that the kernel can't open.
-            answer = pickle.dumps(compile_graph(graph, folder))
+            answer = encode(compile_graph(graph, folder))
         except Exception as error:
-            answer = pickle.dumps(cause_of(error))
+            answer = encode(cause_of(error))
         connection.send_bytes(answer)
 
 

@@ -1,0 +1,102 @@
+"""Whole training steps under Inductor, against eager."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Pair
+from torch import nn
+
+import magpy_nb
+
+STEPS = 200
+OPTIMISERS = [
+    (optimiser, {form: True} if form else {})
+    for optimiser in ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
+    for form in (None, "foreach", "fused")
+    if (optimiser, form) != ("RMSprop", "fused")
+]
+
+
+def states():
+    return magpy_nb.stats().to_frame("graphs")["state"].tolist()
+
+
+def train(model, name, options, wrap):
+    momentum = {"momentum": 0.9} if name == "SGD" else {}
+    make = getattr(torch.optim, name)
+    optimiser = make(model.parameters(), lr=0.002, weight_decay=0.01, **momentum, **options)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 2 * STEPS)
+    generator = torch.Generator().manual_seed(1)
+
+    def step(inputs, labels):
+        optimiser.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimiser.step()
+        schedule.step()
+
+    for number in range(STEPS):
+        inputs = torch.randn(8, 4, dtype=torch.float64, generator=generator)
+        # The first step makes the optimiser's state, and would be one more graph to compile.
+        (wrap(step) if number else step)(inputs, inputs[:, :3].argmax(1))
+    return optimiser.state_dict()["state"]
+
+
+@pytest.mark.parametrize("name, options", OPTIMISERS, ids=str)
+def test_parameters_match_eager(name, options):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double()
+    jitted = copy.deepcopy(plain)
+    plain_state = train(plain, name, options, lambda step: step)
+    jitted_state = train(jitted, name, options, magpy_nb.compile(wait=True))
+
+    stats = magpy_nb.stats()
+    assert (stats.hits, stats.breaks, states()) == (STEPS - 2, 0, ["compiled"])
+    torch.testing.assert_close(jitted_state, plain_state, rtol=0, atol=1e-8)
+    for got, wanted in zip(jitted.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close((got, got.grad), (wanted, wanted.grad), rtol=0, atol=1e-8)
+        assert (got._version, got.grad._version) == (wanted._version, wanted.grad._version)
+
+
+def test_failed_step_leaves_what_eager_leaves():
+    pair = Pair(
+        """
+        model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout()).double()
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        data, labels = torch.randn(6, 2).double(), torch.zeros(6, dtype=torch.long)
+        model[0].bias = None
+        def run():
+            opt.zero_grad()
+            loss = F.cross_entropy(model(data), labels) / scale
+            if not torch.isfinite(loss):
+                return "skipped"
+            loss.backward()
+            opt.step()
+        scale = torch.ones(())
+        run()
+        """,
+        backend="inductor",
+    )
+    pair.run(3).change("labels[2] = 7").run(1, raises=IndexError).change("labels[2] = 0").run(1)
+    pair.change("scale.zero_()").run(1).change("scale += 1").run(2)
+    assert magpy_nb.stats().hits == 5
+    assert states()[0] == "compiled"
+
+
+def test_large_step_runs_as_plain_python_until_it_is_compiled():
+    weights = torch.ones(1 << 19, requires_grad=True)
+
+    @magpy_nb.compile
+    def step():
+        (gradient,) = torch.autograd.grad(weights.square().sum(), weights)
+        with torch.no_grad():
+            weights.sub_(gradient / 4)
+
+    step(), step()
+    assert magpy_nb.stats().hits == 0
+    magpy_nb.wait()
+    step()
+    assert (magpy_nb.stats().hits, states()) == (1, ["compiled"])
+    assert weights.unique().item() == 0.125
