@@ -22,6 +22,7 @@ static const struct {
 
 typedef struct {
     unsigned char kind, shortcut;
+    unsigned char outlives_guards; /* a step after the guards uses its result */
     int count;
     int *operands; /* the callable, then its arguments */
     _PyCFunctionFast fast;
@@ -75,13 +76,14 @@ run_regardless(Program *program, PyObject **registers, int kind, Py_ssize_t firs
     }
 }
 
-/* Gives the number of steps that succeeded. Only calls leave a result; the others leave NULL. */
+/* Gives the first step that failed, or `end`. Only calls leave a result; the others leave NULL. */
 static Py_ssize_t
-run_until(Program *program, PyObject **registers, PyObject **results, Py_ssize_t end)
+run_steps(Program *program, PyObject **registers, PyObject **results, Py_ssize_t start,
+          Py_ssize_t end)
 {
     PyObject *zero = PyLong_FromLong(0);
     Py_DECREF(zero); /* Small integers are never freed. */
-    for (Py_ssize_t i = 0; i < end; i++) {
+    for (Py_ssize_t i = start; i < end; i++) {
         Step *step = &program->steps[i];
         PyObject *first = step->shortcut == PLAIN ? NULL : registers[step->operands[1]];
         int holds = step->kind == STEP_UNDO;
@@ -153,7 +155,16 @@ execute(Program *program, PyObject *frames, PyObject *graph, int whole)
     PyObject **results = registers + constants + ARGUMENTS, *outcome;
 
     Py_ssize_t end = whole ? program->commit : program->guards_end;
-    Py_ssize_t done = run_until(program, registers, results, end);
+    Py_ssize_t done = run_steps(program, registers, results, 0, program->guards_end);
+    if (whole && done == program->guards_end) {
+        /* The graph may free what was read only to be guarded, such as an old gradient. */
+        for (Py_ssize_t i = 0; i < done; i++) {
+            if (!program->steps[i].outlives_guards) {
+                Py_CLEAR(results[i]);
+            }
+        }
+        done = run_steps(program, registers, results, done, end);
+    }
     if (done < end) {
         outcome = report_failure(program, registers, done);
     }
@@ -205,6 +216,15 @@ has_value(Program *program, Py_ssize_t operand, Py_ssize_t known)
     return 0 <= operand && operand < known && (step < 0 || program->steps[step].kind == STEP_CALL);
 }
 
+static void
+note_late_use(Program *program, Py_ssize_t operand)
+{
+    Py_ssize_t step = operand - PyTuple_GET_SIZE(program->constants) - ARGUMENTS;
+    if (step >= 0) {
+        program->steps[step].outlives_guards = 1;
+    }
+}
+
 /* `words` holds, for each step: its kind, its number of arguments, its callable and those. */
 static int
 decode(Program *program, Py_ssize_t words)
@@ -221,6 +241,9 @@ decode(Program *program, Py_ssize_t words)
             if (!has_value(program, step->operands[i], known)) {
                 return -1;
             }
+            if (program->length >= program->guards_end) {
+                note_late_use(program, step->operands[i]);
+            }
         }
         if (step->operands[0] < constants) {
             PyObject *callable = PyTuple_GET_ITEM(program->constants, step->operands[0]);
@@ -235,7 +258,11 @@ decode(Program *program, Py_ssize_t words)
     }
     int in_order = 0 <= program->guards_end && program->guards_end <= program->commit &&
                    program->commit <= program->length;
-    return in_order && has_value(program, program->result, known) ? 0 : -1;
+    if (!in_order || !has_value(program, program->result, known)) {
+        return -1;
+    }
+    note_late_use(program, program->result);
+    return 0;
 }
 
 static PyObject *

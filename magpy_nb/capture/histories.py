@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -26,16 +26,6 @@ class _Paths(NamedTuple):
 
 
 _BLOCKED, _LIVE = _Paths(meets_freed=True), _Paths(is_live=True)
-
-
-def history_of(nodes: Iterable[Any]) -> Iterator[Any]:
-    seen, pending = {None}, list(nodes)
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            pending += [earlier for earlier, _ in node.next_functions]
 
 
 def mark_spent(r: Recorder, results: Iterable[Tensor], consumed: Iterable[Any] = ()) -> None:
@@ -91,7 +81,8 @@ def _paths_from(root: Any, known: dict[Any, _Paths]) -> _Paths:
 def _saved_state(node: Any) -> str:
     """Whether its saved tensors are "freed" or "held", or there are "none"."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return "held"
+        kept = vars(node).get("magpy_kept")  # A stage of a compiled history has that.
+        return "held" if kept is None else str(kept.state)
     state, node_type = "none", type(node)
     for name in _saved_names(node_type):  # type: ignore[arg-type]
         try:

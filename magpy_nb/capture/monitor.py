@@ -20,7 +20,7 @@ from magpy_nb.capture import iteration, loops, segments
 from magpy_nb.capture.frames import Checkpoint, Frame
 from magpy_nb.capture.instructions import HANDLERS
 from magpy_nb.capture.policy import Policy
-from magpy_nb.capture.recorder import Lessons, Recorder
+from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Lessons, Recorder
 from magpy_nb.capture.shadows import (
     WAIT,
     Cut,
@@ -42,8 +42,6 @@ from magpy_nb.trace.steps import Kind, Step, Trace
 MAX_TRACES = 500
 MAX_EMPTY_TRACES = 60
 MAX_SURPRISES = 2
-# Gradients this large are freed before the graph makes new ones, at the price of a second trace.
-EARLY_RELEASE_BYTES = 8 << 20
 # After these the same instruction can be traced, as the first of the next trace.
 _RESTARTS = (Reason.NUMBER_FROM_TENSOR, Reason.MEMORY)
 _TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)

@@ -217,7 +217,11 @@ def _refresh_specs(r: Recorder, owner: Step) -> None:
     for shadow in r.results:
         if shadow.node.owner is owner and (tensor := shadow.reference()) is not None:
             r.assign(shadow.node, "spec", TensorSpec.of(tensor))
-            r.assign(shadow.node, "is_leaf", tensor.is_leaf)
+            r.assign(shadow.node, "grad_fn_name", _grad_fn_name(tensor))
+
+
+def _grad_fn_name(tensor: torch.Tensor) -> str | None:
+    return None if tensor.is_leaf else type(tensor.grad_fn).__name__
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -239,7 +243,8 @@ def part_of(r: Recorder, node: TensorStep, position: int) -> TensorStep:
 
 
 def new_result(r: Recorder, node: TensorStep, real: torch.Tensor) -> Tensor:
-    node.spec, node.version, node.is_leaf = TensorSpec.of(real), _version(real), real.is_leaf
+    node.spec, node.version = TensorSpec.of(real), _version(real)
+    node.grad_fn_name = _grad_fn_name(real)
     r.results.append(Tensor(real, node, is_result=True))
     return r.results[-1]
 

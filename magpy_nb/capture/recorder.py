@@ -39,6 +39,9 @@ if TYPE_CHECKING:
 MAX_PINNED_VALUES = 4
 _ABSENT = object()
 
+# Old gradients this large are freed before the graph makes new ones, though that takes time.
+EARLY_RELEASE_BYTES = 8 << 20
+
 
 class Lessons:
     """What earlier captures from the same place have shown."""
@@ -108,7 +111,9 @@ class Recorder:
         self.written_inputs: dict[Step, Span] = {}
         self.unaliased: dict[Step, Span] = {}
         self.twins: dict[Step, Twin | None] = {}
+        # Of old gradients that were dropped before the first op, and of each leaf's since then.
         self.released_bytes = 0
+        self.cleared_bytes: dict[Tensor, int] = {}
         self.has_backward = False
         self.dropped: set[Step | None] = set()
         self.autocast = Autocast()

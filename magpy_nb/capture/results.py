@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magpy_nb import _C
+from magpy_nb.trace.autograd_nodes import native_apply, node_class, second_pass_message
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.steps import Step, TensorStep
 
@@ -29,7 +30,7 @@ class Results:
         # To be added to the graph.
         self.nodes: list[Step] = []
         self.has_detached_a_leaf = False
-        # Whether autograd can still go back through some result. No compiled graph allows that.
+        # Whether autograd can still go back through some result.
         self.has_history = False
 
     def __call__(self, node: Step) -> Step:
@@ -60,7 +61,7 @@ class Results:
             return build(
                 spent, self._output(self._detached(node), node), node.spent_as, *node.open_leaves
             )
-        if node.is_leaf and base is None and self._detaches_leaves:
+        if node.grad_fn_name is None and base is None and self._detaches_leaves:
             self.has_detached_a_leaf = True
             return build(_TORCH.TensorBase.requires_grad_, self._output(self._detached(node), node))
         self.has_history = True
@@ -132,27 +133,14 @@ def _spender(name: str) -> Any:
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> Any:
-            raise RuntimeError(_second_time_message())
+            raise RuntimeError(second_pass_message())
 
-    node_type: Any = Spent._backward_cls
+    node_type = node_class(Spent)
     node_type.__name__, node_type.is_magpy_stub = name, True
-    # The native `apply`, without the checks that the Python one makes for torch.func.
-    return super(torch.autograd.Function, Spent).apply
+    return native_apply(Spent)
 
 
 @cache
 def _anchor() -> torch.Tensor:
     with torch.inference_mode(False):
         return torch.zeros((), device="cpu", requires_grad=True)
-
-
-def _second_time_message() -> str:
-    """In this version of torch's own words."""
-    with torch.enable_grad():
-        freed = _anchor().exp()
-        torch.autograd.grad(freed, _anchor())
-        try:
-            torch.autograd.grad(freed, _anchor())
-        except RuntimeError as error:
-            return str(error)
-    raise AssertionError("a second backward pass didn't raise")

@@ -154,6 +154,8 @@ def set_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
             r.drop(old.real, old.step)
             if not r.operations:
                 r.assign(r, "released_bytes", r.released_bytes + old.real.nbytes)
+            elif old.step not in r.inputs:
+                r.put(r.cleared_bytes, leaf, old.real.nbytes)
         r.mark_written(leaf)
     r.put(leaf.fields, "grad", value)
     r.put(r.written_fields, (leaf, "grad"), Plain(GRAD))

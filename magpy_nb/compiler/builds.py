@@ -9,20 +9,28 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
 from magpy_nb.compiler.backends import Backend
-from magpy_nb.compiler.declined import cause_of
-from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.compiler.declined import cause_of, summary
+from magpy_nb.compiler.fx_module import GraphFunction, uncompiled
+from magpy_nb.compiler.history.nodes import WithHistory
 from magpy_nb.compiler.in_process import compile_in_process
 from magpy_nb.compiler.inductor.admission import admit
+from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.client import Worker
+from magpy_nb.compiler.races import Race
+from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause
 
 # A signal may be handled on another thread, which wakes no lock. So waits are cut into slices.
 WAIT_SLICE_SECONDS = 0.1
+# A shorter backward graph has nothing to fuse.
+MIN_BACKWARD_NODES = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -130,7 +138,7 @@ class Compiler:
         function = cause = None
         start = time.perf_counter()
         try:
-            function = worker.compile(job.graph)
+            function = self._load(worker.compile(job.graph), job.graph)
         except Exception as error:
             cause = cause_of(error)
         with self._changed:
@@ -145,10 +153,48 @@ class Compiler:
                     self._jobs.remove(job)
                 self._changed.notify_all()
 
+    def _load(self, artifact: Artifact, graph: Graph) -> GraphFunction:
+        if artifact.plan is None:
+            return artifact.load(graph)
+        forward = artifact.load(artifact.plan.forward)
+        return WithHistory(graph, artifact.plan, forward, partial(_BackwardFunction, self))
+
     def _leave_parent(self) -> None:
         """A forked child has none of the threads, and must not talk to its parent's worker."""
         self._worker.disown()
         self._changed, self._thread, self._worker = threading.Condition(), None, Worker()
+
+
+class _BackwardFunction:
+    """A stage's backward graph: uncompiled, until compiled code has arrived and proved faster."""
+
+    def __init__(self, compiler: Compiler, graph: Graph) -> None:
+        self._graph = graph
+        self._uncompiled = uncompiled(graph)
+        self._chosen: GraphFunction | None = None
+        self._race: Race | None = None
+        if len(graph.nodes) < MIN_BACKWARD_NODES:
+            self._chosen = self._uncompiled
+        else:
+            self._build = compiler.request(graph, Backend("inductor"), [], lambda _: None)
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        try:
+            return self._chosen(*inputs) if self._chosen else self._choose(inputs)
+        except Exception as error:
+            results = self._uncompiled(*inputs)  # It writes to nothing, so it can run again.
+            self._chosen = self._uncompiled
+            if is_strict():
+                raise InternalError(f"a compiled backward pass raised {summary(error)}") from error
+            return results
+
+    def _choose(self, inputs: Sequence[torch.Tensor]) -> Any:
+        if self._build.function is None:
+            return self._uncompiled(*inputs)
+        self._race = self._race or Race(self._graph, self._build.function, self._uncompiled)
+        results = self._race.run(inputs)
+        self._chosen = self._race.winner
+        return results
 
 
 _compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.compiler.passes.branches import fold_branches
+from magpy_nb.compiler.passes.branches import fold_branches, keep_gradients_for_exits
 from magpy_nb.compiler.passes.graphs import Extracted, extract_graph
 from magpy_nb.compiler.passes.guards import merge_guards
 from magpy_nb.compiler.program import ProgramWriter
@@ -42,6 +42,7 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
         None if trace.can_fail_late or not _writes_inputs(trace) else fold_branches(trace.steps)
     )
     trace = replace(trace, steps=folded or trace.steps)
+    keep_gradients_for_exits(trace.steps, are_branches_folded=folded is not None)
     steps = [step for step in merge_guards(trace.steps) if step.kind is not Kind.TENSOR]
     late = [step for step in steps if step.late]
     has_graph = any(

@@ -17,6 +17,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree
 
+from magpy_nb.trace.autograd_nodes import history_of
 from magpy_nb.trace.graph import TensorSpec
 
 _C: Any = torch._C
@@ -71,6 +72,63 @@ def script_optimiser(is_on: bool) -> AbstractContextManager[None]:
     return setting
 
 
+def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
+    _C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+@contextlib.contextmanager
+def dispatching_to(mode: object) -> Iterator[None]:
+    """`mode` need not be a `TorchDispatchMode`, whose subclasses import TorchDynamo."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+# Autograd.
+
+dispatch_keys: Callable[[torch.Tensor], object] = _C._dispatch_keys
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+pass_retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+_unsafe_view = torch.ops.aten._unsafe_view.default._op
+
+
+def untracked_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Gradients flow through it, but to autograd it is no view."""
+    alias: torch.Tensor = _unsafe_view(tensor, tensor.shape)
+    return alias
+
+
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def holds_tensors(node: Any) -> bool:
+    names = (name for name in dir(node) if name.startswith("_raw_saved_"))
+    return any(getattr(node, name.removeprefix("_raw")) is not None for name in names)
+
+
+def leaves_of_history(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    found = [tensor for tensor in tensors if tensor.is_leaf]
+    nodes = history_of(tensor.grad_fn for tensor in tensors)
+    return found + [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def pass_reaches(node: Any) -> bool:
+    """Whether the backward pass that is under way needs the gradient that goes to this node."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # It refuses to answer for just those leaves that `grad` has asked for.
+        return True
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    pyfunctorch = _module("_functorch.pyfunctorch")
+    cleared: AbstractContextManager[Any] = pyfunctorch.temporarily_clear_interpreter_stack()
+    return cleared
+
+
 # Backends of torch.compile.
 
 
@@ -96,6 +154,12 @@ def trace_to_aten(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -
     make_fx = _module("fx.experimental.proxy_tensor").make_fx
     module: fx.GraphModule = make_fx(function, tracing_mode="fake")(*fakes)
     return module
+
+
+def literal_values(tensor: torch.Tensor) -> Any:
+    """Of a real tensor, while fake ones are being traced."""
+    with _module("_subclasses.fake_tensor").unset_fake_temporarily():
+        return tensor.tolist()
 
 
 def is_aten_op(target: object) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import torch
 
 from magpy_nb.compiler.backends import Backend
 from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.compiler.races import Race
 from magpy_nb.compiler.record import Assembled
 from magpy_nb.runtime.contests import Contest
 from magpy_nb.runtime.graphs import Graphs, SharedGraph
@@ -16,8 +16,6 @@ from magpy_nb.runtime.options import Options
 from magpy_nb.trace.frames import Suspended
 from magpy_nb.trace.steps import Kind, Trace
 
-# Runs of each contestant. The fastest counts, since noise only ever adds.
-TRIALS = 4
 # An uncompiled graph needs copies of what it writes to, such as all of an optimiser's state.
 MAX_BACKUP_BYTES = 1 << 20
 
@@ -85,10 +83,10 @@ class Record:
 
     def retry_uncompiled(self, frames: list[Suspended]) -> tuple[int, Any]:
         """Its graph raised. If that was the compiled code's own doing, the code is dropped."""
-        assert self.graph is not None and self.options is not None
+        assert self.graph is not None and self.options is not None and self.graph_step is not None
         shared = self._graphs.share(self.graph, self.options.backend, self.origin)
         failed, result = self._with_backups.run(frames, shared.uncompiled)
-        if failed != self.graph_step:
+        if not 0 <= failed <= self.graph_step:
             self.run_with(shared.uncompiled)
             shared.reject()
         return failed, result
@@ -101,7 +99,7 @@ class _Warmup:
         self._record = record
         self._shared = shared
         self._wait = wait
-        self._times: dict[GraphFunction, list[float]] = {}
+        self._race: Race | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         shared = self._shared
@@ -113,32 +111,14 @@ class _Warmup:
         if not shared.is_settled:
             return shared.uncompiled(*inputs)
 
-        contestants = dict.fromkeys((shared.compiled or shared.uncompiled, shared.uncompiled))
-        times = {function: self._times.setdefault(function, []) for function in contestants}
-        function = min(times, key=lambda function: len(times[function]))
-        start = _now(shared)
-        outputs = function(*inputs)
-        times[function].append(_now(shared) - start)
-        if self._is_decided(list(times.values())):
-            self._record.eager_seconds = min(times[shared.uncompiled])
-            self._settle(min(times, key=lambda function: min(times[function])))
+        self._race = self._race or Race(shared.graph, shared.compiled, shared.uncompiled)
+        outputs = self._race.run(inputs)
+        if self._race.winner is not None:
+            self._record.eager_seconds = self._race.uncompiled_seconds
+            self._settle(self._race.winner)
         return outputs
-
-    def _is_decided(self, times: list[list[float]]) -> bool:
-        """A clear win for compiled code needs no repeats, which would cost the user time."""
-        if not all(times):
-            return False
-        return min(map(len, times)) >= TRIALS or min(times[0]) < 0.8 * min(times[-1])
 
     def _settle(self, function: GraphFunction) -> None:
         record = self._record
         if record.function is self:
             record.run_with(function)
-
-
-def _now(shared: SharedGraph) -> float:
-    graph = shared.graph
-    for device in {spec.device for spec in (*graph.inputs, *graph.output_specs)}:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-    return time.perf_counter()

@@ -27,8 +27,13 @@ def backward(
     leaves: Sequence[torch.Tensor],
     earlier: Sequence[torch.Tensor | None],
     retain_graph: bool,
+    cleared: Sequence[torch.Tensor] = (),
 ) -> Gradients:
-    """Add each leaf's gradient to its earlier one. Where there is none, return the new `.grad`."""
+    """Add each leaf's gradient to its earlier one. Where there is none, return the new `.grad`.
+
+    In eager, the `.grad` of each leaf in `cleared` is None by now. To save memory, a backend may
+    make it so too, if nothing before this op has failed.
+    """
     gradients = list(grad(outputs, seeds, leaves, retain_graph, create_graph=False))
     taken = {_storage(seed) for seed in seeds}
     with torch.no_grad():

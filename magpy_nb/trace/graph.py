@@ -31,6 +31,7 @@ NAMESPACES: dict[str, Any] = {
     "autograd": gradients,
     "branch": branches,
     "mode": torch._C,  # the switches of autocast
+    "aten": torch.ops.aten,  # with an overload, as in "add.Tensor"; never captured
 }
 
 
@@ -42,7 +43,7 @@ class Op:
     name: str
 
     def resolve(self) -> Callable[..., Any]:
-        found = getattr(NAMESPACES[self.namespace], self.name)
+        found = operator.attrgetter(self.name)(NAMESPACES[self.namespace])
         function: Callable[..., Any] = found.__get__ if self.namespace == "attribute" else found
         return function
 
@@ -89,6 +90,14 @@ class TensorSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class History:
+    """What shows of autograd's state on a result."""
+
+    name: str | None  # of its `grad_fn`
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
 class Node:
     """One call, as the user wrote it. It may write to its arguments, so order matters.
 
@@ -119,6 +128,8 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Ref, ...]
     output_specs: tuple[TensorSpec, ...]
+    # One for each output, if any has a `grad_fn`.
+    histories: tuple[History, ...] = ()
     # Indices of the inputs that are written to, directly or through a view.
     mutated: tuple[int, ...] = ()
     # A mutated input shares memory with another input, which only eager execution gets right.

@@ -43,7 +43,7 @@ class Reason(enum.Enum):
 
     # Why a graph runs uncompiled.
     NO_COMPILER = "no C++ compiler was found", "Install g++ (for example: apt install g++)."
-    NEEDS_AUTOGRAD = "its results require grad", "For inference, use torch.no_grad()."
+    NEEDS_AUTOGRAD = "autograd must see its ops: {}", "For inference, use torch.no_grad()."
     NOT_COMPILABLE = "the backend can't compile it: {}", "Try another backend."
     WORKER_DIED = "the compile worker stopped: {}", "Check the machine's free memory."
 

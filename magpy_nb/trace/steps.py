@@ -56,7 +56,7 @@ class TensorStep(Step):
 
     __slots__ = (
         "grad_enabled",
-        "is_leaf",
+        "grad_fn_name",
         "kwargs",
         "open_leaves",
         "origin",
@@ -84,7 +84,7 @@ class TensorStep(Step):
         self.random_device: Any = None
         # Of its result: autograd's state, and its `grad_fn`'s name if backward has freed that.
         self.version = 0
-        self.is_leaf = True
+        self.grad_fn_name: str | None = None
         self.spent_as: str | None = None
         self.open_leaves: tuple[Step, ...] = ()  # inputs that its spent history still leads to
 

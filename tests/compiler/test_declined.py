@@ -12,11 +12,6 @@ from magpy_nb.compiler.inductor.folders import cache_folder
 from magpy_nb.trace.reasons import Reason
 
 
-def test_results_that_require_grad(compiler):
-    why = cause(compiler, torch.sin, torch.randn(3, requires_grad=True))
-    assert why.reason is Reason.NEEDS_AUTOGRAD
-
-
 def test_a_write_that_autograd_records(compiler):
     def run(total, weight):
         total.add_(weight)

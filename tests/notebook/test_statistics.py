@@ -41,8 +41,8 @@ def test_summary_counts_the_breaks_of_a_cell_on_every_run(notebook):
 
 def test_summary_says_why_a_graph_is_uncompiled(notebook):
     notebook.run("x.requires_grad_()")
-    outcome = notebook.run("%%magpy --wait\ny = x.sin()", times=2)
-    assert "uncompiled: its results require grad" in outcome.lines[0]
+    outcome = notebook.run("%%magpy --wait\ny = torch.ones(2).requires_grad_() * x[0]", times=2)
+    assert "uncompiled: the backend can't compile it: a history starts" in outcome.lines[0]
 
 
 def test_summary_says_why_a_region_is_plain_python(notebook):

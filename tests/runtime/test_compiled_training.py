@@ -1,6 +1,8 @@
 """Whole training steps under Inductor, against eager."""
 
+import contextlib
 import copy
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from harness import Pair
 from torch import nn
 
 import magpy_nb
+from magpy_nb.compiler.inductor import eager_call
 
 STEPS = 200
 OPTIMISERS = [
@@ -47,8 +50,8 @@ def train(model, name, options, wrap):
 @pytest.mark.parametrize("name, options", OPTIMISERS, ids=str)
 def test_parameters_match_eager(name, options):
     torch.manual_seed(0)
-    plain = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double()
-    jitted = copy.deepcopy(plain)
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double()
+    plain, jitted = copy.deepcopy(model), copy.deepcopy(model)  # A copy's versions start again.
     plain_state = train(plain, name, options, lambda step: step)
     jitted_state = train(jitted, name, options, magpy_nb.compile(wait=True))
 
@@ -81,7 +84,8 @@ def test_failed_step_leaves_what_eager_leaves():
     )
     pair.run(3).change("labels[2] = 7").run(1, raises=IndexError).change("labels[2] = 0").run(1)
     pair.change("scale.zero_()").run(1).change("scale += 1").run(2)
-    assert magpy_nb.stats().hits == 5
+    # The failed step leaves no gradients, so the one after it is a capture too.
+    assert magpy_nb.stats().hits == 4
     assert states()[0] == "compiled"
 
 
@@ -100,3 +104,52 @@ def test_large_step_runs_as_plain_python_until_it_is_compiled():
     step()
     assert (magpy_nb.stats().hits, states()) == (1, ["compiled"])
     assert weights.unique().item() == 0.125
+
+
+LARGE_STEP = """
+weight = torch.ones(1 << 19, 4, requires_grad=True)
+opt = torch.optim.SGD([weight], lr=0.5)
+labels, rows, limit = torch.tensor([1]), torch.tensor([0]), torch.tensor(9.0)
+def run():
+    loss = F.cross_entropy(weight.sum(0, keepdim=True) / len(weight), labels)
+    if loss > limit:
+        return
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    return weight.detach()[rows]
+run()
+"""
+
+
+@pytest.mark.parametrize(
+    "change, is_cleared",
+    [("labels[0] = 7", False), ("limit *= 0", False), ("rows -= 1 << 30", True)],
+)
+def test_old_gradients_are_freed_early_only_if_eager_gets_that_far(change, is_cleared, monkeypatch):
+    names = {"torch": torch, "F": F}
+    exec(LARGE_STEP, names)
+    step, weight = magpy_nb.compile(names["run"], wait=True), names["weight"]
+    step()
+
+    release, survivors = eager_call.OWN_OPS["magpy_nb.release.default"], []
+
+    def watched(*args):
+        old = weakref.ref(weight.grad)
+        seeds = release(*args)
+        survivors.append(old() is not None)
+        return seeds
+
+    monkeypatch.setitem(eager_call.OWN_OPS, "magpy_nb.release.default", watched)
+    step()
+    assert (magpy_nb.stats().hits, states(), survivors) == (1, ["compiled"], [False])
+
+    before = weight.detach().clone(), weight.grad.clone()
+    exec(change, names)
+    with contextlib.suppress(IndexError):
+        assert step() is None
+    assert survivors == [False, not is_cleared]
+    assert torch.equal(weight.grad, before[1]) != is_cleared
+    torch.testing.assert_close(
+        weight, before[0] - is_cleared * 0.5 * weight.grad, rtol=0, atol=1e-7
+    )

@@ -9,8 +9,9 @@ from harness import Pair, counts
 
 import magpy_nb
 from magpy_nb.capture import instructions
+from magpy_nb.compiler import races
 from magpy_nb.errors import InternalError
-from magpy_nb.runtime import contests, points, records
+from magpy_nb.runtime import contests, points
 
 DOUBLE = "def run():\n return x * 2"
 
@@ -69,14 +70,14 @@ def test_slower_compiled_code_is_not_used(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(records.time, "perf_counter", clock)
-    Pair(DOUBLE, backend=slow, wait=False).run(records.TRIALS * 2 + 5)
-    assert len(runs) == records.TRIALS
+    monkeypatch.setattr(races.time, "perf_counter", clock)
+    Pair(DOUBLE, backend=slow, wait=False).run(races.TRIALS * 2 + 5)
+    assert len(runs) == races.TRIALS
 
 
 def test_region_that_gains_nothing_goes_back_to_python(monkeypatch):
     # Neither the graph's ops nor plain Python take any time, so the replay is all overhead.
-    monkeypatch.setattr(records.time, "perf_counter", Clock())
+    monkeypatch.setattr(races.time, "perf_counter", Clock())
     monkeypatch.setattr(contests, "perf_counter", Clock())
     pair = Pair(DOUBLE, wait=False).run(60)
     hits = magpy_nb.stats().hits

@@ -9,10 +9,11 @@ import torch
 
 from magpy_nb.capture import classes, histories, nodes, operators, tensor_values, tensors
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import Recorder, is_dense
+from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Recorder, is_dense
 from magpy_nb.capture.shadows import NONE, WAIT, Cut, Obj, Run, Shadow, Tensor, Transient
 from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.capture.witness import storage_id
+from magpy_nb.trace.autograd_nodes import history_of
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import TensorStep
@@ -44,7 +45,7 @@ def _run_backward(
     unrolled = [loop for frame in r.frame.chain() for loop in frame.open_loops]
     if accumulates and not retains and unrolled:  # Each turn of that loop is a step of its own.
         raise Cut(Reason.LOOP, checkpoint=unrolled[-1].entry)
-    history = dict.fromkeys(histories.history_of(root.tensor.grad_fn for root in roots))
+    history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
     leaves = yield from _leaves_beneath(r, roots, history)
     arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
     if not accumulates:
@@ -138,7 +139,11 @@ def _backward(
             raise _in_eager("a `.grad` is sparse or requires grad")
     steps = [leaf.node for leaf in leaves], [total and total.node for total in earlier]
     op = Op("autograd", "backward")
-    node = TensorStep(op, (*arguments, *steps, retains), {}, r.grad_mode, r.frame.origin())
+    pairs = zip(leaves, earlier, strict=True)
+    cleared = [leaf for leaf, total in pairs if total is None and leaf in r.cleared_bytes]
+    is_large = sum(r.cleared_bytes[leaf] for leaf in cleared) >= EARLY_RELEASE_BYTES
+    named = {"cleared": [leaf.node for leaf in cleared]} if is_large else {}
+    node = TensorStep(op, (*arguments, *steps, retains), named, r.grad_mode, r.frame.origin())
     # Autograd's graph may be the only owner of a leaf that the run made.
     reals = [leaf.tensor for leaf in leaves]
     yield WAIT

@@ -18,7 +18,10 @@ STORAGE_OPS = frozenset(
 
 def admit(graph: Graph) -> None:
     if any(spec.requires_grad for spec in graph.output_specs):
-        raise DeclinedError(reason=Reason.NEEDS_AUTOGRAD)
+        if not graph.histories:
+            raise DeclinedError("a leaf that it makes is a result", Reason.NEEDS_AUTOGRAD)
+        if any(node.op.namespace == "autograd" for node in graph.nodes):
+            raise DeclinedError("a history outlives its backward pass", Reason.NEEDS_AUTOGRAD)
     if graph.overlapping:
         raise DeclinedError("it writes to an input that shares memory with another")
     if any(spec.is_conj or spec.is_neg for spec in (*graph.inputs, *graph.output_specs)):

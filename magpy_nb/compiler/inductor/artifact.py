@@ -13,6 +13,7 @@ import torch
 
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.compiler.history.plan import Plan
 from magpy_nb.compiler.inductor.eager_call import EagerCall, new_token
 from magpy_nb.compiler.outputs import conforming, copy_with_strides, overwrite
 from magpy_nb.trace.graph import Graph
@@ -44,6 +45,8 @@ class Artifact:
     written_early: tuple[int, ...]
     # An input's index, once for each time that eager bumps its version.
     version_bumps: tuple[int, ...]
+    # If the graph's results have a history. The code is then that of the plan's forward graph.
+    plan: Plan | None = None
 
     def load(self, graph: Graph) -> GraphFunction:
         """Safe on any thread: this runs no tensor op and changes no setting."""

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO
 
 from magpy_nb.compiler.declined import MAX_DETAIL, DeclinedError
-from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.folders import cache_folder
 from magpy_nb.compiler.inductor.messages import encode
@@ -36,11 +35,11 @@ class Worker:
         self._closed = False
         self._lock = threading.Lock()
 
-    def compile(self, graph: Graph) -> GraphFunction:
+    def compile(self, graph: Graph) -> Artifact:
         answer = self._running_process().ask(graph)
         if isinstance(answer, Cause):
             raise DeclinedError(answer.detail, answer.reason)
-        return answer.load(graph)
+        return answer
 
     def close(self) -> None:
         with self._lock:

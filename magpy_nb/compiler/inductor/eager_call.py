@@ -36,9 +36,23 @@ class EagerCall:
             return tensors[argument.index] if type(argument) is Ref else argument
 
         args, kwargs = map_aggregate((self.args, self.kwargs), fill)
-        returned = operator.attrgetter(self.op)(torch.ops)(*args, **kwargs)
+        function = OWN_OPS.get(self.op) or operator.attrgetter(self.op)(torch.ops)
+        returned = function(*args, **kwargs)
         results = _new_tensors(returned, tensors) + [tensors[index] for index in self.written]
         return [_laid_out(*pair, copy=False) for pair in zip(results, self.results, strict=True)]
+
+
+def _release(
+    seeds: list[torch.Tensor], leaves: list[torch.Tensor], flags: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """See `passes/releases`."""
+    if all(flags):
+        for leaf in leaves:
+            leaf.grad = None
+    return [seed.clone() for seed in seeds]
+
+
+OWN_OPS = {"magpy_nb.release.default": _release}
 
 
 def new_token() -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import fx
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import to_module
+from magpy_nb.compiler.history.split import split
 from magpy_nb.compiler.inductor import settings
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.commit import add_commit, tasks_after_commit
@@ -29,6 +30,7 @@ from magpy_nb.compiler.inductor.passes.fused_ops import spell_out_fused_ops
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.passes.norms import unroll_norms
 from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
+from magpy_nb.compiler.inductor.passes.releases import release_cleared_gradients
 from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
 from magpy_nb.compiler.inductor.products import product_kernels
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
@@ -70,6 +72,8 @@ class Lowered:
 
 
 def compile_graph(graph: Graph, folder: Path) -> Artifact:
+    if graph.histories:
+        return _compile_with_history(graph, folder)
     lowered = lower(graph)
     products = lowered.code.products if settings.has_exact_cpu_matmul(graph.ambient) else {}
     wrapper = trim(lowered.code.source, lowered.code.constants, product_kernels(products))
@@ -88,11 +92,26 @@ def compile_graph(graph: Graph, folder: Path) -> Artifact:
     return artifact
 
 
-def lower(graph: Graph) -> Lowered:
+def _compile_with_history(graph: Graph, folder: Path) -> Artifact:
+    recorded = traceable_module(graph)
+    with settings.applied(graph.ambient):
+        # Only the ops as they were written tell a write through `.data` from any other.
+        version_bumps = trace(graph, recorded).version_bumps
+    plan = split(graph, recorded)
+    return replace(compile_graph(plan.forward, folder), version_bumps=version_bumps, plan=plan)
+
+
+def traceable_module(graph: Graph) -> fx.GraphModule:
     recorded = to_module(graph)
     assert_one_hot_classes(recorded.graph)
     spell_out_fused_ops(recorded.graph)
+    release_cleared_gradients(recorded.graph)
     recorded.recompile()
+    return recorded
+
+
+def lower(graph: Graph) -> Lowered:
+    recorded = traceable_module(graph)
     with settings.applied(graph.ambient):
         traced = trace(graph, recorded)
 

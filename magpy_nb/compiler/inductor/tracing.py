@@ -41,7 +41,7 @@ def trace(graph: Graph, module: fx.GraphModule) -> Traced:
         for index, (spec, grad_fn, version) in enumerate(before):
             tensor = inputs[index]
             if tensor.grad_fn is not grad_fn or tensor.requires_grad != spec.requires_grad:
-                raise DeclinedError(reason=Reason.NEEDS_AUTOGRAD)
+                raise DeclinedError("it records a write to an input", Reason.NEEDS_AUTOGRAD)
             if TensorSpec.of(tensor) != spec:
                 raise DeclinedError("it changes an input's shape or strides")
             bumps.extend([index] * (torch_private.version(tensor) - version))

@@ -23,3 +23,12 @@ def fold_branches(steps: list[Step]) -> list[Step] | None:
             folded.append(TensorStep(op, arguments, {}, tensor.grad_enabled, tensor.origin))
         folded.append(step)
     return folded
+
+
+def keep_gradients_for_exits(steps: list[Step], are_branches_folded: bool) -> None:
+    """A backward pass may free old gradients only once the replay can no longer turn back."""
+    may_turn_back = not are_branches_folded
+    for step in reversed(steps):
+        may_turn_back |= step.kind is Kind.GUARD and step.late
+        if may_turn_back and isinstance(step, TensorStep) and step.function.namespace == "autograd":
+            step.kwargs.pop("cleared", None)

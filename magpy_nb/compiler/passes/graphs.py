@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb import _C
-from magpy_nb.trace.graph import Graph, Node, Op, Ref, TensorSpec
+from magpy_nb.trace.graph import Graph, History, Node, Op, Ref, TensorSpec
 from magpy_nb.trace.steps import Kind, Step, TensorStep, Trace, steps_in
 
 _PART = Op("operator", "getitem")
@@ -61,6 +61,7 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
         nodes=tuple(map(as_node, nodes)),
         outputs=tuple(refs[step] for step in outputs),
         output_specs=_specs(outputs),
+        histories=_histories(outputs),
         mutated=tuple(mutated),
         overlapping=_overlap([tensors[step] for step in inputs], mutated),
         random_devices=tuple(dict.fromkeys(filter(None, (node.random_device for node in nodes)))),
@@ -82,6 +83,12 @@ def _specs(steps: Iterable[Step]) -> tuple[TensorSpec, ...]:
     specs = tuple(step.spec for step in steps)
     assert None not in specs
     return specs  # type: ignore[return-value]
+
+
+def _histories(outputs: list[Any]) -> tuple[History, ...]:
+    if not any(step.grad_fn_name for step in outputs):
+        return ()
+    return tuple(History(step.grad_fn_name, getattr(step.owner, "version", 0)) for step in outputs)
 
 
 def _results_used(trace: Trace) -> list[Step]:

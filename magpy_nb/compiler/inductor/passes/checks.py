@@ -62,6 +62,7 @@ class _Checks:
         device = max(devices, key=lambda device: device.type != "cpu")
         if device in self.flags:
             flag = nodes.call(self.graph, operator.and_, self.flags[device], flag)
+        flag.meta["val"] = value_of(tensor).new_empty((), dtype=torch.bool, device=device)
         self.flags[device] = flag
         return holds
 
@@ -173,6 +174,10 @@ def _linalg_status(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> Non
     checks.graph.erase_node(node)
 
 
+def _release(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> None:
+    nodes.set_argument(node, "flags", list(checks.flags.values()))
+
+
 RULES: dict[str, Callable[[_Checks, fx.Node, dict[str, Any]], None]] = {
     "embedding": _embedding,
     "embedding_dense_backward": _embedding_gradient,
@@ -198,4 +203,5 @@ RULES: dict[str, Callable[[_Checks, fx.Node, dict[str, Any]], None]] = {
     "binary_cross_entropy": _probabilities,
     "_assert_async": _assertion,
     "_linalg_check_errors": _linalg_status,
+    "release": _release,
 }

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from magpy_nb.compiler import torch_private
-from magpy_nb.compiler.inductor.eager_call import EagerCall, new_token
+from magpy_nb.compiler.inductor.eager_call import OWN_OPS, EagerCall, new_token
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.checks import INDICES_CHECKED
 from magpy_nb.compiler.outputs import empty_like_spec
@@ -52,7 +52,8 @@ def leave_ops_to_eager(graph: fx.Graph) -> tuple[EagerCall, ...]:
     _calls.clear()
     token = None
     for node in nodes.aten_calls(graph):
-        if _is_random(node) or _can_fail(node) or _floors_a_float(node):
+        is_ours = str(node.target) in OWN_OPS
+        if is_ours or _is_random(node) or _can_fail(node) or _floors_a_float(node):
             token = token or nodes.call(graph, new_token)
             pair = nodes.call(graph, _opaque_version(node), token, *node.all_input_nodes)
             token = nodes.call(graph, operator.getitem, pair, 0)

@@ -1,0 +1,156 @@
+"""What a stage's node does in a backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.compiler.history.plan import Stage, Value
+from magpy_nb.compiler.history.rebuild import Joined, rebuild
+from magpy_nb.compiler.outputs import copy_with_strides, empty_like_spec
+from magpy_nb.trace import ambient
+from magpy_nb.trace.autograd_nodes import second_pass_message
+from magpy_nb.trace.graph import Graph
+
+Gradients = Sequence[Tensor | None]
+
+_NAMES_OUR_NODE = re.compile(rf", which is output 0 of {Joined.__name__}\w*,")
+
+
+class StageBackward:
+    """What all nodes of one stage share."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        values: Sequence[Value],
+        backward_for: Callable[[Graph], GraphFunction],
+    ) -> None:
+        self.stage, self.values = stage, values
+        self._backward_for = backward_for
+        self._seed_specs = stage.backward.inputs[: len(stage.roots)]
+
+    def seeds(self, gradients: Gradients) -> list[Tensor] | None:
+        """As the backward graph takes them. None if it can't."""
+        seeds = []
+        for gradient, spec in zip(gradients, self._seed_specs, strict=True):
+            if gradient is None:
+                seeds.append(empty_like_spec(spec).zero_())
+            elif torch_private.dispatch_keys(gradient) != self._plain_keys:
+                return None
+            elif gradient.stride() != spec.stride:
+                seeds.append(copy_with_strides(gradient, spec.stride))
+            else:
+                seeds.append(gradient)
+        return seeds
+
+    @cached_property
+    def function(self) -> GraphFunction:
+        """Asked for by the first pass, so that a history that is never used costs no compile."""
+        return self._backward_for(self.stage.backward)
+
+    @cached_property
+    def _plain_keys(self) -> object:
+        """Not those of a sparse, batched or conjugated tensor, or of a subclass."""
+        with torch.inference_mode(False):
+            return torch_private.dispatch_keys(torch.empty(0, device=self._seed_specs[0].device))
+
+
+class Kept:
+    """What one node keeps. `edges` have the histories of its sources."""
+
+    __slots__ = ("_edges", "_marks", "_saved", "_shared")
+
+    def __init__(self, shared: StageBackward, saved: list[Tensor], edges: list[Tensor]) -> None:
+        self._shared = shared
+        self._saved: list[Tensor] | None = saved
+        self._marks = _marks(saved)
+        self._edges = edges
+
+    @property
+    def state(self) -> str:
+        """Whether its saved tensors are "freed" or "held", or there are "none"."""
+        if not self._shared.stage.is_freed:
+            return "none"
+        return "freed" if self._saved is None else "held"
+
+    def backward(self, node: Any, gradients: Gradients) -> Gradients:
+        shared, saved = self._shared, self._saved
+        if saved is None:
+            raise RuntimeError(second_pass_message())
+        seeds = shared.seeds(gradients) if self._is_ordinary(saved) else None
+        results: Gradients
+        if all(gradient is None for gradient in gradients):
+            results = [None] * len(self._edges)
+        elif seeds is not None:
+            results = shared.function(*seeds, *saved)
+        else:
+            results = self._by_eager_nodes(node, saved, gradients)
+        if shared.stage.is_freed and not torch_private.pass_retains_graph():
+            self._saved = None
+        return results
+
+    def _is_ordinary(self, saved: list[Tensor]) -> bool:
+        is_special = torch.is_grad_enabled() or torch_private.is_any_autocast_enabled()
+        return not is_special and _marks(saved) == self._marks and not ambient.active_interceptor()
+
+    def _by_eager_nodes(self, node: Any, saved: list[Tensor], gradients: Gradients) -> Gradients:
+        """For `create_graph`, for unusual gradients, and for eager's own errors."""
+        stage = self._shared.stage
+        with (
+            torch_private.outside_transforms(),
+            torch_private.autocast_disabled(),
+            torch.inference_mode(False),
+            _versions_set_back(saved, [version for version, _ in self._marks]),
+        ):
+            owners = dict(zip(stage.saved, saved, strict=True))
+            sources = dict(zip(stage.sources, self._edges, strict=True))
+            made = rebuild(stage.calls, self._shared.values, owners, sources)
+        pairs = zip(stage.roots, gradients, strict=True)
+        given = {root: gradient for root, gradient in pairs if gradient is not None}
+        following = (edge for edge, _ in node.next_functions[-len(stage.sources) :])
+        wanted = [
+            source
+            for source, edge in zip(stage.sources, following, strict=True)
+            if made[source].requires_grad and torch_private.pass_reaches(edge)
+        ]
+        if not wanted:
+            return [None] * len(stage.sources)
+        try:
+            found = torch.autograd.grad(
+                [made[root] for root in given],
+                [made[source] for source in wanted],
+                list(given.values()),
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        except RuntimeError as error:
+            error.args = (_NAMES_OUR_NODE.sub("", str(error)),)
+            raise
+        results = dict(zip(wanted, found, strict=True))
+        return [results.get(source) for source in stage.sources]
+
+
+def _marks(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    """These change at a write in place, and at an assignment to `.data`."""
+    return [(torch_private.version(tensor), tensor.data_ptr()) for tensor in tensors]
+
+
+@contextlib.contextmanager
+def _versions_set_back(tensors: list[Tensor], versions: list[int]) -> Iterator[None]:
+    """Nodes that are made meanwhile will notice the writes since then, as eager's would."""
+    present = [torch_private.version(tensor) for tensor in tensors]
+    try:
+        torch_private.set_versions(tensors, versions)
+        yield
+    finally:
+        torch_private.set_versions(tensors, present)

@@ -1,0 +1,77 @@
+"""What the worker works out for the kernel. Values are known by their number on the tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.trace.graph import Graph, Op, Ref, TensorSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    spec: TensorSpec
+    # The value that owns its memory, and where in that it starts.
+    owner: int
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # One for each part of what it returns. None is for a part that is no tensor.
+    results: tuple[int | None, ...]
+    returns_several: bool
+    grad_enabled: bool
+    is_view: bool = False
+
+    @property
+    def operands(self) -> list[int]:
+        found = torch_private.leaves((self.args, self.kwargs))
+        return list(dict.fromkeys(leaf.index for leaf in found if type(leaf) is Ref))
+
+    @property
+    def values(self) -> list[int]:
+        return [value for value in self.results if value is not None]
+
+    def renumbered(self, number: Callable[[int], int]) -> Call:
+        args, kwargs = self.arguments(lambda value: Ref(number(value)))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def arguments(self, look_up: Callable[[int], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def fill(argument: Any) -> Any:
+            return look_up(argument.index) if type(argument) is Ref else argument
+
+        args, kwargs = torch_private.map_leaves(fill, (self.args, self.kwargs))
+        return args, kwargs
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """A piece of eager's history that gradients can enter only through its last call."""
+
+    calls: tuple[Call, ...]
+    # The values through which gradients enter, and those through which they leave.
+    roots: tuple[int, ...]
+    sources: tuple[int, ...]
+    # Whether a second pass is an error, unless the first has retained the graph.
+    is_freed: bool
+    # The owners of what eager saves, and the inputs among them that it saves whole, not as views.
+    saved: tuple[int, ...]
+    saved_whole: frozenset[int]
+    # From the roots' gradients and the saved values to the sources' gradients.
+    backward: Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    values: tuple[Value, ...]
+    # It has the graph's own inputs, which are the first values, and returns these owners.
+    forward: Graph
+    computed: tuple[int, ...]
+    outputs: tuple[int, ...]
+    stages: tuple[Stage, ...]  # in the order of the forward pass

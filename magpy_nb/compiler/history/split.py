@@ -1,0 +1,196 @@
+"""In the worker: from a graph with a history to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, fx
+
+from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
+from magpy_nb.compiler.fx_module import autocast_kept
+from magpy_nb.compiler.history.plan import Call, Plan, Stage
+from magpy_nb.compiler.history.rebuild import rebuild
+from magpy_nb.compiler.history.stages import Group, cut_into_stages, saves_tensors
+from magpy_nb.compiler.history.tape import Dataflow, Tape, as_nodes, without_unused_views
+from magpy_nb.compiler.inductor import settings
+from magpy_nb.compiler.outputs import empty_like_spec
+from magpy_nb.trace.graph import Graph, TensorSpec
+
+
+def split(graph: Graph, module: fx.GraphModule) -> Plan:
+    """`module` runs the graph's ops as they were written."""
+    with blaming_the_backend(), torch_private.fake_mode():
+        with settings.applied(graph.ambient), autocast_kept():
+            tape, taped_outputs = _record(graph, module)
+        # The casts are on the tape.
+        ambient = settings.without_autocast(graph.ambient)
+        with settings.applied(ambient):
+            flow = Dataflow(_fake_inputs(graph))
+            for call in without_unused_views(tape.calls, taped_outputs):
+                flow.run(call)
+            outputs = tuple(map(flow.number, taped_outputs))
+            _check_outputs(graph, flow, outputs)
+            groups = cut_into_stages(flow, outputs)
+            stages = tuple(_Backward(flow, len(graph.inputs)).stage(g, ambient) for g in groups)
+
+    with settings.applied(ambient):
+        _check_side_results(flow)
+
+    wanted = [flow.values[value].owner for value in outputs]
+    wanted += [value for stage in stages for value in stage.saved if value >= len(graph.inputs)]
+    computed = tuple(dict.fromkeys(wanted))
+    nodes, refs = as_nodes(flow.calls, range(len(graph.inputs)), computed)
+    forward = replace(
+        graph,
+        inputs=tuple(spec.detached() for spec in graph.inputs),
+        nodes=nodes,
+        outputs=refs,
+        output_specs=tuple(flow.values[value].spec.detached() for value in computed),
+        histories=(),
+        numbers=(),
+        ambient=ambient,
+    )
+    return Plan(tuple(flow.values), forward, computed, outputs, stages)
+
+
+def _fake_inputs(graph: Graph) -> list[Tensor]:
+    return [empty_like_spec(spec).requires_grad_(spec.requires_grad) for spec in graph.inputs]
+
+
+def _record(graph: Graph, module: fx.GraphModule) -> tuple[Tape, list[int]]:
+    tape, inputs = Tape(), _fake_inputs(graph)
+    for tensor in inputs:
+        tape.add(tensor)
+    with torch.set_grad_enabled(graph.grad_enabled), torch_private.dispatching_to(tape):
+        outputs = module(*inputs)
+    tracked = [tensor for tensor in outputs if tensor.requires_grad]
+    leaves = torch_private.leaves_of_history(tracked)
+    if not {id(leaf) for leaf in leaves} <= set(map(id, inputs)):
+        raise DeclinedError("a history starts at a tensor that the graph makes")
+    # If eager's backward pass is bound to raise, then eager must be there to do it.
+    torch.autograd.grad(tracked, leaves, [torch.empty_like(tensor) for tensor in tracked])
+    return tape, [tape.number(tensor) for tensor in outputs]
+
+
+def _check_outputs(graph: Graph, flow: Dataflow, outputs: Sequence[int]) -> None:
+    owners = [flow.values[value].owner for value in outputs]
+    if len(set(owners)) < len(owners) or min(owners) < len(graph.inputs):
+        raise DeclinedError("a result with a history shares memory with another tensor")
+    for value, real in zip(outputs, graph.output_specs, strict=True):
+        spec = flow.values[value].spec
+        steps = zip(real.shape, real.stride, spec.stride, strict=False)
+        if replace(spec, stride=real.stride) != real or any(n > 1 and a != b for n, a, b in steps):
+            raise DeclinedError(f"torch predicts {spec} for {real}")
+
+
+def _check_side_results(flow: Dataflow) -> None:
+    """Fake tensors mispredict some of what ops return for their backward pass's sake."""
+    checked = set()
+    for call in flow.calls:
+        is_tracked = any(flow.values[value].spec.requires_grad for value in call.values)
+        if not is_tracked or not call.returns_several or call.is_view:
+            continue
+        args, kwargs = call.arguments(lambda value: flow.values[value].spec.detached())
+        key = repr((call.op, args, kwargs))
+        if key not in checked and not _is_predicted(flow, call):
+            raise DeclinedError(f"torch can't predict what {call.op.name} saves")
+        checked.add(key)
+
+
+def _is_predicted(flow: Dataflow, call: Call) -> bool:
+    specs = [flow.values[value].spec for value in call.values]
+    if specs[0].device.type != "cpu":  # A trial would take the user's GPU memory.
+        return "rnn" not in call.op.name
+    args, kwargs = call.arguments(lambda value: empty_like_spec(flow.values[value].spec).zero_())
+    try:
+        with torch.enable_grad():  # An RNN fills its workspace only then.
+            parts = call.op.resolve()(*args, **kwargs)
+    except RuntimeError:  # Zeros are no valid input to it.
+        return True
+    reals = [part for part, value in zip(parts, call.results, strict=True) if value is not None]
+    return all(
+        real is not None and (real.shape, real.dtype) == (spec.shape, spec.dtype)
+        for real, spec in zip(reals, specs, strict=True)
+    )
+
+
+class _Backward:
+    """Traces one stage's backward pass. Its inputs are the gradients, then the saved owners."""
+
+    def __init__(self, flow: Dataflow, inputs: int) -> None:
+        self._flow = flow
+        self._inputs = inputs
+        self._tape = Tape(self._find_saved)
+        self._makers = {value: call for call in flow.calls for value in call.values}
+        self._places: dict[object, int] = {}
+        # From values of the forward pass to those on this tape.
+        self._taped: dict[int, int] = {}
+        self._saved: list[int] = []
+        self._saved_whole: set[int] = set()
+
+    def stage(self, group: Group, ambient: settings.Settings) -> Stage:
+        flow, tape = self._flow, self._tape
+        sources = group.sources(flow)
+        in_reach = {value for call in group.calls for value in (*call.operands, *call.values)}
+        self._places = {_place(flow.tensors[at]): at for at in sorted(in_reach, reverse=True)}
+        owners = {at: flow.tensors[at] for at in {flow.values[at].owner for at in in_reach}}
+        leaves = {at: flow.tensors[at].detach().requires_grad_() for at in sources}
+        made = rebuild(group.calls, flow.values, owners, leaves)
+
+        roots = [made[at] for at in group.roots]
+        seeds = [torch.empty_like(root) for root in roots]
+        inputs = list(map(tape.add, seeds))
+        with torch_private.dispatching_to(tape):
+            gradients = torch.autograd.grad(roots, [made[at] for at in sources], seeds)
+        if any(gradient.layout is not torch.strided for gradient in gradients):
+            raise DeclinedError("a gradient is sparse")
+        outputs = list(map(tape.number, gradients))
+        inputs += [self._taped[value] for value in self._saved]
+        nodes, refs = as_nodes(without_unused_views(tape.calls, outputs), inputs, outputs)
+        backward = Graph(
+            inputs=tuple(TensorSpec.of(tape.tensors[at]).detached() for at in inputs),
+            nodes=nodes,
+            outputs=refs,
+            output_specs=tuple(TensorSpec.of(gradient).detached() for gradient in gradients),
+            ambient=ambient,
+        )
+        return Stage(
+            calls=tuple(group.calls),
+            roots=tuple(group.roots),
+            sources=tuple(sources),
+            is_freed=any(saves_tensors(flow, call) for call in group.calls),
+            saved=tuple(self._saved),
+            saved_whole=frozenset(self._saved_whole),
+            backward=backward,
+        )
+
+    def _find_saved(self, tensor: Tensor) -> int:
+        value = self._places.get(_place(tensor))
+        if value is None:
+            raise DeclinedError("autograd saves a tensor that no op returns")
+        if value < self._inputs:
+            self._saved_whole.add(value)
+        return self._on_tape(value)
+
+    def _on_tape(self, value: int) -> int:
+        """An owner is an input, and a view is taken again."""
+        if value not in self._taped:
+            self._taped[value] = self._tape.reserve(self._flow.tensors[value])
+            if self._flow.values[value].owner == value:
+                self._saved.append(value)
+            else:
+                self._tape.calls.append(self._view_call(value))
+        return self._taped[value]
+
+    def _view_call(self, value: int) -> Call:
+        call = self._makers[value]
+        results = tuple(self._taped[value] if at == value else None for at in call.results)
+        return replace(call.renumbered(self._on_tape), results=results)
+
+
+def _place(tensor: Tensor) -> object:
+    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return torch_private.storage_id(tensor), layout

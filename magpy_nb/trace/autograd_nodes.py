@@ -1,0 +1,42 @@
+"""Walking autograd's nodes, and making our own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+
+def history_of(nodes: Iterable[Any]) -> Iterator[Any]:
+    seen, pending = {None}, list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending += [earlier for earlier, _ in node.next_functions]
+
+
+def node_class(function: Any) -> Any:
+    """The type of the `grad_fn` that an `autograd.Function` gives its results."""
+    return function._backward_cls
+
+
+def native_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the checks that the Python one makes for torch.func."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+def second_pass_message() -> str:
+    """In this version of torch's own words."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        freed = leaf.exp()
+        torch.autograd.grad(freed, leaf)
+        try:
+            torch.autograd.grad(freed, leaf)
+        except RuntimeError as error:
+            return str(error)
+    raise AssertionError("a second backward pass didn't raise")
