@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,40 +19,66 @@ GraphFunction = Callable[..., tuple[torch.Tensor, ...]]
 _PUBLIC_MODULES = {"torch": torch, "operator": operator}
 
 
-def uncompiled(graph: Graph) -> GraphFunction:
-    """Straight-line Python that calls each op and drops each value after its last use."""
-    scope: dict[str, Any] = {"set_grad": torch_private.set_grad_enabled}
-    names: dict[Op, str] = {}
-    last_use: dict[int, int] = {}
+class _Speller:
+    """Writes calls as source. Value number 3 is `v3`, and constants are names in `scope`."""
 
-    def bind(value: object) -> str:
-        name = f"c{len(scope)}"
-        scope[name] = value
+    def __init__(self) -> None:
+        self.scope: dict[str, Any] = {"set_grad": torch_private.set_grad_enabled}
+        # For each value, the last call that uses it.
+        self.last_use: dict[int, int] = {}
+
+    def bind(self, value: object) -> str:
+        name = f"c{len(self.scope)}"
+        self.scope[name] = value
         return name
 
-    def spell(value: Any, user: int) -> str:
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], user: int) -> str:
+        arguments = [self.spell(argument, user) for argument in args]
+        arguments += [f"{keyword}={self.spell(value, user)}" for keyword, value in kwargs.items()]
+        return f"{name}({','.join(arguments)})"
+
+    def spell(self, value: Any, user: int) -> str:
         kind = type(value)
         if kind is Ref:
-            last_use[value.index] = user
+            self.last_use[value.index] = user
             return f"v{value.index}"
         if kind is int or kind is bool or value is None:
             return repr(value)
-        if (kind is tuple or kind is list) and _holds_ref(value):
-            items = "".join([f"{spell(item, user)}," for item in value])
+        if isinstance(value, tuple | list) and _holds_ref(value):
+            items = "".join([f"{self.spell(item, user)}," for item in value])
             return f"({items})" if kind is tuple else f"[{items}]"
         if kind is slice and _holds_ref(value):
-            return f"slice({','.join(spell(part, user) for part in _parts(value))})"
-        return bind(value)
+            return f"slice({','.join(self.spell(part, user) for part in _parts(value))})"
+        return self.bind(value)
 
+    def define(self, inputs: int, body: list[str]) -> Callable[..., Any]:
+        header = f"def graph({','.join(f'v{index}' for index in range(inputs))}):"
+        exec(compile("\n ".join([header, *body]), "<magpy graph>", "exec"), self.scope)
+        function: Callable[..., Any] = self.scope.pop("graph")
+        return function
+
+
+def bound_call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], inputs: int
+) -> Callable[..., Any]:
+    """A function of the values that the `Ref`s among the arguments number."""
+    speller = _Speller()
+    call = speller.call(speller.bind(function), args, kwargs, user=0)
+    return speller.define(inputs, [f"return {call}"])
+
+
+def uncompiled(graph: Graph) -> GraphFunction:
+    """Straight-line Python that calls each op and drops each value after its last use."""
+    speller = _Speller()
+    names: dict[Op, str] = {}
+    last_use = speller.last_use
     first = len(graph.inputs)
     calls = []
     for index, node in enumerate(graph.nodes, first):
         if node.op not in names:
-            names[node.op] = bind(node.op.resolve())
-        arguments = [spell(argument, index) for argument in node.args]
-        arguments += [f"{name}={spell(value, index)}" for name, value in node.kwargs.items()]
-        calls.append(f"{names[node.op]}({','.join(arguments)})")
-    results = "".join(f"{spell(output, -1)}," for output in graph.outputs)
+            names[node.op] = speller.bind(node.op.resolve())
+        calls.append(speller.call(names[node.op], node.args, node.kwargs, index))
+    results = "".join(f"{speller.spell(output, -1)}," for output in graph.outputs)
 
     dead_after: dict[int, list[str]] = {}
     for value, user in last_use.items():
@@ -71,11 +97,7 @@ def uncompiled(graph: Graph) -> GraphFunction:
     body.append(f"return ({results})")
     if switches_grad_mode(graph):
         body = ["try:", *(f" {line}" for line in body), f"finally: set_grad({entry_mode})"]
-
-    header = f"def graph({','.join(f'v{index}' for index in range(first))}):"
-    exec(compile("\n ".join([header, *body]), "<magpy graph>", "exec"), scope)
-    function: GraphFunction = scope.pop("graph")
-    return function
+    return speller.define(first, body)
 
 
 def to_module(graph: Graph) -> fx.GraphModule:
@@ -163,7 +185,7 @@ def _parts(value: slice) -> tuple[Any, Any, Any]:
 
 def _holds_ref(value: Any) -> bool:
     kind = type(value)
-    if kind is tuple or kind is list:
+    if isinstance(value, tuple | list):
         return any(map(_holds_ref, value))
     return _holds_ref(_parts(value)) if kind is slice else kind is Ref
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ set_fp32_precision: Callable[[str, str, str], None] = _C._set_fp32_precision_set
 set_mkldnn_enabled: Callable[[bool], None] = _C._set_mkldnn_enabled
 set_cudnn_enabled: Callable[[bool], None] = _C._set_cudnn_enabled
 one_hot: Callable[..., torch.Tensor] = _C._nn.one_hot
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 assert_async: Callable[..., None] = torch._assert_async
 
 
@@ -46,10 +48,6 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
-
-
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
 
 
 def promoted_types(operands: Sequence[Any], *, to_float: bool) -> tuple[torch.dtype, torch.dtype]:
@@ -90,8 +88,18 @@ def dispatching_to(mode: object) -> Iterator[None]:
 
 dispatch_keys: Callable[[torch.Tensor], object] = _C._dispatch_keys
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+current_pass: Callable[[], int] = _C._current_graph_task_id
 pass_retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 _unsafe_view = torch.ops.aten._unsafe_view.default._op
+
+
+def metadata_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A native test of whether tensors have the types, flags, sizes and strides of these."""
+    guards = _C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
 
 
 def untracked_alias(tensor: torch.Tensor) -> torch.Tensor:

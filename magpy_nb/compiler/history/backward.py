@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -37,19 +37,23 @@ class StageBackward:
         self.stage, self.values = stage, values
         self._backward_for = backward_for
         self._seed_specs = stage.backward.inputs[: len(stage.roots)]
+        self._fit: Callable[..., bool] | None = None
 
-    def seeds(self, gradients: Gradients) -> list[Tensor] | None:
+    def seeds(self, gradients: Gradients) -> Gradients | None:
         """As the backward graph takes them. None if it can't."""
-        seeds = []
+        if self._fit is not None and self._fit(*gradients):
+            return gradients
+        seeds, plain = [], self._plain_keys
         for gradient, spec in zip(gradients, self._seed_specs, strict=True):
             if gradient is None:
                 seeds.append(empty_like_spec(spec).zero_())
-            elif torch_private.dispatch_keys(gradient) != self._plain_keys:
+            elif type(gradient) is not Tensor or torch_private.dispatch_keys(gradient) != plain:
                 return None
             elif gradient.stride() != spec.stride:
                 seeds.append(copy_with_strides(gradient, spec.stride))
             else:
                 seeds.append(gradient)
+        self._fit = self._fit or torch_private.metadata_check(seeds)
         return seeds
 
     @cached_property
@@ -86,11 +90,10 @@ class Kept:
         shared, saved = self._shared, self._saved
         if saved is None:
             raise RuntimeError(second_pass_message())
-        seeds = shared.seeds(gradients) if self._is_ordinary(saved) else None
         results: Gradients
-        if all(gradient is None for gradient in gradients):
+        if gradients[0] is None and all(gradient is None for gradient in gradients):
             results = [None] * len(self._edges)
-        elif seeds is not None:
+        elif self._is_ordinary(saved) and (seeds := shared.seeds(gradients)) is not None:
             results = shared.function(*seeds, *saved)
         else:
             results = self._by_eager_nodes(node, saved, gradients)
@@ -99,8 +102,7 @@ class Kept:
         return results
 
     def _is_ordinary(self, saved: list[Tensor]) -> bool:
-        is_special = torch.is_grad_enabled() or torch_private.is_any_autocast_enabled()
-        return not is_special and _marks(saved) == self._marks and not ambient.active_interceptor()
+        return _is_ordinary_pass(torch_private.current_pass()) and _marks(saved) == self._marks
 
     def _by_eager_nodes(self, node: Any, saved: list[Tensor], gradients: Gradients) -> Gradients:
         """For `create_graph`, for unusual gradients, and for eager's own errors."""
@@ -109,7 +111,7 @@ class Kept:
             torch_private.outside_transforms(),
             torch_private.autocast_disabled(),
             torch.inference_mode(False),
-            _versions_set_back(saved, [version for version, _ in self._marks]),
+            _versions_set_back(saved, self._marks[: len(saved)]),
         ):
             owners = dict(zip(stage.saved, saved, strict=True))
             sources = dict(zip(stage.sources, self._edges, strict=True))
@@ -140,9 +142,16 @@ class Kept:
         return [results.get(source) for source in stage.sources]
 
 
-def _marks(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    """These change at a write in place, and at an assignment to `.data`."""
-    return [(torch_private.version(tensor), tensor.data_ptr()) for tensor in tensors]
+@lru_cache(maxsize=4)
+def _is_ordinary_pass(number: int) -> bool:
+    """Autograd gives every node of a pass the same settings. Outside any, the number is -1."""
+    is_special = torch.is_grad_enabled() or torch_private.is_any_autocast_enabled()
+    return number >= 0 and not is_special and ambient.active_interceptor() is None
+
+
+def _marks(tensors: list[Tensor]) -> list[int]:
+    """Versions, then addresses. These change at a write in place, or when `.data` is replaced."""
+    return [*map(torch_private.version, tensors), *map(Tensor.data_ptr, tensors)]
 
 
 @contextlib.contextmanager

@@ -18,6 +18,8 @@ from magpy_nb.trace.graph import Graph
 
 # For a result that no user sees. Tools such as torchviz show it.
 HIDDEN_NAME = "MagpyBackward"
+# Up to this size, a copy is the quickest way to a tensor's history.
+SMALL_BYTES = 1024
 
 
 class WithHistory:
@@ -129,6 +131,8 @@ def _viewer(shape: Sequence[int], stride: Sequence[int], offset: int) -> Callabl
 
 def _edge_of(tensor: Tensor, blank: Tensor) -> Tensor:
     """Its history as it is now, without its memory. The user may yet change it in place."""
+    if tensor.nbytes <= SMALL_BYTES:
+        return tensor.clone()
     edge = torch_private.untracked_alias(tensor)
     edge.data = blank
     return edge
@@ -148,6 +152,6 @@ def _attacher(name: str) -> Callable[..., Any]:
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         return None, None, *ctx.magpy_kept.backward(ctx, gradients)
 
-    Attach.backward = staticmethod(backward)  # type: ignore[method-assign]
-    node_class(Attach).__name__ = name
+    # The engine calls the node's `apply`, which would only look `Attach.backward` up.
+    node_class(Attach).apply, node_class(Attach).__name__ = backward, name
     return native_apply(Attach)

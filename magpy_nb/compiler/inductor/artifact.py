@@ -14,7 +14,7 @@ import torch
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.history.plan import Plan
-from magpy_nb.compiler.inductor.eager_call import EagerCall, new_token
+from magpy_nb.compiler.inductor.eager_call import EagerCall
 from magpy_nb.compiler.outputs import conforming, copy_with_strides, overwrite
 from magpy_nb.trace.graph import Graph
 
@@ -101,8 +101,10 @@ def _commit(flags: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _eager_call_function(calls: Sequence[EagerCall]) -> Callable[..., list[torch.Tensor]]:
-    def eager_call(index: int, tensors: list[torch.Tensor], _token: object) -> list[torch.Tensor]:
-        return [new_token(), *calls[index](tensors)]
+    functions = [call.function() for call in calls]
+
+    def eager_call(index: int, tensors: list[torch.Tensor], token: Any) -> list[torch.Tensor]:
+        return [torch.empty_like(token), *functions[index](tensors)]
 
     return eager_call
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
 from magpy_nb.compiler import torch_private
+from magpy_nb.compiler.fx_module import bound_call
 from magpy_nb.compiler.outputs import copy_with_strides
-from magpy_nb.trace.graph import Ref, TensorSpec
+from magpy_nb.trace.graph import TensorSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,21 +26,22 @@ class EagerCall:
     written: tuple[int, ...]
     results: tuple[TensorSpec, ...]
 
-    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        # Which element gets which random number depends on the strides.
-        tensors = [
-            _laid_out(tensor, spec, copy=index in self.written)
-            for index, (tensor, spec) in enumerate(zip(tensors, self.inputs, strict=True))
-        ]
+    def function(self) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+        """It runs on every replay, so all that can be is worked out here."""
+        op = OWN_OPS.get(self.op) or operator.attrgetter(self.op)(torch.ops)
+        call = bound_call(op, self.args, self.kwargs, len(self.inputs))
+        copies = [index in self.written for index in range(len(self.inputs))]
 
-        def fill(argument: Any) -> Any:
-            return tensors[argument.index] if type(argument) is Ref else argument
+        def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            # Which element gets which random number depends on the strides.
+            tensors = list(map(_laid_out, tensors, self.inputs, copies))
+            results = _new_tensors(call(*tensors), tensors)
+            results += map(tensors.__getitem__, self.written)
+            if len(results) != len(self.results):
+                raise TypeError(f"compiled code expects {len(self.results)} results of {self.op}")
+            return list(map(_laid_out, results, self.results))
 
-        args, kwargs = map_aggregate((self.args, self.kwargs), fill)
-        function = OWN_OPS.get(self.op) or operator.attrgetter(self.op)(torch.ops)
-        returned = function(*args, **kwargs)
-        results = _new_tensors(returned, tensors) + [tensors[index] for index in self.written]
-        return [_laid_out(*pair, copy=False) for pair in zip(results, self.results, strict=True)]
+        return run
 
 
 def _release(
@@ -62,12 +64,12 @@ def new_token() -> torch.Tensor:
 
 def _new_tensors(returned: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors in an op's result, without the arguments that an in-place op hands back."""
-    found = torch_private.leaves(returned)
+    found = [returned] if type(returned) is torch.Tensor else torch_private.leaves(returned)
     given = set(map(id, arguments))
     return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and id(leaf) not in given]
 
 
-def _laid_out(tensor: torch.Tensor, spec: TensorSpec, *, copy: bool) -> torch.Tensor:
+def _laid_out(tensor: torch.Tensor, spec: TensorSpec, copy: bool = False) -> torch.Tensor:
     if tensor.shape != spec.shape or tensor.dtype != spec.dtype:
         raise TypeError(f"compiled code expects {spec}, not {TensorSpec.of(tensor)}")
     if copy or tensor.stride() != spec.stride:

@@ -72,6 +72,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.stmt]:
         match node.value:
+            case ast.Call(ast.Name(name), [*_, ast.Constant(op)]) if op in (OPAQUE_OP, COMMIT_OP):
+                if name.startswith("assert_"):  # We check what our own ops return.
+                    return []
             case ast.Call(ast.Name("assert_tensor_metadata"), [_, _, _, _, *_] as args):
                 # The same check, without the import of Inductor that it would need.
                 tensor, size, stride, dtype = map(ast.unparse, args[:4])

@@ -174,6 +174,11 @@ def _linalg_status(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> Non
     checks.graph.erase_node(node)
 
 
+def _all_true(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> None:
+    """`torch.distributions` validates with this op, which Inductor would leave to torch."""
+    node.target = torch.ops.aten.all.default
+
+
 def _release(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> None:
     nodes.set_argument(node, "flags", list(checks.flags.values()))
 
@@ -203,5 +208,6 @@ RULES: dict[str, Callable[[_Checks, fx.Node, dict[str, Any]], None]] = {
     "binary_cross_entropy": _probabilities,
     "_assert_async": _assertion,
     "_linalg_check_errors": _linalg_status,
+    "_is_all_true": _all_true,
     "release": _release,
 }
