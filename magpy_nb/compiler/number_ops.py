@@ -23,6 +23,8 @@ from magpy_nb.trace.graph import Op
 
 CPU = torch.device("cpu")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+# The message of every assertion about a number. These read nothing but its vector.
+OUT_OF_RANGE = "a number is out of range for the op that uses it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +167,7 @@ def _checked(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _require(condition: Tensor) -> None:
-    torch_private.assert_async(condition, "a number is out of range for the op that uses it")
+    torch_private.assert_async(condition, OUT_OF_RANGE)
 
 
 def _add(sign: Callable[[Tensor, Tensor], Tensor], input: Any, *args: Any, **kwargs: Any) -> Tensor:

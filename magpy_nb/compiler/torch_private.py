@@ -36,6 +36,7 @@ set_cudnn_enabled: Callable[[bool], None] = _C._set_cudnn_enabled
 one_hot: Callable[..., torch.Tensor] = _C._nn.one_hot
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 assert_async: Callable[..., None] = torch._assert_async
+assert_with_message = torch.ops.aten._assert_async.msg
 
 
 def _module(name: str) -> Any:

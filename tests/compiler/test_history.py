@@ -104,6 +104,12 @@ UNUSUAL_PASSES = [
     "with torch.no_grad(): data += 1\ng = grad(out.sum(), second.weight); data.grad\n"
     "hidden.sum().backward()",
     "data.data = data.data * 2; out.sum().backward()",
+    "hidden.data = hidden.data * 2; out.sum().backward()",
+    "g, = grad(out.sum(), data, create_graph=True); h = grad(g.square().sum(), hidden)",
+    "hidden.register_hook(lambda g: g * 2); g, = grad(out.sum(), data, create_graph=True)\n"
+    "g.square().sum().backward()",
+    "first.requires_grad_(False); g, = grad(out.sum(), data, create_graph=True)\n"
+    "first.requires_grad_(); g.square().sum().backward()",
     "g = grad(out, data, torch.eye(5).double(), is_grads_batched=True)",
     "g = torch.func.vmap(lambda v: grad(out, data, v)[0])(torch.eye(5).double())",
     "with torch.autocast('cpu'): out.sum().backward()",
@@ -165,6 +171,28 @@ def test_an_input_with_a_history_may_be_changed_afterwards(plans, rebuilds):
     assert rebuilds
 
 
+def test_an_unused_result_of_an_op_gets_no_gradient(plans):
+    pair = replayed(
+        "a = torch.eye(3, requires_grad=True)\n"
+        "def run():\n global s, v\n s, v = torch.linalg.eigh(a * 2)"
+    )
+    pair.change("s.sum().backward(); assert a.grad.isfinite().all()")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "print(a._is_view(), a._base is b._base, a._base.shape)",
+        "a += 1",
+        "c.register_hook(lambda g: g * 2); c.relu_(); c.sum().backward()",
+        "c.detach_()",
+    ],
+)
+def test_views_stay_views(plans, source):
+    program = "def run():\n global a, b, c\n a, b = first(data).chunk(2)\n c = first(data[None])"
+    afterwards(replayed(program), source)
+
+
 def test_hooks_on_parameters_keep_their_order(plans):
     pair = replayed("def run():\n global out\n out = second(first(data).tanh()).sum()")
     pair.change(
@@ -217,6 +245,10 @@ PROGRAMS = {
         "conv = nn.Conv2d(1, 2, 2).double()",
         "out = F.max_pool2d(conv(data[None, None]), 2).sin()",
     ),
+    "solve": ("", "out = torch.linalg.solve(data[:3] * 2, first.weight[:3].T).sin()"),
+    "logdet": ("", "out = (data.T @ data).logdet().sin()"),
+    "views": ("", "global h, row; h = first(data).sin(); row = h[0]; out = row.exp()"),
+    "view of an input": ("", "global t; t = data.t(); out = t.sin()"),
     "cell": ("cell = nn.GRUCell(3, 2).double()", "out = cell(data).sin()"),
 }
 CELL_WRITES_THROUGH_VIEWS = "autograd records a write that is then read through another view"
@@ -234,8 +266,8 @@ def test_first_and_second_derivatives(plans, name):
 @pytest.mark.parametrize(
     "body, reason",
     [
-        ("return data.t()", "a result with a history shares memory with another tensor"),
-        ("h = data.sin(); return h, h[0]", "a result with a history shares memory with another"),
+        ("return data.t()", "it only takes views"),
+        ("h = data * 2; a = h.data * first.weight[0]; h += 1; return a", "it writes to a tensor"),
         ("h = data.sin(); h[0] = data[1]; return h", "autograd records a write that is then read"),
         ("h = data.exp(); h += 1; return h", "RuntimeError: one of the variables needed"),
         ("return F.embedding(x.long(), data, sparse=True)", "a gradient is sparse"),

@@ -117,39 +117,47 @@ def run():
     opt.zero_grad()
     loss.backward()
     opt.step()
-    return weight.detach()[rows]
-run()
 """
 
 
-@pytest.mark.parametrize(
-    "change, is_cleared",
-    [("labels[0] = 7", False), ("limit *= 0", False), ("rows -= 1 << 30", True)],
-)
-def test_old_gradients_are_freed_early_only_if_eager_gets_that_far(change, is_cleared, monkeypatch):
-    names = {"torch": torch, "F": F}
-    exec(LARGE_STEP, names)
-    step, weight = magpy_nb.compile(names["run"], wait=True), names["weight"]
-    step()
-
-    release, survivors = eager_call.OWN_OPS["magpy_nb.release.default"], []
+def survives_backward(source, monkeypatch):
+    """The program's names, its compiled step, and for each replay whether the old gradient did."""
+    names, survived = {"torch": torch, "F": F}, []
+    release = eager_call.OWN_OPS["magpy_nb.release.default"]
 
     def watched(*args):
-        old = weakref.ref(weight.grad)
+        old = weakref.ref(names["weight"].grad)
         seeds = release(*args)
-        survivors.append(old() is not None)
+        survived.append(old() is not None)
         return seeds
 
     monkeypatch.setitem(eager_call.OWN_OPS, "magpy_nb.release.default", watched)
-    step()
-    assert (magpy_nb.stats().hits, states(), survivors) == (1, ["compiled"], [False])
+    exec(source + "run()", names)
+    step = magpy_nb.compile(names["run"], wait=True)
+    step(), step()
+    assert (magpy_nb.stats().hits, states()) == (1, ["compiled"])
+    return names, step, survived
 
-    before = weight.detach().clone(), weight.grad.clone()
+
+@pytest.mark.parametrize("change", ["labels[0] = 7", "limit *= 0"])
+def test_old_gradients_are_freed_early_only_if_eager_gets_that_far(change, monkeypatch):
+    names, step, survived = survives_backward(LARGE_STEP, monkeypatch)
+    old = names["weight"].grad.clone()
     exec(change, names)
     with contextlib.suppress(IndexError):
-        assert step() is None
-    assert survivors == [False, not is_cleared]
-    assert torch.equal(weight.grad, before[1]) != is_cleared
-    torch.testing.assert_close(
-        weight, before[0] - is_cleared * 0.5 * weight.grad, rtol=0, atol=1e-7
-    )
+        step()
+    assert survived == [False, True]
+    assert torch.equal(names["weight"].grad, old)
+
+
+def test_a_rate_that_overflows_is_noticed_before_old_gradients_are_freed(monkeypatch):
+    names, step, survived = survives_backward(LARGE_STEP, monkeypatch)
+    names["opt"].param_groups[0]["lr"] = 1e300
+    with pytest.raises(RuntimeError, match="without overflow"):
+        step()
+    assert survived == [False, True]
+
+
+def test_old_gradients_are_kept_if_a_later_op_can_fail(monkeypatch):
+    source = LARGE_STEP + "    return weight.detach()[rows]\n"
+    assert survives_backward(source, monkeypatch)[2] == [True]

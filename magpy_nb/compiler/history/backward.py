@@ -14,8 +14,8 @@ from torch import Tensor
 from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.history.plan import Stage, Value
-from magpy_nb.compiler.history.rebuild import Joined, rebuild
-from magpy_nb.compiler.outputs import copy_with_strides, empty_like_spec
+from magpy_nb.compiler.history.rebuild import Detour, Joined, rebuild
+from magpy_nb.compiler.outputs import copy_with_strides
 from magpy_nb.trace import ambient
 from magpy_nb.trace.autograd_nodes import second_pass_message
 from magpy_nb.trace.graph import Graph
@@ -45,11 +45,10 @@ class StageBackward:
             return gradients
         seeds, plain = [], self._plain_keys
         for gradient, spec in zip(gradients, self._seed_specs, strict=True):
-            if gradient is None:
-                seeds.append(empty_like_spec(spec).zero_())
-            elif type(gradient) is not Tensor or torch_private.dispatch_keys(gradient) != plain:
+            # Zeros can't stand for a missing one: the derivative that they meet may be infinite.
+            if type(gradient) is not Tensor or torch_private.dispatch_keys(gradient) != plain:
                 return None
-            elif gradient.stride() != spec.stride:
+            if gradient.stride() != spec.stride:
                 seeds.append(copy_with_strides(gradient, spec.stride))
             else:
                 seeds.append(gradient)
@@ -71,12 +70,21 @@ class StageBackward:
 class Kept:
     """What one node keeps. `edges` have the histories of its sources."""
 
-    __slots__ = ("_edges", "_marks", "_saved", "_shared")
+    __slots__ = ("_edges", "_operands", "_saved", "_shared", "_snapshots", "_versions")
 
-    def __init__(self, shared: StageBackward, saved: list[Tensor], edges: list[Tensor]) -> None:
+    def __init__(
+        self,
+        shared: StageBackward,
+        saved: list[Tensor],
+        operands: list[Tensor],
+        edges: list[Tensor],
+    ) -> None:
         self._shared = shared
         self._saved: list[Tensor] | None = saved
-        self._marks = _marks(saved)
+        self._versions = list(map(torch_private.version, saved))
+        # Eager holds these very objects, and so sees an assignment to their `.data`.
+        self._operands = operands
+        self._snapshots = list(map(Tensor.detach, operands))
         self._edges = edges
 
     @property
@@ -98,31 +106,38 @@ class Kept:
         else:
             results = self._by_eager_nodes(node, saved, gradients)
         if shared.stage.is_freed and not torch_private.pass_retains_graph():
-            self._saved = None
+            self._saved, self._operands, self._snapshots = None, [], []
         return results
 
     def _is_ordinary(self, saved: list[Tensor]) -> bool:
-        return _is_ordinary_pass(torch_private.current_pass()) and _marks(saved) == self._marks
+        return (
+            _is_ordinary_pass(torch_private.current_pass())
+            and list(map(torch_private.version, saved)) == self._versions
+            and all(map(Tensor.is_set_to, self._operands, self._snapshots))
+        )
 
     def _by_eager_nodes(self, node: Any, saved: list[Tensor], gradients: Gradients) -> Gradients:
         """For `create_graph`, for unusual gradients, and for eager's own errors."""
         stage = self._shared.stage
+        detour = Detour(node.saved_tensors) if stage.saved_roots else None
         with (
             torch_private.outside_transforms(),
             torch_private.autocast_disabled(),
             torch.inference_mode(False),
-            _versions_set_back(saved, self._marks[: len(saved)]),
+            _versions_set_back(saved, self._versions),
+            _unfrozen(self._edges),
         ):
-            owners = dict(zip(stage.saved, saved, strict=True))
+            numbers = *stage.saved, *stage.saved_operands
+            data = dict(zip(numbers, (*saved, *self._operands), strict=True))
             sources = dict(zip(stage.sources, self._edges, strict=True))
-            made = rebuild(stage.calls, self._shared.values, owners, sources)
+            made = rebuild(stage.calls, self._shared.values, data, sources, detour)
         pairs = zip(stage.roots, gradients, strict=True)
         given = {root: gradient for root, gradient in pairs if gradient is not None}
         following = (edge for edge, _ in node.next_functions[-len(stage.sources) :])
         wanted = [
             source
             for source, edge in zip(stage.sources, following, strict=True)
-            if made[source].requires_grad and torch_private.pass_reaches(edge)
+            if torch_private.pass_reaches(edge)
         ]
         if not wanted:
             return [None] * len(stage.sources)
@@ -138,6 +153,8 @@ class Kept:
         except RuntimeError as error:
             error.args = (_NAMES_OUR_NODE.sub("", str(error)),)
             raise
+        if detour is not None:
+            detour.open([made[root] for root in stage.saved_roots])
         results = dict(zip(wanted, found, strict=True))
         return [results.get(source) for source in stage.sources]
 
@@ -149,9 +166,15 @@ def _is_ordinary_pass(number: int) -> bool:
     return number >= 0 and not is_special and ambient.active_interceptor() is None
 
 
-def _marks(tensors: list[Tensor]) -> list[int]:
-    """Versions, then addresses. These change at a write in place, or when `.data` is replaced."""
-    return [*map(torch_private.version, tensors), *map(Tensor.data_ptr, tensors)]
+@contextlib.contextmanager
+def _unfrozen(edges: list[Tensor]) -> Iterator[None]:
+    """A leaf that has been frozen since the forward pass is still part of its history."""
+    with contextlib.ExitStack() as stack:
+        for leaf in edges:
+            if not leaf.requires_grad:
+                stack.callback(leaf.requires_grad_, False)
+                leaf.requires_grad_()
+        yield
 
 
 @contextlib.contextmanager

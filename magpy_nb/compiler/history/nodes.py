@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from magpy_nb.compiler import torch_private
-from magpy_nb.compiler.fx_module import GraphFunction, uncompiled
+from magpy_nb.compiler.fx_module import GraphFunction, bound_call, uncompiled
 from magpy_nb.compiler.history.backward import Kept, StageBackward
-from magpy_nb.compiler.history.plan import Plan
+from magpy_nb.compiler.history.plan import Call, Plan, Stage
 from magpy_nb.trace.autograd_nodes import native_apply, node_class
 from magpy_nb.trace.graph import Graph
 
@@ -41,25 +41,29 @@ class WithHistory:
             for value, history in histories.items()
             if history.version
         }
-        self._stages = []
-        for stage in plan.stages:
-            names = (histories[root].name for root in stage.roots if root in histories)
-            attach = _attacher(next(names, None) or HIDDEN_NAME)
-            self._stages.append((stage, attach, StageBackward(stage, plan.values, backward_for)))
-        sources = {value for stage in plan.stages for value in stage.sources}
-        self._hidden = {root for stage in plan.stages for root in stage.roots} - set(plan.outputs)
-        self._exposed = sources - self._hidden
-        saved = {value for stage in plan.stages for value in stage.saved}
-        # How each output is taken from its owner: as it is, as an alias, or as another view.
+        self._steps: list[tuple[Stage, Callable[..., Any], StageBackward] | _View] = []
+        for step in plan.steps:
+            if isinstance(step, Stage):
+                names = (histories[root].name for root in step.roots if root in histories)
+                attach = _attacher(next(names, None) or HIDDEN_NAME)
+                self._steps.append((step, attach, StageBackward(step, plan.values, backward_for)))
+            else:
+                self._steps.append(_View(step))
+        stages = plan.stages
+        self._hidden = {root for stage in stages for root in stage.roots} - set(plan.bases)
+        self._exposed = {value for stage in stages for value in stage.sources} - self._hidden
+        saved = {value for stage in stages for value in stage.saved}
+        specs = dict(zip(plan.outputs, graph.output_specs, strict=True))
+        # How each base is taken from its owner: as it is, as an alias, or with another layout.
         self._takers: list[tuple[int, int, Callable[[Tensor], Tensor] | None]] = []
-        for number, spec in zip(plan.outputs, graph.output_specs, strict=True):
+        for number in plan.bases:
             value = plan.values[number]
-            owner = plan.values[value.owner].spec
-            take: Callable[[Tensor], Tensor] | None = (
-                Tensor.detach if value.owner in saved else None
-            )
+            spec, owner = specs.get(number, value.spec), plan.values[value.owner].spec
+            take: Callable[[Tensor], Tensor] | None = None
             if (spec.shape, spec.stride, value.offset) != (owner.shape, owner.stride, 0):
-                take = _viewer(spec.shape, spec.stride, value.offset)
+                take = _laid_out(spec.shape, spec.stride, value.offset)
+            elif value.owner in saved:
+                take = Tensor.detach  # A node that held its own result would never be freed.
             self._takers.append((number, value.owner, take))
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -94,22 +98,20 @@ class WithHistory:
         for number in self._hidden:
             tensors[number] = blanks[number].detach()
         edges: dict[int, Tensor] = {}
-        for stage, attach, backward in self._stages:
-            saved = [
-                owners[at]
-                if at >= count
-                else inputs[at]
-                if at in stage.saved_whole
-                else inputs[at].detach()
-                for at in stage.saved
-            ]
+        for step in self._steps:
+            if isinstance(step, _View):
+                tensors |= step.take(tensors)
+                continue
+            stage, attach, backward = step
+            saved = [owners[at] if at >= count else inputs[at].detach() for at in stage.saved]
             sources = [tensors[at] for at in stage.sources]
             for number, tensor in zip(stage.sources, sources, strict=True):
                 if number not in edges:
                     is_exposed = number in self._exposed and not tensor.is_leaf
                     edges[number] = _edge_of(tensor, blanks[number]) if is_exposed else tensor
-            kept = Kept(backward, saved, [edges[at] for at in stage.sources])
-            attach(kept, [tensors[root] for root in stage.roots], *sources)
+            operands = [tensors[at] for at in stage.saved_operands]
+            kept = Kept(backward, saved, operands, [edges[at] for at in stage.sources])
+            attach((kept, stage, tensors), *sources)
 
     @cached_property
     def _blanks(self) -> dict[int, Tensor]:
@@ -125,7 +127,19 @@ class WithHistory:
         return uncompiled(self._graph)
 
 
-def _viewer(shape: Sequence[int], stride: Sequence[int], offset: int) -> Callable[[Tensor], Tensor]:
+class _View:
+    def __init__(self, call: Call) -> None:
+        self._call, (self._base,) = call, call.operands
+        alone = call.renumbered(lambda _: 0)
+        self._function = bound_call(call.op.resolve(), alone.args, alone.kwargs, inputs=1)
+
+    def take(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        return self._call.numbered(self._function(tensors[self._base]))
+
+
+def _laid_out(
+    shape: Sequence[int], stride: Sequence[int], offset: int
+) -> Callable[[Tensor], Tensor]:
     return lambda owner: owner.as_strided(shape, stride, offset).detach()
 
 
@@ -140,17 +154,21 @@ def _edge_of(tensor: Tensor, blank: Tensor) -> Tensor:
 
 @cache
 def _attacher(name: str) -> Callable[..., Any]:
-    """Gives `roots` a `grad_fn` of this name, which leads to `sources`."""
+    """Gives a stage's roots a `grad_fn` of this name, which leads to its sources."""
 
     class Attach(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, kept: Kept, roots: list[Tensor], *sources: Tensor) -> Any:
+        def forward(
+            ctx: Any, given: tuple[Kept, Stage, dict[int, Tensor]], *sources: Tensor
+        ) -> Any:
+            ctx.magpy_kept, stage, tensors = given
             ctx.set_materialize_grads(False)
-            ctx.magpy_kept = kept
-            return tuple(roots)
+            if stage.saved_roots:
+                ctx.save_for_backward(*[tensors[root] for root in stage.saved_roots])
+            return tuple([tensors[root] for root in stage.roots])
 
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return None, None, *ctx.magpy_kept.backward(ctx, gradients)
+        return None, *ctx.magpy_kept.backward(ctx, gradients)
 
     # The engine calls the node's `apply`, which would only look `Attach.backward` up.
     node_class(Attach).apply, node_class(Attach).__name__ = backward, name

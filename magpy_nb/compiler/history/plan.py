@@ -18,7 +18,7 @@ class Value:
     offset: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Call:
     op: Op
     args: tuple[Any, ...]
@@ -37,6 +37,14 @@ class Call:
     @property
     def values(self) -> list[int]:
         return [value for value in self.results if value is not None]
+
+    def run(self, look_up: Callable[[int], Any]) -> dict[int, Any]:
+        args, kwargs = self.arguments(look_up)
+        return self.numbered(self.op.resolve()(*args, **kwargs))
+
+    def numbered(self, result: Any) -> dict[int, Any]:
+        pairs = zip(self.results, result if self.returns_several else [result], strict=True)
+        return {number: part for number, part in pairs if number is not None}
 
     def renumbered(self, number: Callable[[int], int]) -> Call:
         args, kwargs = self.arguments(lambda value: Ref(number(value)))
@@ -60,9 +68,11 @@ class Stage:
     sources: tuple[int, ...]
     # Whether a second pass is an error, unless the first has retained the graph.
     is_freed: bool
-    # The owners of what eager saves, and the inputs among them that it saves whole, not as views.
+    # The owners of what eager saves.
     saved: tuple[int, ...]
-    saved_whole: frozenset[int]
+    # The saved tensors that the user can reach: operands, and the last call's results.
+    saved_operands: tuple[int, ...]
+    saved_roots: tuple[int, ...]
     # From the roots' gradients and the saved values to the sources' gradients.
     backward: Graph
 
@@ -74,4 +84,11 @@ class Plan:
     forward: Graph
     computed: tuple[int, ...]
     outputs: tuple[int, ...]
-    stages: tuple[Stage, ...]  # in the order of the forward pass
+    # The outputs, or where those are views, the results that they are views of.
+    bases: tuple[int, ...]
+    # In the order of the forward pass. A call takes a view, under real autograd.
+    steps: tuple[Stage | Call, ...]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [step for step in self.steps if isinstance(step, Stage)]

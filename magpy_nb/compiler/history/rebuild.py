@@ -31,6 +31,47 @@ class Joined(torch.autograd.Function):
         return gradient, None
 
 
+class Detour:
+    """Sends the gradients that reach a rebuilt op's results to the user's own results instead.
+
+    An op that saves its results makes the derivative depend on them. In eager, a second-order pass
+    then goes through the tensors that the user holds, with their hooks.
+    """
+
+    def __init__(self, results: Sequence[Tensor]) -> None:
+        self._results = results
+        self._waiting: dict[int, list[Tensor | None]] = {}
+
+    def branching_from(self, operand: Tensor) -> Tensor:
+        """The operand, with a node that runs after the op's, and has edges to the results."""
+        fork = native_apply(_Fork)
+        forked: Tensor = fork(self._waiting, [operand.detach()], operand, *self._results)
+        return forked
+
+    def open(self, rebuilt: Sequence[Tensor]) -> None:
+        places, waiting = [tensor.output_nr for tensor in rebuilt], self._waiting
+
+        def divert(gradients: Sequence[Tensor | None]) -> Any:
+            waiting[torch_private.current_pass()] = [gradients[at] for at in places]
+            return tuple(None if at in places else kept for at, kept in enumerate(gradients))
+
+        node: Any = rebuilt[0].grad_fn
+        node.register_prehook(divert)
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, waiting: Any, data: list[Tensor], *histories: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.waiting, ctx.results = waiting, len(histories) - 1
+        return data[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        diverted = ctx.waiting.pop(torch_private.current_pass(), [None] * ctx.results)
+        return None, None, gradient, *diverted
+
+
 class _Answer:
     """A dispatch mode that has the result of one op ready."""
 
@@ -50,16 +91,17 @@ def rebuild(
     values: Sequence[Value],
     saved: Mapping[int, Tensor],
     sources: Mapping[int, Tensor],
+    detour: Detour | None = None,
 ) -> dict[int, Tensor]:
     """Every value of the calls. Only the histories of `sources` are used, not their data."""
 
     def data(number: int) -> Tensor:
         value = values[number]
+        if number in saved:
+            return saved[number].detach()
         if value.owner not in saved:
             return empty_like_spec(value.spec)
         owner = saved[value.owner].detach()
-        if number == value.owner:
-            return owner
         offset = owner.storage_offset() + value.offset
         return owner.as_strided(value.spec.shape, value.spec.stride, offset).detach()
 
@@ -70,16 +112,15 @@ def rebuild(
         join = native_apply(Joined)
         made = {number: join(history, [data(number)]) for number, history in sources.items()}
         for call in calls:
-            function = call.op.resolve()
-            args, kwargs = call.arguments(operand)
             if call.is_view:
-                result = function(*args, **kwargs)
-            else:
-                ready = [None if number is None else data(number) for number in call.results]
-                answer = tuple(ready) if call.returns_several else ready[0]
-                with torch_private.dispatching_to(_Answer(function, answer)):
-                    result = function(*args, **kwargs)
-            parts = result if call.returns_several else [result]
-            pairs = zip(call.results, parts, strict=True)
-            made |= {number: part for number, part in pairs if number is not None}
+                made |= call.run(operand)
+                continue
+            operands = {number: operand(number) for number in call.operands}
+            if detour is not None and call is calls[-1]:
+                first = next(at for at, tensor in operands.items() if tensor.requires_grad)
+                operands[first] = detour.branching_from(operands[first])
+            ready = [None if number is None else data(number) for number in call.results]
+            answer = _Answer(call.op.resolve(), tuple(ready) if call.returns_several else ready[0])
+            with torch_private.dispatching_to(answer):
+                made |= call.run(operands.__getitem__)
     return made

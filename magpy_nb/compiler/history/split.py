@@ -13,8 +13,14 @@ from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import autocast_kept
 from magpy_nb.compiler.history.plan import Call, Plan, Stage
 from magpy_nb.compiler.history.rebuild import rebuild
-from magpy_nb.compiler.history.stages import Group, cut_into_stages, saves_tensors
-from magpy_nb.compiler.history.tape import Dataflow, Tape, as_nodes, without_unused_views
+from magpy_nb.compiler.history.stages import Group, cut_into_stages, saves_tensors, views_among
+from magpy_nb.compiler.history.tape import (
+    Dataflow,
+    Tape,
+    as_nodes,
+    watching_saves,
+    without_unused_views,
+)
 from magpy_nb.compiler.inductor import settings
 from magpy_nb.compiler.outputs import empty_like_spec
 from magpy_nb.trace.graph import Graph, TensorSpec
@@ -32,15 +38,20 @@ def split(graph: Graph, module: fx.GraphModule) -> Plan:
             for call in without_unused_views(tape.calls, taped_outputs):
                 flow.run(call)
             outputs = tuple(map(flow.number, taped_outputs))
-            _check_outputs(graph, flow, outputs)
-            groups = cut_into_stages(flow, outputs)
-            stages = tuple(_Backward(flow, len(graph.inputs)).stage(g, ambient) for g in groups)
+            views, bases = views_among(flow, outputs)
+            bases = [value for value in bases if value >= len(graph.inputs)]
+            _check_outputs(graph, flow, outputs, bases)
+            exposed = {*range(len(graph.inputs)), *bases, *(at for c in views for at in c.values)}
+            stages = {
+                group.calls[-1]: _Backward(flow, exposed).stage(group, ambient)
+                for group in cut_into_stages(flow, bases, views)
+            }
 
     with settings.applied(ambient):
         _check_side_results(flow)
 
-    wanted = [flow.values[value].owner for value in outputs]
-    wanted += [value for stage in stages for value in stage.saved if value >= len(graph.inputs)]
+    wanted = [flow.values[value].owner for value in bases]
+    wanted += [at for stage in stages.values() for at in stage.saved if at >= len(graph.inputs)]
     computed = tuple(dict.fromkeys(wanted))
     nodes, refs = as_nodes(flow.calls, range(len(graph.inputs)), computed)
     forward = replace(
@@ -53,7 +64,8 @@ def split(graph: Graph, module: fx.GraphModule) -> Plan:
         numbers=(),
         ambient=ambient,
     )
-    return Plan(tuple(flow.values), forward, computed, outputs, stages)
+    steps = tuple(stages.get(call, call) for call in flow.calls if call in stages or call in views)
+    return Plan(tuple(flow.values), forward, computed, outputs, tuple(bases), steps)
 
 
 def _fake_inputs(graph: Graph) -> list[Tensor]:
@@ -75,10 +87,14 @@ def _record(graph: Graph, module: fx.GraphModule) -> tuple[Tape, list[int]]:
     return tape, [tape.number(tensor) for tensor in outputs]
 
 
-def _check_outputs(graph: Graph, flow: Dataflow, outputs: Sequence[int]) -> None:
-    owners = [flow.values[value].owner for value in outputs]
+def _check_outputs(
+    graph: Graph, flow: Dataflow, outputs: Sequence[int], bases: Sequence[int]
+) -> None:
+    owners = [flow.values[value].owner for value in bases]
+    if not owners:
+        raise DeclinedError("it only takes views")
     if len(set(owners)) < len(owners) or min(owners) < len(graph.inputs):
-        raise DeclinedError("a result with a history shares memory with another tensor")
+        raise DeclinedError("a result shares memory with a tensor that it is no view of")
     for value, real in zip(outputs, graph.output_specs, strict=True):
         spec = flow.values[value].spec
         steps = zip(real.shape, real.stride, spec.stride, strict=False)
@@ -120,11 +136,10 @@ def _is_predicted(flow: Dataflow, call: Call) -> bool:
 class _Backward:
     """Traces one stage's backward pass. Its inputs are the gradients, then the saved owners."""
 
-    def __init__(self, flow: Dataflow, inputs: int) -> None:
+    def __init__(self, flow: Dataflow, exposed: set[int]) -> None:
         self._flow = flow
-        self._inputs = inputs
+        self._exposed = exposed
         self._tape = Tape(self._find_saved)
-        self._makers = {value: call for call in flow.calls for value in call.values}
         self._places: dict[object, int] = {}
         # From values of the forward pass to those on this tape.
         self._taped: dict[int, int] = {}
@@ -138,7 +153,9 @@ class _Backward:
         self._places = {_place(flow.tensors[at]): at for at in sorted(in_reach, reverse=True)}
         owners = {at: flow.tensors[at] for at in {flow.values[at].owner for at in in_reach}}
         leaves = {at: flow.tensors[at].detach().requires_grad_() for at in sources}
-        made = rebuild(group.calls, flow.values, owners, leaves)
+        # Higher derivatives may need more of what is saved than the first one does.
+        with watching_saves(self._find_saved):
+            made = rebuild(group.calls, flow.values, owners, leaves)
 
         roots = [made[at] for at in group.roots]
         seeds = [torch.empty_like(root) for root in roots]
@@ -163,7 +180,8 @@ class _Backward:
             sources=tuple(sources),
             is_freed=any(saves_tensors(flow, call) for call in group.calls),
             saved=tuple(self._saved),
-            saved_whole=frozenset(self._saved_whole),
+            saved_operands=tuple(sorted(self._saved_whole - set(group.calls[-1].values))),
+            saved_roots=tuple(sorted(self._saved_whole & set(group.roots))),
             backward=backward,
         )
 
@@ -171,7 +189,7 @@ class _Backward:
         value = self._places.get(_place(tensor))
         if value is None:
             raise DeclinedError("autograd saves a tensor that no op returns")
-        if value < self._inputs:
+        if value in self._exposed:
             self._saved_whole.add(value)
         return self._on_tape(value)
 
@@ -186,7 +204,7 @@ class _Backward:
         return self._taped[value]
 
     def _view_call(self, value: int) -> Call:
-        call = self._makers[value]
+        call = self._flow.makers[value]
         results = tuple(self._taped[value] if at == value else None for at in call.results)
         return replace(call.renumbered(self._on_tape), results=results)
 

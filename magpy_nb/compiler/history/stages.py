@@ -29,10 +29,25 @@ class Group:
         return [value for value in dict.fromkeys(operands) if value not in own]
 
 
-def cut_into_stages(flow: Dataflow, outputs: Sequence[int]) -> list[Group]:
-    roots = set(_tracked(flow, outputs))
+def views_among(flow: Dataflow, outputs: Sequence[int]) -> tuple[set[Call], list[int]]:
+    """The calls that make outputs into views, and what is left of each output without them.
+
+    Autograd treats views in ways of its own, so those are taken for real.
+    """
+    views, bases = set(), []
+    for value in outputs:
+        while _tracked(flow, [value]) and value in flow.makers and flow.makers[value].is_view:
+            views.add(flow.makers[value])
+            value = flow.makers[value].operands[0]
+        bases.append(value)
+    return views, list(dict.fromkeys(bases))
+
+
+def cut_into_stages(flow: Dataflow, bases: Sequence[int], views: set[Call]) -> list[Group]:
+    roots = set(_tracked(flow, bases))
+    calls = [call for call in flow.calls if _tracked(flow, call.values) and call not in views]
     while True:
-        groups = _group(flow, roots)
+        groups = _group(flow, calls, roots)
         more = {value for group in groups for value in _roots_for_partial_passes(flow, group)}
         if not more:
             return groups
@@ -54,9 +69,8 @@ def _size(flow: Dataflow, call: Call) -> int:
     return sum(flow.values[value].spec.extent for value in (*leaves, *made))
 
 
-def _group(flow: Dataflow, roots: set[int]) -> list[Group]:
+def _group(flow: Dataflow, calls: list[Call], roots: set[int]) -> list[Group]:
     """A call joins the stage that uses its results, if nothing else does."""
-    calls = [call for call in flow.calls if _tracked(flow, call.values)]
     limit = max(SMALL_STAGE_BYTES, sum(_size(flow, call) for call in calls) // STAGES_FOR_MEMORY)
     users: dict[int, set[Group]] = {}
     groups = []

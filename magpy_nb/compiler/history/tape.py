@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -72,6 +73,14 @@ class Tape:
         return Ref(self.number(argument)) if isinstance(argument, Tensor) else argument
 
 
+def watching_saves(note: Callable[[Tensor], object]) -> AbstractContextManager[None]:
+    def pack(tensor: Tensor) -> Tensor:
+        note(tensor)
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+
+
 def parts_of(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else [result]
 
@@ -111,11 +120,13 @@ class Dataflow:
         self.calls: list[Call] = []
         self.tensors: list[Tensor] = []
         self.values: list[Value] = []
+        self.makers: dict[int, Call] = {}
         self._inputs = len(inputs)
         self._owners: dict[int, int] = {}
         # By the number on the tape that is being run.
         self._numbers = {index: self._add(tensor) for index, tensor in enumerate(inputs)}
         self._overwritten: set[int] = set()
+        self._saved_storages: set[int] = set()
 
     def number(self, on_tape: int) -> int:
         number = self._numbers[on_tape]
@@ -127,8 +138,11 @@ class Dataflow:
         call, target = taped.renumbered(self.number), None
         if self._must_not_write(call):
             call, target = _out_of_place(call), call.args[0]
+            storage = torch_private.storage_id(self.tensors[target.index])
+            if storage in self._saved_storages and not call.is_view:
+                raise DeclinedError("it writes to a tensor that autograd has saved")
         args, kwargs = call.arguments(self.tensors.__getitem__)
-        with torch.set_grad_enabled(call.grad_enabled):
+        with torch.set_grad_enabled(call.grad_enabled), watching_saves(self._note_saved):
             parts = parts_of(call.op.resolve()(*args, **kwargs))
         if target is not None:
             self._stand_in_for(target.index, parts[0], call)
@@ -140,6 +154,10 @@ class Dataflow:
             if on_tape is not None:
                 self._numbers[on_tape] = len(self.values) - 1 if is_new else known[id(part)]
         self.calls.append(replace(call, results=tuple(results)))
+        self.makers |= dict.fromkeys(self.calls[-1].values, self.calls[-1])
+
+    def _note_saved(self, tensor: Tensor) -> None:
+        self._saved_storages.add(torch_private.storage_id(tensor))
 
     def _must_not_write(self, call: Call) -> bool:
         """Whether it changes a tensor's history or shape. Other writes may stay as they are."""

@@ -30,7 +30,11 @@ from magpy_nb.compiler.inductor.passes.fused_ops import spell_out_fused_ops
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.passes.norms import unroll_norms
 from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
-from magpy_nb.compiler.inductor.passes.releases import release_cleared_gradients
+from magpy_nb.compiler.inductor.passes.releases import (
+    cancel_releases_before_checks,
+    check_numbers_before_releases,
+    release_cleared_gradients,
+)
 from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
 from magpy_nb.compiler.inductor.products import product_kernels
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
@@ -123,7 +127,9 @@ def lower(graph: Graph) -> Lowered:
         convolve_by_matmul(aten)
     unroll_norms(aten)
     spread_pooled_gradients(aten)
+    check_numbers_before_releases(aten)
     flags = fold_checks_into_flags(aten)
+    cancel_releases_before_checks(aten)
     eager_calls = leave_ops_to_eager(aten)
     traced.module.recompile()
     commits = bool(flags or graph.mutated)

@@ -23,6 +23,8 @@ from magpy_nb.compiler.inductor.passes.nodes import value_of
 
 # Set in the `meta` of an op whose indices are known to be in range.
 INDICES_CHECKED = "magpy indices checked"
+# Set in the `meta` of a node that holds the outcome of the checks so far.
+IS_FLAG = "magpy flag"
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -63,6 +65,7 @@ class _Checks:
         if device in self.flags:
             flag = nodes.call(self.graph, operator.and_, self.flags[device], flag)
         flag.meta["val"] = value_of(tensor).new_empty((), dtype=torch.bool, device=device)
+        flag.meta[IS_FLAG] = True
         self.flags[device] = flag
         return holds
 

@@ -53,7 +53,7 @@ def leave_ops_to_eager(graph: fx.Graph) -> tuple[EagerCall, ...]:
     token = None
     for node in nodes.aten_calls(graph):
         is_ours = str(node.target) in OWN_OPS
-        if is_ours or _is_random(node) or _can_fail(node) or _floors_a_float(node):
+        if is_ours or _is_random(node) or can_fail(node) or _floors_a_float(node):
             token = token or nodes.call(graph, new_token)
             pair = nodes.call(graph, _opaque_version(node), token, *node.all_input_nodes)
             token = nodes.call(graph, operator.getitem, pair, 0)
@@ -77,7 +77,7 @@ def _floors_a_float(node: fx.Node) -> bool:
     return floors and nodes.value_of(node).is_floating_point()
 
 
-def _can_fail(node: fx.Node) -> bool:
+def can_fail(node: fx.Node) -> bool:
     name = nodes.family(node)
     if name in FALLIBLE or ("linalg" in name and name not in INFALLIBLE_LINALG):
         return True

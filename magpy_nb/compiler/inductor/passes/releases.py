@@ -2,6 +2,7 @@
 
 If the forward pass fails, eager never gets to `zero_grad`. So the call that frees them takes the
 flags of the checks so far. It hands the seeds on, which keeps it ahead of the backward pass.
+If a later op failed, Python would run the step again without them. So there must be no such op.
 """
 
 from __future__ import annotations
@@ -9,6 +10,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
+from magpy_nb.compiler import number_ops, torch_private
+from magpy_nb.compiler.inductor.passes import nodes
+from magpy_nb.compiler.inductor.passes.checks import IS_FLAG
+from magpy_nb.compiler.inductor.passes.eager_ops import can_fail
 from magpy_nb.trace import gradients
 
 torch.library.define(
@@ -21,6 +26,8 @@ def _fake_release(seeds: list[Tensor], leaves: list[Tensor], flags: list[Tensor]
 
 
 torch.library.register_fake("magpy_nb::release", _fake_release)
+torch.library.define("magpy_nb::end_of_backward", "(Tensor seed) -> ()")
+torch.library.register_fake("magpy_nb::end_of_backward", lambda seed: None)
 
 
 def release_cleared_gradients(graph: fx.Graph) -> None:
@@ -30,6 +37,47 @@ def release_cleared_gradients(graph: fx.Graph) -> None:
             with graph.inserting_before(node):
                 seeds = graph.call_function(_released, (node.args[1], node.kwargs["cleared"]))
             node.update_arg(1, seeds)
+            with graph.inserting_after(node):
+                graph.call_function(_mark_end, (seeds,))
+
+
+def check_numbers_before_releases(graph: fx.Graph) -> None:
+    """Runs before checks are folded. An optimiser's would otherwise cancel every release."""
+    releases = graph.find_nodes(op="call_function", target=torch.ops.magpy_nb.release.default)
+    if not releases:
+        return
+    first = min(releases)
+
+    def move_up(node: fx.Node) -> None:
+        if node > first:
+            for operand in node.all_input_nodes:
+                move_up(operand)
+            first.prepend(node)
+
+    for node in graph.find_nodes(op="call_function", target=torch_private.assert_with_message):
+        if node.args[1] == number_ops.OUT_OF_RANGE:
+            move_up(node)
+
+
+def cancel_releases_before_checks(graph: fx.Graph) -> None:
+    """Runs once checks are folded. Those in a backward pass only repeat the forward pass's."""
+    pending = None
+    finished: list[fx.Node] = []
+    for node in list(graph.nodes):
+        if node.target is torch.ops.magpy_nb.release.default:
+            pending = node
+        elif node.target is torch.ops.magpy_nb.end_of_backward.default:
+            assert pending is not None
+            finished.append(pending)
+            graph.erase_node(node)
+        elif IS_FLAG in node.meta or (torch_private.is_aten_op(node.target) and can_fail(node)):
+            while finished:
+                nodes.set_argument(finished.pop(), "leaves", [])
+
+
+def _mark_end(seeds: list[Tensor]) -> None:
+    with torch.no_grad():
+        torch.ops.magpy_nb.end_of_backward(seeds[0])
 
 
 def _released(seeds: list[Tensor], leaves: list[Tensor]) -> list[Tensor]:
