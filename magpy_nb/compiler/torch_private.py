@@ -387,4 +387,8 @@ def extern_kernel(name: str) -> object:
 
 def build_extension(source: str) -> str:
     """Build C++ with the flags that Inductor's kernels need. It defines a module, `kernel`."""
-    return str(_module("_inductor.codecache").CppPythonBindingsCodeCache.load(source).__file__)
+    # GCC 12.2, as in Debian 12, makes wrong code of a branch that sets two values (its bug 106590).
+    is_gcc = _module("_inductor.cpp_builder").is_gcc()
+    flags = ("--param=max-rtl-if-conversion-insns=1",) if is_gcc else ()
+    cache = _module("_inductor.codecache").CppPythonBindingsCodeCache
+    return str(cache.load_async(source, extra_flags=flags)().__file__)

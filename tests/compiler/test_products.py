@@ -7,6 +7,11 @@ import torch
 from compiler.comparing import check
 from torch.profiler import profile
 
+from magpy_nb.compiler.inductor import artifact
+from magpy_nb.compiler.inductor.kernels import build_library
+from magpy_nb.compiler.inductor.products import product_kernels
+from magpy_nb.trace.graph import TensorSpec
+
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="left to torch here"
 )
@@ -75,3 +80,16 @@ def test_large_scaled_and_half_products_are_left_to_torch(compiler):
 
     inputs = torch.rand(128, 128), torch.rand(8, 8), torch.rand(8, 8, dtype=torch.bfloat16)
     assert len(torch_calls(check(compiler, run, *inputs), inputs)) == 3
+
+
+def test_nothing_is_written_past_the_last_row(tmp_path):
+    right = torch.ones(4, 40)
+    products = {
+        rows: list(map(TensorSpec.of, (torch.ones(rows, 4), right, torch.ones(rows, 40))))
+        for rows in range(1, 10)
+    }
+    library = artifact._library(build_library(list(product_kernels(products).values()), tmp_path))
+    for number, rows in enumerate(products):
+        memory = torch.zeros(rows + 6, 40)
+        getattr(library, f"kernel_{number}")(torch.ones(rows + 6, 4), right, memory)
+        assert memory.sum(1).tolist() == [160] * rows + [0] * 6
