@@ -13,6 +13,9 @@ from magpy_nb.trace.graph import Graph
 
 # Runs of each contestant. The fastest counts, since noise only ever adds.
 TRIALS = 4
+# A short graph needs more runs to warm the processor's caches, and they cost little.
+MAX_TRIALS = 32
+ENOUGH_SECONDS = 0.02
 
 
 class Race:
@@ -35,7 +38,7 @@ class Race:
         times[function].append(self._now() - start)
         runs = list(times.values())
         # A clear win for compiled code needs no repeats, which would cost the user time.
-        if all(runs) and (min(map(len, runs)) >= TRIALS or min(runs[0]) < 0.8 * min(runs[-1])):
+        if all(runs) and (min(runs[0]) < 0.8 * min(runs[-1]) or _are_enough(runs)):
             self.uncompiled_seconds = min(runs[-1])
             self.winner = min(times, key=lambda function: min(times[function]))
         return outputs
@@ -44,3 +47,8 @@ class Race:
         for device in self._devices:
             torch.accelerator.synchronize(device)
         return time.perf_counter()
+
+
+def _are_enough(runs: list[list[float]]) -> bool:
+    count, slowest = min(map(len, runs)), max(map(min, runs))
+    return count >= MAX_TRIALS or (count >= TRIALS and count * slowest >= ENOUGH_SECONDS)

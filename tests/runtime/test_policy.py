@@ -59,27 +59,28 @@ class Clock:
         return self.now
 
 
-def test_slower_compiled_code_is_not_used(monkeypatch):
+@pytest.mark.parametrize("seconds, trials", [(1, races.TRIALS), (1e-6, races.MAX_TRIALS)])
+def test_slower_compiled_code_is_not_used(monkeypatch, seconds, trials):
     clock, runs = Clock(), []
 
     def slow(graph, inputs):
         def run(*tensors):
-            clock.now += 1
+            clock.now += seconds
             runs.append(1)
             return graph(*tensors)
 
         return run
 
     monkeypatch.setattr(races.time, "perf_counter", clock)
-    Pair(DOUBLE, backend=slow, wait=False).run(races.TRIALS * 2 + 5)
-    assert len(runs) == races.TRIALS
+    Pair(DOUBLE, backend=slow, wait=False).run(races.MAX_TRIALS * 2 + 5)
+    assert len(runs) == trials
 
 
 def test_region_that_gains_nothing_goes_back_to_python(monkeypatch):
     # Neither the graph's ops nor plain Python take any time, so the replay is all overhead.
     monkeypatch.setattr(races.time, "perf_counter", Clock())
     monkeypatch.setattr(contests, "perf_counter", Clock())
-    pair = Pair(DOUBLE, wait=False).run(60)
+    pair = Pair(DOUBLE, wait=False).run(races.MAX_TRIALS * 2 + 60)
     hits = magpy_nb.stats().hits
     pair.run(5).expect(hits)
     assert reasons("regions")[0].startswith("replay was no faster than plain Python")
