@@ -10,7 +10,7 @@ from harness import Pair
 
 import magpy_nb
 from magpy_nb.compiler.fx_module import uncompiled
-from magpy_nb.compiler.history import backward, stages
+from magpy_nb.compiler.history import backward, stages, tails
 from magpy_nb.compiler.history.split import split
 from magpy_nb.compiler.inductor.client import Worker
 from magpy_nb.compiler.inductor.lowering import traceable_module
@@ -35,7 +35,13 @@ def run():
 
 
 @pytest.fixture
-def plans(monkeypatch):
+def plans(plans_with_tails, monkeypatch):
+    monkeypatch.setattr(tails, "MAX_CALLS", 0)
+    return plans_with_tails
+
+
+@pytest.fixture
+def plans_with_tails(monkeypatch):
     """Plans are made in this process, and their graphs run uncompiled. That is much quicker."""
     made = []
 
@@ -279,6 +285,90 @@ def test_what_stays_uncompiled(plans, body, reason):
     Pair(SETUP, backend="inductor").change(f"def run(): {body}").run(2).expect(hits=1)
     (graph,) = magpy_nb.stats()._log.graphs
     assert graph.cause.detail.startswith(reason)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.parametrize("source", ORDINARY_PASSES + UNUSUAL_PASSES)
+def test_passes_through_a_tail(plans_with_tails, source):
+    afterwards(replayed(LAYERS), source)
+    assert [len(plan.stages) for plan in plans_with_tails] == [1]
+
+
+# What follows the result `h`, and how many stages the whole program is left with.
+ENDINGS = {
+    "two tails": ("global p; p = h.softmax(1); out = p * h", 1),
+    "used without a history": ("global p, at; p = h.softmax(1); at = p.argmax(1); out = p * 2", 1),
+    "view": ("out = h.exp()[1:, ::2]", 1),
+    "of a view": ("global row; row = h[1]; out = row.exp()", 1),
+    "constant": ("out = h.gather(1, h.argmax(1, keepdim=True)).exp()", 1),
+    "detached result": ("out = h * h.detach()", 1),
+    "detached input": ("out = h[:, :3] * data.detach()", 1),
+    "detached inside": ("t = h.exp(); out = t * t.detach()", 1),
+    "literal": ("out = h * torch.tensor([1.0, 2.0, 3.0, 4.0])", 1),
+    "long": ("out = h.sin().cos().exp().tanh().sin()", 2),
+    "large": ("out = (h[..., None] * torch.ones(1000)).sum(2)", 2),
+    "random": ("out = h * torch.normal(h, 1.0)", 2),
+    "followed by a stage": ("global p; p = h.exp(); out = p.sin().cos().exp().tanh().sin()", 3),
+    "operand written later": ("m = torch.ones(4); out = h + m; m += 1", 2),
+    "written": ("out = h + 1; out *= 2", 2),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_which_stages_are_tails(plans_with_tails, name):
+    body, count = ENDINGS[name]
+    pair = replayed(f"def run():\n global h, out\n h = first(data).sin()\n {body}")
+    assert len(plans_with_tails[0].stages) == count
+    pair.change("out.square().sum().backward(retain_graph=True)" + RESET_VERSIONS)
+    pair.change("g, = grad(out.square().sum(), data, create_graph=True); g.sin().sum().backward()")
+
+
+def test_a_tail_notices_a_write_to_a_result_that_it_saved(plans_with_tails):
+    names = replayed(
+        "def run():\n global h, at, out\n h = first(data).sin(); at = h.argmax(1)\n"
+        " out = h.gather(1, at[:, None])"
+    ).jitted.names
+    assert len(plans_with_tails[0].stages) == 1
+    names["at"].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        names["out"].sum().backward()
+
+
+def test_a_tail_with_a_bad_index_raises_as_in_eager(plans_with_tails):
+    pair = replayed(
+        "at = torch.zeros(5, 1).long()\n"
+        "def run():\n global h, out\n h = first(data).sin()\n"
+        " try: out = h.gather(1, at)\n except RuntimeError as error: print(error)"
+    )
+    assert len(plans_with_tails[0].stages) == 1
+    pair.change("at += 9").run(1)
+
+
+def test_a_tail_under_autocast(plans_with_tails):
+    pair = replayed(
+        "first.float(); second.float()\n"
+        "def run():\n global h, out\n"
+        " with torch.autocast('cpu'): h = first(data.float()).sin(); out = h @ h.T"
+    )
+    assert len(plans_with_tails[0].stages) == 1
+    pair.change("out.sum().backward()" + RESET_VERSIONS)
+
+
+def test_a_view_of_an_input_that_has_been_written_to(plans_with_tails):
+    pair = replayed(
+        "with torch.no_grad(): data += 1\ndef run():\n global t, out\n t = data.t(); out = t.sin()"
+    )
+    pair.change("out.sum().backward()" + RESET_VERSIONS)
+
+
+def test_a_tail_has_the_very_values_that_the_graph_used():
+    pair = replayed(
+        "def run():\n global h, p, copy\n"
+        " h = first(data).sin(); p = h.softmax(1); copy = p.detach() * 2"
+    )
+    (build,) = session._compiler._builds.values()
+    assert build.function._plan.twins
+    assert torch.equal(pair.jitted.names["p"] * 2, pair.jitted.names["copy"])
 
 
 def test_with_inductor(rebuilds):

@@ -2,7 +2,8 @@
 
 One autograd node for all results would break `a.backward(); b.backward()`, `grad(out, hidden)`
 and hooks. So eager's history is cut into *stages*: at each result, and wherever two stages would
-share an op. Each stage is one node, and saves just what eager's nodes would have saved.
+share an op. Each stage is one node, and saves just what eager's nodes would have saved. A short
+stage at the end of a history is quicker under real autograd: see `tails`.
 
     graph --tape--> ATen calls --stages, split--> a plan --nodes--> results with a history
 

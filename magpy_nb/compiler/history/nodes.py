@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from magpy_nb.compiler.fx_module import GraphFunction, bound_call, uncompiled
 from magpy_nb.compiler.history.backward import Kept, StageBackward
 from magpy_nb.compiler.history.plan import Call, Plan, Stage
 from magpy_nb.trace.autograd_nodes import native_apply, node_class
-from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.graph import Graph, TensorSpec
 
 # For a result that no user sees. Tools such as torchviz show it.
 HIDDEN_NAME = "MagpyBackward"
@@ -41,30 +41,25 @@ class WithHistory:
             for value, history in histories.items()
             if history.version
         }
-        self._steps: list[tuple[Stage, Callable[..., Any], StageBackward] | _View] = []
+        self._steps: list[tuple[Stage, Callable[..., Any], StageBackward] | _EagerStep] = []
         for step in plan.steps:
             if isinstance(step, Stage):
                 names = (histories[root].name for root in step.roots if root in histories)
                 attach = _attacher(next(names, None) or HIDDEN_NAME)
                 self._steps.append((step, attach, StageBackward(step, plan.values, backward_for)))
             else:
-                self._steps.append(_View(step))
+                self._steps.append(_EagerStep(step, plan))
         stages = plan.stages
-        self._hidden = {root for stage in stages for root in stage.roots} - set(plan.bases)
+        self._hidden = {root for stage in stages for root in stage.roots} - set(plan.taken)
         self._exposed = {value for stage in stages for value in stage.sources} - self._hidden
-        saved = {value for stage in stages for value in stage.saved}
         specs = dict(zip(plan.outputs, graph.output_specs, strict=True))
-        # How each base is taken from its owner: as it is, as an alias, or with another layout.
-        self._takers: list[tuple[int, int, Callable[[Tensor], Tensor] | None]] = []
-        for number in plan.bases:
-            value = plan.values[number]
-            spec, owner = specs.get(number, value.spec), plan.values[value.owner].spec
-            take: Callable[[Tensor], Tensor] | None = None
-            if (spec.shape, spec.stride, value.offset) != (owner.shape, owner.stride, 0):
-                take = _laid_out(spec.shape, spec.stride, value.offset)
-            elif value.owner in saved:
-                take = Tensor.detach  # A node that held its own result would never be freed.
-            self._takers.append((number, value.owner, take))
+        # A node that held its own result would never be freed. And a constant gets no history.
+        shared = {value for stage in stages for value in stage.saved}
+        shared |= {plan.values[at].owner for at in plan.taken if plan.values[at].owner != at}
+        self._takers = [
+            (at, plan.values[at].owner, _taker(plan, at, specs.get(at), shared))
+            for at in plan.taken
+        ]
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         for index in self._tracked:
@@ -73,37 +68,37 @@ class WithHistory:
                 return self._uncompiled(*inputs)
         if self._uses_autocast:
             with torch_private.autocast_disabled():
-                results = self._forward(*inputs)
-        else:
-            results = self._forward(*inputs)
-        owners = dict(zip(self._plan.computed, results, strict=True))
+                return self._run(inputs)
+        return self._run(inputs)
+
+    def _run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        tensors = dict(enumerate(inputs))
+        owners = dict(zip(self._plan.computed, self._forward(*inputs), strict=True))
         if self._versions:
             versioned = [owners[value] for value in self._versions]
             torch_private.set_versions(versioned, list(self._versions.values()))
-        tensors = dict(enumerate(inputs))
+        owners |= tensors
         for number, owner, take in self._takers:
             tensors[number] = owners[owner] if take is None else take(owners[owner])
         was_enabled = torch.is_grad_enabled()
         torch_private.set_grad_enabled(True)
         try:
-            self._attach(tensors, owners, inputs)
+            self._attach(tensors, owners, len(inputs))
         finally:
             torch_private.set_grad_enabled(was_enabled)
         return tuple([tensors[number] for number in self._plan.outputs])
 
-    def _attach(
-        self, tensors: dict[int, Tensor], owners: dict[int, Tensor], inputs: Sequence[Tensor]
-    ) -> None:
-        blanks, count = self._blanks, len(inputs)
+    def _attach(self, tensors: dict[int, Tensor], owners: dict[int, Tensor], inputs: int) -> None:
+        blanks = self._blanks
         for number in self._hidden:
             tensors[number] = blanks[number].detach()
         edges: dict[int, Tensor] = {}
         for step in self._steps:
-            if isinstance(step, _View):
-                tensors |= step.take(tensors)
+            if isinstance(step, _EagerStep):
+                step.run(tensors, owners)
                 continue
             stage, attach, backward = step
-            saved = [owners[at] if at >= count else inputs[at].detach() for at in stage.saved]
+            saved = [owners[at] if at >= inputs else owners[at].detach() for at in stage.saved]
             sources = [tensors[at] for at in stage.sources]
             for number, tensor in zip(stage.sources, sources, strict=True):
                 if number not in edges:
@@ -127,20 +122,37 @@ class WithHistory:
         return uncompiled(self._graph)
 
 
-class _View:
-    def __init__(self, call: Call) -> None:
-        self._call, (self._base,) = call, call.operands
-        alone = call.renumbered(lambda _: 0)
-        self._function = bound_call(call.op.resolve(), alone.args, alone.kwargs, inputs=1)
+class _EagerStep:
+    def __init__(self, call: Call, plan: Plan) -> None:
+        self._call, self._operands = call, call.operands
+        alone = call.renumbered(self._operands.index)
+        self._function = bound_call(
+            call.op.resolve(), alone.args, alone.kwargs, len(self._operands)
+        )
+        self._twins = [
+            (at, plan.values[at].owner, _taker(plan, at)) for at in call.values if at in plan.twins
+        ]
 
-    def take(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-        return self._call.numbered(self._function(tensors[self._base]))
+    def run(self, tensors: dict[int, Tensor], owners: dict[int, Tensor]) -> None:
+        result = self._function(*map(tensors.__getitem__, self._operands))
+        if self._call.returns_several:
+            tensors |= self._call.numbered(result)
+        else:
+            tensors[self._call.values[0]] = result
+        for number, owner, take in self._twins:
+            tensors[number].data.copy_(owners[owner] if take is None else take(owners[owner]))
 
 
-def _laid_out(
-    shape: Sequence[int], stride: Sequence[int], offset: int
-) -> Callable[[Tensor], Tensor]:
-    return lambda owner: owner.as_strided(shape, stride, offset).detach()
+def _taker(
+    plan: Plan, number: int, spec: TensorSpec | None = None, shared: Collection[int] = ()
+) -> Callable[[Tensor], Tensor] | None:
+    """How a value is taken from its owner: with another layout, as an alias, or as it is."""
+    value = plan.values[number]
+    spec, whole, offset = spec or value.spec, plan.values[value.owner].spec, value.offset
+    shape, stride = spec.shape, spec.stride
+    if (shape, stride, offset) != (whole.shape, whole.stride, 0):
+        return lambda base: base.as_strided(shape, stride, base.storage_offset() + offset).detach()
+    return Tensor.detach if value.owner in shared else None
 
 
 def _edge_of(tensor: Tensor, blank: Tensor) -> Tensor:

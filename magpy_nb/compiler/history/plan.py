@@ -84,9 +84,11 @@ class Plan:
     forward: Graph
     computed: tuple[int, ...]
     outputs: tuple[int, ...]
-    # The outputs, or where those are views, the results that they are views of.
-    bases: tuple[int, ...]
-    # In the order of the forward pass. A call takes a view, under real autograd.
+    # What the outputs and the calls among the steps need from the forward graph.
+    taken: tuple[int, ...]
+    # Results of those calls that the forward graph uses too. They get its values, to the last bit.
+    twins: tuple[int, ...]
+    # In the order of the forward pass. A call runs under real autograd: a view, or part of a tail.
     steps: tuple[Stage | Call, ...]
 
     @property

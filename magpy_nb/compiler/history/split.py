@@ -14,6 +14,7 @@ from magpy_nb.compiler.fx_module import autocast_kept
 from magpy_nb.compiler.history.plan import Call, Plan, Stage
 from magpy_nb.compiler.history.rebuild import rebuild
 from magpy_nb.compiler.history.stages import Group, cut_into_stages, saves_tensors, views_among
+from magpy_nb.compiler.history.tails import find_tails
 from magpy_nb.compiler.history.tape import (
     Dataflow,
     Tape,
@@ -42,17 +43,27 @@ def split(graph: Graph, module: fx.GraphModule) -> Plan:
             bases = [value for value in bases if value >= len(graph.inputs)]
             _check_outputs(graph, flow, outputs, bases)
             exposed = {*range(len(graph.inputs)), *bases, *(at for c in views for at in c.values)}
+            groups = cut_into_stages(flow, bases, views)
+            written = [at for at, of in zip(outputs, graph.histories, strict=True) if of.version]
+            tails = find_tails(flow, groups, exposed, written)
             stages = {
                 group.calls[-1]: _Backward(flow, exposed).stage(group, ambient)
-                for group in cut_into_stages(flow, bases, views)
+                for group in groups
+                if group not in tails
             }
 
     with settings.applied(ambient):
         _check_side_results(flow)
 
-    wanted = [flow.values[value].owner for value in bases]
-    wanted += [at for stage in stages.values() for at in stage.saved if at >= len(graph.inputs)]
-    computed = tuple(dict.fromkeys(wanted))
+    eager = views.union(*(group.calls for group in tails))
+    made_eagerly = {value for call in eager for value in call.values}
+    read = {flow.values[at].owner for c in flow.calls if c not in eager for at in c.operands}
+    twins = [at for group in tails for at in group.roots if flow.values[at].owner in read]
+    needed = (*bases, *(at for call in flow.calls if call in eager for at in call.operands))
+    taken = [at for at in dict.fromkeys(needed) if at in flow.makers and at not in made_eagerly]
+    wanted = [flow.values[value].owner for value in (*taken, *twins)]
+    wanted += [at for stage in stages.values() for at in stage.saved]
+    computed = tuple(at for at in dict.fromkeys(wanted) if at >= len(graph.inputs))
     nodes, refs = as_nodes(flow.calls, range(len(graph.inputs)), computed)
     forward = replace(
         graph,
@@ -64,8 +75,8 @@ def split(graph: Graph, module: fx.GraphModule) -> Plan:
         numbers=(),
         ambient=ambient,
     )
-    steps = tuple(stages.get(call, call) for call in flow.calls if call in stages or call in views)
-    return Plan(tuple(flow.values), forward, computed, outputs, tuple(bases), steps)
+    steps = tuple(stages.get(call, call) for call in flow.calls if call in stages or call in eager)
+    return Plan(tuple(flow.values), forward, computed, outputs, tuple(taken), tuple(twins), steps)
 
 
 def _fake_inputs(graph: Graph) -> list[Tensor]:
