@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="left to torch here"
 )
 # Rows, depth and columns: whole tiles, and every kind of remainder.
-SIZES = [(12, 16, 32), (9, 19, 37), (1, 5, 8), (15, 2, 1), (8, 512, 24), (2, 3, 10)]
+SIZES = [(12, 16, 32), (9, 19, 37), (1, 5, 8), (15, 2, 1), (8, 512, 24), (2, 3, 10), (3, 37, 16)]
 
 
 def layouts(rows, columns, dtype):

@@ -35,6 +35,7 @@ from magpy_nb.compiler.inductor.passes.releases import (
     check_numbers_before_releases,
     release_cleared_gradients,
 )
+from magpy_nb.compiler.inductor.passes.sampling import spell_out_single_draws
 from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
 from magpy_nb.compiler.inductor.products import product_kernels
 from magpy_nb.compiler.inductor.tracing import fake_inputs, trace
@@ -126,6 +127,7 @@ def lower(graph: Graph) -> Lowered:
     if settings.has_exact_cpu_matmul(graph.ambient):
         convolve_by_matmul(aten)
     unroll_norms(aten)
+    spell_out_single_draws(aten)
     spread_pooled_gradients(aten)
     check_numbers_before_releases(aten)
     flags = fold_checks_into_flags(aten)

@@ -21,13 +21,16 @@ MAX_DEPTH = 512
 MIN_ROWS = 8
 TINY = 1024
 LANES = 8
+# With fewer rows, each element is a dot product, if both operands run along the depth.
+MAX_DOT_WORK = 1 << 15
+MAX_DOTS = 512
 # A narrow product has whole strips, for any size of register, so nothing is copied.
 NARROW_COLUMNS = (16, 32)
 MIN_NARROW_ROWS = 128
 ROWS_PER_TASK = 24
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 # A kernel that has this in it needs `SUPPORT`.
-CALL = "::multiply<"
+CALL = "::multiply"
 
 SUPPORT = """
 #include <torch/csrc/inductor/cpp_prefix.h>
@@ -113,6 +116,30 @@ void multiply_strip(Matrix<T> left, Matrix<T> right, Matrix<T> bias, T* out, int
     }
 }
 
+template <typename T>
+T dot(const T* left, const T* right, int64_t depth) {
+    using Vector = at::vec::Vectorized<T>;
+    Vector sums(T(0));
+    int64_t k = 0;
+    for (; k + Vector::size() <= depth; k += Vector::size()) {
+        sums = at::vec::fmadd(Vector::loadu(left + k), Vector::loadu(right + k), sums);
+    }
+    T sum = k ? at::vec::vec_reduce_all<T>(std::plus<Vector>(), sums) : T(0);
+    for (; k < depth; k++) sum += left[k] * right[k];
+    return sum;
+}
+
+template <typename T>
+C10_NOINLINE void multiply_by_dots(Matrix<T> left, Matrix<T> right, Matrix<T> bias, T* out,
+                                   int64_t out_down, int64_t rows, int64_t depth, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t column = 0; column < columns; column++) {
+            T sum = dot(left.from(row, 0).data, right.from(0, column).data, depth);
+            out[row * out_down + column] = bias.data ? sum + *bias.from(row, column).data : sum;
+        }
+    }
+}
+
 // Without a bias, its data is null and its strides are zero.
 template <typename T>
 C10_NOINLINE void multiply(Matrix<T> left, Matrix<T> right, Matrix<T> bias, T* out,
@@ -147,7 +174,15 @@ def _is_suited(*specs: TensorSpec) -> bool:
     pays = is_read_in_place or rows >= MIN_ROWS or depth * columns <= TINY
     has_plain_rows = out.stride[1] == 1 or columns == 1
     is_small = work <= MAX_WORK and depth <= MAX_DEPTH and pays
-    return work > 0 and has_plain_rows and (is_small or _is_narrow(left, right))
+    has_kernel = is_small or _is_narrow(left, right) or _is_dots(left, right)
+    return work > 0 and has_plain_rows and has_kernel
+
+
+def _is_dots(left: TensorSpec, right: TensorSpec) -> bool:
+    (rows, depth), columns = left.shape, right.shape[1]
+    is_along_depth = left.stride[1] == right.stride[0] == 1
+    is_small = rows * columns <= MAX_DOTS and rows * depth * columns <= MAX_DOT_WORK
+    return is_along_depth and rows < MIN_ROWS and is_small
 
 
 def _is_narrow(left: TensorSpec, right: TensorSpec) -> bool:
@@ -164,13 +199,14 @@ def _kernel(*specs: TensorSpec) -> str:
     matrices = dict(zip(names, map(_matrix, names, specs), strict=True))
     (rows, depth), columns, down = left.shape, right.shape[1], out.stride[0]
     block = ROWS_PER_TASK if _is_narrow(left, right) else rows
+    function = f"{CALL}_by_dots" if _is_dots(left, right) else CALL
     parameters = "".join(f"const {kind}* {name}, " for name in names)
     return f"""
 void kernel({parameters}{kind}* out) {{
     Matrix<{kind}> a{matrices["left"]}, b{matrices["right"]}, c{matrices.get("bias", "{}")};
     {"#pragma omp parallel for" if block < rows else ""}
     for (int64_t row = 0; row < {rows}; row += {block}) {{
-        {CALL}{kind}>(a.from(row, 0), b, c.from(row, 0), out + row * {down}, {down},
+        {function}<{kind}>(a.from(row, 0), b, c.from(row, 0), out + row * {down}, {down},
             std::min<int64_t>({block}, {rows} - row), {depth}, {columns});
     }}
 }}
