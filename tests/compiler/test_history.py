@@ -278,6 +278,9 @@ def test_first_and_second_derivatives(plans, name):
         ("h = data.exp(); h += 1; return h", "RuntimeError: one of the variables needed"),
         ("return F.embedding(x.long(), data, sparse=True)", "a gradient is sparse"),
         ("return F.layer_norm(data.bfloat16(), [3], x[1:])", "torch can't predict what native_l"),
+        ("a = data * x[1:]; torch._foreach_add_([x], 1); return a", "it writes to a tensor"),
+        ("return data * x.data[1:]", "autograd records an op on the `.data`"),
+        ("h = data.sin(); return h, h * h.data", "autograd records an op on the `.data`"),
         ("return torch.ones(3, requires_grad=True).sin()", "a history starts at a tensor that"),
     ],
 )
@@ -342,6 +345,15 @@ def test_a_tail_with_a_bad_index_raises_as_in_eager(plans_with_tails):
     )
     assert len(plans_with_tails[0].stages) == 1
     pair.change("at += 9").run(1)
+
+
+def test_a_tail_without_a_derivative_stays_uncompiled(plans_with_tails):
+    pair = replayed(
+        "def run():\n global h, out\n"
+        " h = data.sin(); t = torch.zeros(5, 3); t[:] = h; out = t.sum()",
+        "RuntimeError: derivative for aten::copy is not implemented",
+    )
+    pair.change("out.backward()" + RESET_VERSIONS)
 
 
 def test_a_tail_under_autocast(plans_with_tails):

@@ -35,6 +35,16 @@ class Call:
         return list(dict.fromkeys(leaf.index for leaf in found if type(leaf) is Ref))
 
     @property
+    def targets(self) -> list[int]:
+        """The operands that its schema says it writes to."""
+        if self.op.namespace != "aten":
+            return []
+        parameters = torch_private.parameters(self.op.resolve())
+        given = dict(zip((p.name for p in parameters), self.args, strict=False)) | self.kwargs
+        written = [given.get(p.name) for p in parameters if torch_private.is_written(p)]
+        return [leaf.index for leaf in torch_private.leaves(written) if type(leaf) is Ref]
+
+    @property
     def values(self) -> list[int]:
         return [value for value in self.results if value is not None]
 

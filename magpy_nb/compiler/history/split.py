@@ -46,11 +46,10 @@ def split(graph: Graph, module: fx.GraphModule) -> Plan:
             groups = cut_into_stages(flow, bases, views)
             written = [at for at, of in zip(outputs, graph.histories, strict=True) if of.version]
             tails = find_tails(flow, groups, exposed, written)
-            stages = {
-                group.calls[-1]: _Backward(flow, exposed).stage(group, ambient)
-                for group in groups
-                if group not in tails
-            }
+            # Tails are traced too: a stand-in for an op that works in place may lack a derivative.
+            stages = {g.calls[-1]: _Backward(flow, exposed).stage(g, ambient) for g in groups}
+            for tail in tails:
+                del stages[tail.calls[-1]]
 
     with settings.applied(ambient):
         _check_side_results(flow)
@@ -95,7 +94,23 @@ def _record(graph: Graph, module: fx.GraphModule) -> tuple[Tape, list[int]]:
         raise DeclinedError("a history starts at a tensor that the graph makes")
     # If eager's backward pass is bound to raise, then eager must be there to do it.
     torch.autograd.grad(tracked, leaves, [torch.empty_like(tensor) for tensor in tracked])
+    _check_version_counters(tape, [*inputs, *outputs])
     return tape, [tape.number(tensor) for tensor in outputs]
+
+
+def _check_version_counters(tape: Tape, in_reach: list[Tensor]) -> None:
+    """A plan has one counter for each piece of memory, but `.data` has its own."""
+    storages = set(map(torch_private.storage_id, in_reach))
+    tracked = [c for c in tape.calls if any(tape.tensors[at].requires_grad for at in c.values)]
+    operands = [tape.tensors[at] for call in tracked for at in call.operands]
+    aliases = [
+        (tensor, torch_private.version(tensor))
+        for tensor in operands
+        if not tensor.requires_grad and torch_private.storage_id(tensor) in storages
+    ]
+    torch_private.bump_versions(in_reach)
+    if any(torch_private.version(tensor) == before for tensor, before in aliases):
+        raise DeclinedError("autograd records an op on the `.data` of an input or a result")
 
 
 def _check_outputs(

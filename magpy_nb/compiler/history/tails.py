@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.history.plan import Call
 from magpy_nb.compiler.history.stages import Group
 from magpy_nb.compiler.history.tape import Dataflow
@@ -65,10 +64,7 @@ def _can_run_twice(call: Call) -> bool:
 
 def _targets(call: Call) -> list[int]:
     """The operands that it may write to."""
-    if call.op.namespace != "aten":
-        return []
-    is_writer = any(map(torch_private.is_written, torch_private.parameters(call.op.resolve())))
-    return call.operands if is_writer or "batch_norm" in call.op.name else []
+    return call.operands if "batch_norm" in call.op.name else call.targets
 
 
 def _owners(flow: Dataflow, values: Collection[int]) -> set[int]:

@@ -136,11 +136,12 @@ class Dataflow:
 
     def run(self, taped: Call) -> None:
         call, target = taped.renumbered(self.number), None
-        if self._must_not_write(call):
+        written = call.targets
+        if written and self._must_not_write(call):
             call, target = _out_of_place(call), call.args[0]
-            storage = torch_private.storage_id(self.tensors[target.index])
-            if storage in self._saved_storages and not call.is_view:
-                raise DeclinedError("it writes to a tensor that autograd has saved")
+        storages = (torch_private.storage_id(self.tensors[value]) for value in written)
+        if not call.is_view and not self._saved_storages.isdisjoint(storages):
+            raise DeclinedError("it writes to a tensor that autograd has saved")
         args, kwargs = call.arguments(self.tensors.__getitem__)
         with torch.set_grad_enabled(call.grad_enabled), watching_saves(self._note_saved):
             parts = parts_of(call.op.resolve()(*args, **kwargs))
@@ -162,9 +163,6 @@ class Dataflow:
     def _must_not_write(self, call: Call) -> bool:
         """Whether it changes a tensor's history or shape. Other writes may stay as they are."""
         op: Any = call.op.resolve()
-        parameters = torch_private.parameters(op) if call.op.namespace == "aten" else []
-        if not any(map(torch_private.is_written, parameters)):
-            return False
         is_tracked = any(self.tensors[value].requires_grad for value in call.operands)
         return (is_tracked and call.grad_enabled) or torch.Tag.inplace_view in op.tags
 
