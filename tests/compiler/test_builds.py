@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import types
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ class ScriptedWorker:
         answer = self.answers.get(timeout=PATIENCE)
         if isinstance(answer, Exception):
             raise answer
-        return answer
+        return types.SimpleNamespace(plan=None, load=lambda graph: answer)
 
     def close(self):
         pass
