@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +35,8 @@ class Capture:
         self._is_first = True
 
     def run(self, frames: list[Suspended]) -> Any:
+        if "torch._dynamo" in sys.modules:  # The first optimiser imports it, which takes seconds.
+            _set_up_zero_grad()
         monitor, start = Monitor(self._start_at), time.perf_counter()
         try:
             result = monitor.run(frames)
@@ -71,6 +75,16 @@ class Capture:
                 del point.empty[:-MAX_EMPTY_KINDS]
             if self.kept:
                 point.forgive()
+
+
+@functools.cache
+def _set_up_zero_grad() -> None:
+    """Its first call in a process wraps it for TorchDynamo, which would break a user's step."""
+
+    class Idle(torch.optim.Optimizer):
+        """Torch patches the class of an optimiser, so this is not the base class itself."""
+
+    Idle([torch.empty(0, device="cpu")], {}).zero_grad()
 
 
 class _Start:

@@ -49,6 +49,15 @@ def test_widget_has_static_fallbacks(kernel):
     assert re.search(r"In\[\d+\] +2 +y = x \+ 1", output["data"]["text/plain"])
 
 
+def test_a_kernels_first_training_step_has_no_break(start_kernel):
+    kernel = start_kernel()
+    kernel.run("w = torch.ones(3, requires_grad=True); opt = torch.optim.SGD([w], lr=0.1)")
+    step = "loss = w.square().sum(); opt.zero_grad(); loss.backward(); opt.step()"
+    kernel.run(f"{MAGIC}for _ in range(5): {step}")
+    (output,) = kernel.run("s = magpy_nb.stats(); s.hits >= 3, s.breaks")["execute_result"]
+    assert output["data"]["text/plain"] == "(True, 0)"
+
+
 def test_without_a_compiler_the_cell_runs_and_one_line_says_what_to_install(start_kernel, tmp_path):
     kernel = start_kernel(PATH=str(tmp_path), CXX="g++", MAGPY_CACHE_DIR=str(tmp_path / "cache"))
     runs = [kernel.run("%%magpy --wait --quiet\n(x * 2 + 1).sum()") for _ in range(3)]
