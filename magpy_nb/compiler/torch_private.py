@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -179,8 +179,12 @@ def parameters(op: Any) -> list[torch.Argument]:
     return list(op._schema.arguments)
 
 
-def is_written(parameter: Any) -> bool:
-    return parameter.alias_info is not None and bool(parameter.alias_info.is_write)
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What a call writes to, by its op's schema, with lists taken apart."""
+    declared = parameters(op)
+    given = {p.name: arg for p, arg in zip(declared, args, strict=False)} | dict(kwargs)
+    names = [p.name for p in declared if p.alias_info is not None and p.alias_info.is_write]
+    return leaves([given.get(name) for name in names])
 
 
 # Inductor.

@@ -68,5 +68,12 @@ def observe(run, graph, inputs, seed):
     return seen
 
 
+def torch_calls(function, inputs, suffix):
+    """The ops whose names end so, among those that a call leaves to torch."""
+    with torch.profiler.profile() as profiler:
+        function(*inputs)
+    return [event.name for event in profiler.events() if event.name.endswith(suffix)]
+
+
 def storages(*tensors):
     return {tensor.untyped_storage()._cdata for tensor in tensors}

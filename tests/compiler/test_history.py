@@ -75,6 +75,11 @@ def afterwards(pair, source):
     pair.change(f"try:\n{lines}except RuntimeError as error:\n    print(error)\n{RESET_VERSIONS}")
 
 
+def differentiate_twice(pair):
+    pair.change("out.square().sum().backward(retain_graph=True)" + RESET_VERSIONS)
+    pair.change("g, = grad(out.square().sum(), data, create_graph=True); g.sin().sum().backward()")
+
+
 ORDINARY_PASSES = [
     "out.sum().backward()",
     "hidden.sum().backward()",
@@ -265,8 +270,7 @@ def test_first_and_second_derivatives(plans, name):
     setup, body = PROGRAMS[name]
     reason = CELL_WRITES_THROUGH_VIEWS if name == "cell" else None
     pair = replayed(f"{setup}\ndef run():\n global out\n {body}", reason)
-    pair.change("out.square().sum().backward(retain_graph=True)" + RESET_VERSIONS)
-    pair.change("g, = grad(out.square().sum(), data, create_graph=True); g.sin().sum().backward()")
+    differentiate_twice(pair)
 
 
 @pytest.mark.parametrize(
@@ -322,8 +326,7 @@ def test_which_stages_are_tails(plans_with_tails, name):
     body, count = ENDINGS[name]
     pair = replayed(f"def run():\n global h, out\n h = first(data).sin()\n {body}")
     assert len(plans_with_tails[0].stages) == count
-    pair.change("out.square().sum().backward(retain_graph=True)" + RESET_VERSIONS)
-    pair.change("g, = grad(out.square().sum(), data, create_graph=True); g.sin().sum().backward()")
+    differentiate_twice(pair)
 
 
 def test_a_tail_notices_a_write_to_a_result_that_it_saved(plans_with_tails):

@@ -4,8 +4,7 @@ import itertools
 
 import pytest
 import torch
-from compiler.comparing import check
-from torch.profiler import profile
+from compiler.comparing import check, torch_calls
 
 from magpy_nb.compiler.inductor import artifact
 from magpy_nb.compiler.inductor.kernels import build_library
@@ -23,12 +22,6 @@ def layouts(rows, columns, dtype):
     yield torch.randn(rows, columns, dtype=dtype)
     yield torch.randn(columns, rows, dtype=dtype).T
     yield torch.randn(rows + 1, columns + 3, dtype=dtype)[1:, 3:]
-
-
-def torch_calls(function, inputs):
-    with profile() as profiler:
-        function(*inputs)
-    return [event.name for event in profiler.events() if event.name.endswith("mm")]
 
 
 def test_every_layout_remainder_and_bias(compiler):
@@ -52,7 +45,7 @@ def test_every_layout_remainder_and_bias(compiler):
     for got, want in zip(function(*inputs), run(), strict=True):
         if got.dtype is torch.float64:
             torch.testing.assert_close(got, want, rtol=0, atol=1e-12)
-    assert torch_calls(function, inputs) == []
+    assert torch_calls(function, inputs, "mm") == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -62,7 +55,7 @@ def test_narrow_products_of_any_depth(compiler, dtype):
 
     shapes = (131, 2000), (2000, 16), (2000, 32), (131, 1)
     inputs = [torch.randint(-9, 10, shape).to(dtype) for shape in shapes]
-    assert torch_calls(check(compiler, run, *inputs, rtol=0, atol=0), inputs) == []
+    assert torch_calls(check(compiler, run, *inputs, rtol=0, atol=0), inputs, "mm") == []
 
 
 def test_views_inside_the_graph(compiler):
@@ -79,7 +72,7 @@ def test_large_scaled_and_half_products_are_left_to_torch(compiler):
         return large @ large, torch.addmm(small, small, small, beta=0.5, alpha=2), half @ half
 
     inputs = torch.rand(128, 128), torch.rand(8, 8), torch.rand(8, 8, dtype=torch.bfloat16)
-    assert len(torch_calls(check(compiler, run, *inputs), inputs)) == 3
+    assert len(torch_calls(check(compiler, run, *inputs), inputs, "mm")) == 3
 
 
 def test_nothing_is_written_past_the_last_row(tmp_path):

@@ -4,18 +4,11 @@ import math
 
 import pytest
 import torch
-from compiler.comparing import check, compiled
-from torch.profiler import profile
+from compiler.comparing import check, compiled, torch_calls
 
 
 def draw(*weights):
     return [part.multinomial(1, bool(at % 2)) for at, part in enumerate(weights)]
-
-
-def multinomial_calls(function, inputs):
-    with profile() as profiler:
-        function(*inputs)
-    return sum(event.name == "aten::multinomial" for event in profiler.events())
 
 
 def test_every_layout_draws_eagers_samples(compiler):
@@ -28,7 +21,7 @@ def test_every_layout_draws_eagers_samples(compiler):
         torch.rand(20).expand(300, 20),
         torch.rand(300, 4).gt(0.5).float().index_fill(1, torch.tensor(2), 1e-40),
     ]
-    assert multinomial_calls(check(compiler, draw, *inputs), inputs) == 0
+    assert len(torch_calls(check(compiler, draw, *inputs), inputs, "aten::multinomial")) == 0
 
 
 def test_half_precision_and_several_draws_are_left_to_torch(compiler):
@@ -36,7 +29,7 @@ def test_half_precision_and_several_draws_are_left_to_torch(compiler):
         return half.multinomial(1), single.multinomial(2)
 
     inputs = torch.rand(50, 50).bfloat16(), torch.rand(50, 50)
-    assert multinomial_calls(check(compiler, run, *inputs), inputs) == 2
+    assert len(torch_calls(check(compiler, run, *inputs), inputs, "aten::multinomial")) == 2
 
 
 @pytest.mark.parametrize("row", [[0.0, 0.0], [1.0, -1.0], [1.0, math.nan], [1.0, math.inf]])

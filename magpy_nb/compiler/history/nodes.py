@@ -83,13 +83,13 @@ class WithHistory:
         was_enabled = torch.is_grad_enabled()
         torch_private.set_grad_enabled(True)
         try:
-            self._attach(tensors, owners, len(inputs))
+            self._attach(tensors, owners)
         finally:
             torch_private.set_grad_enabled(was_enabled)
         return tuple([tensors[number] for number in self._plan.outputs])
 
-    def _attach(self, tensors: dict[int, Tensor], owners: dict[int, Tensor], inputs: int) -> None:
-        blanks = self._blanks
+    def _attach(self, tensors: dict[int, Tensor], owners: dict[int, Tensor]) -> None:
+        blanks, count = self._blanks, len(self._graph.inputs)
         for number in self._hidden:
             tensors[number] = blanks[number].detach()
         edges: dict[int, Tensor] = {}
@@ -98,7 +98,7 @@ class WithHistory:
                 step.run(tensors, owners)
                 continue
             stage, attach, backward = step
-            saved = [owners[at] if at >= inputs else owners[at].detach() for at in stage.saved]
+            saved = [owners[at] if at >= count else owners[at].detach() for at in stage.saved]
             sources = [tensors[at] for at in stage.sources]
             for number, tensor in zip(stage.sources, sources, strict=True):
                 if number not in edges:

@@ -39,10 +39,8 @@ class Call:
         """The operands that its schema says it writes to."""
         if self.op.namespace != "aten":
             return []
-        parameters = torch_private.parameters(self.op.resolve())
-        given = dict(zip((p.name for p in parameters), self.args, strict=False)) | self.kwargs
-        written = [given.get(p.name) for p in parameters if torch_private.is_written(p)]
-        return [leaf.index for leaf in torch_private.leaves(written) if type(leaf) is Ref]
+        written = torch_private.written_arguments(self.op.resolve(), self.args, self.kwargs)
+        return [leaf.index for leaf in written if type(leaf) is Ref]
 
     @property
     def values(self) -> list[int]:

@@ -32,9 +32,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def written_arguments(node: fx.Node) -> list[Any]:
-    given = arguments(node)
-    parameters = filter(torch_private.is_written, torch_private.parameters(node.target))
-    return torch_private.leaves([given[parameter.name] for parameter in parameters])
+    return torch_private.written_arguments(node.target, node.args, node.kwargs)
 
 
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
