@@ -25,8 +25,10 @@ _FORMATS = (format, float.__format__, int.__format__)
 def can_fail(step: Step) -> bool:
     if step.kind is not Kind.HOST:
         return False
-    if step.function in _TOTAL or (step.function is round and len(step.args) == 2):
+    if step.function in _TOTAL:
         return False
+    if step.function is round:  # With no digits, or None for them, it raises for `inf` and NaN.
+        return len(step.args) < 2 or type(step.args[1]) is not int
     if step.function in (_C.item_at, *_DIVISIONS, *_FORMATS):
         # With a constant position, divisor or format, it worked once and so works always.
         return isinstance(step.args[-1], Step) or step.args[-1] == "c"

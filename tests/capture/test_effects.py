@@ -165,6 +165,19 @@ def test_python_error_keeps_earlier_effects_once():
     pair.run(2).change("divisor = 0").run(2, raises=ZeroDivisionError).expect(hits=2)
 
 
+@pytest.mark.inductor
+def test_number_that_fails_to_round_keeps_earlier_writes_once():
+    source = """
+        def run():
+            x.add_(1)
+            rounded = round(x.sum().item(), None)
+            x.add_(1)
+            return rounded
+    """
+    pair = Pair(source, backend="inductor").run().expect(hits=2)
+    pair.change("x[0] = math.inf").run(1, raises=OverflowError)
+
+
 def test_records_keep_no_object_alive():
     pair = check("""
         class Net(nn.Linear):
