@@ -38,17 +38,24 @@ if TYPE_CHECKING:
 
 
 class Iterator(Transient):
-    __slots__ = ("position",)
+    __slots__ = ("_moved_at", "_streak", "position")
 
     def __init__(self, r: Recorder, base: type) -> None:
         super().__init__(base, r.frame.checkpoint())
         self.position = 0
+        # The instruction that last took an item, and how many it has taken.
+        self._moved_at = self._streak = 0
 
     def advance(self, r: Recorder) -> Run[Shadow | None]:
         """The next item, or None after the last."""
         raise NotImplementedError
 
     def _move(self, r: Recorder) -> int:
+        # A native such as `sum` runs no instructions, so no other limit would end it.
+        self._streak = self._streak + 1 if self._moved_at == r.instructions else 0
+        self._moved_at = r.instructions
+        if self._streak > MAX_ITEMS:
+            raise Cut(Reason.TOO_LONG, f"{MAX_ITEMS} items")
         r.assign(self, "position", self.position + 1)
         return self.position - 1
 

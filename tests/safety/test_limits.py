@@ -35,6 +35,16 @@ def test_items_in_a_container():
     assert f"the trace passed its limit of {MAX_ITEMS} items" in "".join(explanations())
 
 
+@pytest.mark.parametrize("count", [MAX_ITEMS, 2 * MAX_ITEMS])
+@pytest.mark.parametrize(
+    "use", ["sum(range({}))", "all(itertools.repeat(1, {}))", "0 in itertools.repeat(1, {})"]
+)
+def test_items_that_one_native_call_takes(use, count):
+    Pair(f"def run(): return x.sin() * ({use.format(count)})").run(2)
+    is_said = f"the trace passed its limit of {MAX_ITEMS} items" in explanations()
+    assert (is_said, bool(counts()["breaks"])) == (count > MAX_ITEMS,) * 2 and counts()["hits"]
+
+
 def test_records_per_region():
     pair = Pair("def run(): return x * 2", dynamic=False)
     for rank in range(2 * MAX_RECORDS):
