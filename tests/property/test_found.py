@@ -124,3 +124,9 @@ def test_set_is_changed_in_place_with_no_break(symbol):
 
 def test_extreme_with_a_default():
     replay("a = max([], default=3), min(iter([2, -1]), key=abs, default=0), max([1], default=2)")
+
+
+@pytest.mark.parametrize("cls", ["set", "collections.abc.Set", "list"])
+def test_weak_proxy_is_of_its_targets_class(cls):
+    pair = Pair("import weakref\n_target = set()\n_proxy = weakref.proxy(_target)")
+    pair.change(f"def run(): return isinstance(_proxy, {cls}), x * 2").run().expect(hits=2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -209,6 +210,7 @@ def _is_instance(r: Recorder, value: Shadow, cls: Shadow) -> Run[bool]:
         if operators.identical(r, own, cls):
             return True
         if _is_abstract_check(r, check, "__instancecheck__"):
+            _refuse_proxy(r, value)
             _check_class_attribute(r, own)
             return classes.is_virtual_subclass(r, own, cls)
     return (yield from operators.truth(r, (yield from calls.call_method(r, check, cls, [value]))))
@@ -227,11 +229,18 @@ def _check_class_attribute(r: Recorder, cls: Shadow) -> None:
         raise unmodelled("an object that says what its class is")
 
 
+def _refuse_proxy(r: Recorder, value: Shadow) -> None:
+    """It gives its target's `__class__`."""
+    if r.kind(value) in weakref.ProxyTypes:
+        raise unmodelled("the class of a weak proxy")
+
+
 @models(vars(type)["__instancecheck__"])
 def _instancecheck(r: Recorder, cls: Shadow, value: Shadow, /) -> Run[Shadow]:
     own = r.class_of(value)
     if classes.is_subclass(r, own, cls):
         return TRUE
+    _refuse_proxy(r, value)
     if isinstance(own, Plain):
         return FALSE
     claimed = yield from attributes.get_optional(r, value, "__class__")
