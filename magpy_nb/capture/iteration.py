@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import inspect
 import itertools
+import os
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -344,7 +345,7 @@ def _quiet_length(r: Recorder, sized: Shadow) -> types.CodeType:
     method = classes.special(r, sized, "__len__")
     if isinstance(method, Obj) and classes.is_function(r, method):
         code: types.CodeType = calls.code_of(r, method).real
-        if code.co_filename.startswith(torch.__path__[0]):
+        if code.co_filename.startswith(torch.__path__[0] + os.sep):
             return code
     raise unmodelled(f"unpacking a {name_of_type(sized)}")
 

@@ -130,3 +130,14 @@ def test_extreme_with_a_default():
 def test_weak_proxy_is_of_its_targets_class(cls):
     pair = Pair("import weakref\n_target = set()\n_proxy = weakref.proxy(_target)")
     pair.change(f"def run(): return isinstance(_proxy, {cls}), x * 2").run().expect(hits=2)
+
+
+def test_length_from_a_package_whose_name_starts_with_torch_is_asked_for():
+    pair = Pair("""
+        _source = "class Sized:\\n def __len__(self): return asked.append(1) or 1"
+        exec(compile(_source, torch.__path__[0] + "other/sized.py", "exec"))
+        Sized.__iter__ = lambda self: iter([1])
+        asked, sized = [], Sized()
+        def run(): return list(sized), x * 2
+    """)
+    pair.run().expect(hits=2)
