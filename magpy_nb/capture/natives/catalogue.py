@@ -1,19 +1,28 @@
-"""Imports the modules whose models nothing else refers to, so that they are registered."""
+"""Imports every module that has models, so that they are registered."""
 
 from magpy_nb.capture.natives import (  # noqa: F401
     addresses,
     arrays,
     autograd,
+    caches,
     combinations,
+    contexts,
     conversions,
     copies,
     devices,
     functions,
     iterators,
     legacy,
+    library,
+    mappings,
     modes,
+    objects,
     parameters,
+    printing,
+    references,
     reshaping,
+    sequences,
     texts,
+    values,
     warning,
 )
