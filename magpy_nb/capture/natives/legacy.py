@@ -46,28 +46,24 @@ def _is_of_type(r: Recorder, cls: Shadow, value: Shadow, /) -> Shadow:
 def _model_constructor(cls: Any) -> None:
     @models(cls)
     def _construct(r: Recorder, /, *args: Shadow, _tail: bool) -> Run[Shadow]:
-        if cls is torch.Tensor:
-            # Every record is guarded on the default dtype.
-            is_on_cpu = r.pin(r.read(_DEFAULT_DEVICE(), _DEFAULT_DEVICE)) == "cpu"
-            dtype = torch.get_default_dtype()
-        else:
-            is_on_cpu, dtype = True, cls.dtype
+        # Every record is guarded on the default dtype, and on the default type being the CPU's.
+        dtype = torch.get_default_dtype() if cls is torch.Tensor else cls.dtype
         options = {"dtype": Plain(dtype), "device": _CPU}
         kinds = [r.kind(value) for value in args]
-        if is_on_cpu and kinds in ([list], [tuple]) and _holds_only_numbers(r, args[0], dtype):
+        if kinds in ([list], [tuple]) and _holds_only_numbers(r, args[0], dtype):
             return (yield from nodes.record(r, Op("torch", "tensor"), args, options, _tail))
-        if is_on_cpu and (kinds == [torch.Size] or set(kinds) <= set(INTEGERS)):
+        if kinds == [torch.Size] or set(kinds) <= set(INTEGERS):
             size = args[0] if kinds == [torch.Size] else new_sequence(tuple, args or [Plain(0)])
             return (yield from nodes.record(r, Op("torch", "empty"), [size], options, _tail))
         if len(args) == 1 and isinstance(args[0], Tensor):
             return (
                 yield from nodes.record(r, Op("method", "__getitem__"), [*args, _ALL], {}, _tail)
             )
-        if is_on_cpu and kinds in ([list], [tuple]) and _tail and _holds_scalars(r, args[0], dtype):
+        if kinds in ([list], [tuple]) and _tail and _holds_scalars(r, args[0], dtype):
             stacked = unseen.run(r, Op("torch", "stack"), args, {})
             assert isinstance(stacked, Tensor)
             return (yield from tensors.follow(stacked))
-        if is_on_cpu and kinds in ([list], [tuple], [range], [np.ndarray]):
+        if kinds in ([list], [tuple], [range], [np.ndarray]):
             return (yield from conversions.convert(r, cls, args[0], {}, _tail))
         raise Cut(Reason.TENSOR_OP, f"this use of {cls.__name__}()")
 
@@ -89,6 +85,5 @@ def _holds_only_numbers(r: Recorder, value: Shadow, dtype: torch.dtype) -> bool:
     return r.kind(value) in ((int, float) if dtype.is_floating_point else (int,))
 
 
-_DEFAULT_DEVICE: Any = vars(torch._C)["_get_default_device"]
 for _cls in (torch.Tensor, *(getattr(torch, f"{kind}Tensor") for kind in _KINDS)):
     _model_constructor(_cls)

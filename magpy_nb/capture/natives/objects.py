@@ -26,7 +26,6 @@ from magpy_nb.capture.shadows import (
     Shadow,
     Tensor,
     Transient,
-    Unread,
     new_method,
     new_object,
     unmodelled,
@@ -147,7 +146,7 @@ def _super(r: Recorder, start: Shadow | None = None, owner: Shadow | None = None
         owner = r.resolve(frame.locals[0])
         if names[0] in code.co_cellvars:
             owner = cells.load(r, owner)
-    if start is None or owner is None or isinstance(owner, Unread):
+    if start is None or owner is None:
         raise unmodelled("this use of super()")
     return new_super(r, start, owner)
 
