@@ -11,16 +11,15 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import iteration
 from magpy_nb.capture.cells import CONTENTS
 from magpy_nb.capture.frames import Checkpoint
+from magpy_nb.capture.iteration import VIEWS
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.results import Results
 from magpy_nb.capture.shadows import NONE, Obj, Shadow, Tensor, Transient
 from magpy_nb.capture.stores import Entries, Items
 from magpy_nb.trace.steps import Kind, Step
 
-_VIEWS = iteration.view_types()
 _UNDER_WAY = object()
 
 
@@ -123,10 +122,10 @@ class Escape:
             if type(fields["__func__"].real) is types.ClassMethodDescriptorType:
                 return self.build(types.ClassMethodDescriptorType.__get__, function, None, owner)
             return self.build(_C.field, owner, function)
-        if base in _VIEWS:
+        if base in VIEWS:
             mapping = fields["mapping"]
             assert isinstance(mapping, Obj)
-            return self.build(getattr(mapping.base, _VIEWS[base]), self(mapping))
+            return self.build(getattr(mapping.base, VIEWS[base]), self(mapping))
         if base is functools.partial:
             made = self.build(base, self(fields["func"]))
             parts = (self(fields[name]) for name in ("func", "args", "keywords"))

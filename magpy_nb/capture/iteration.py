@@ -37,6 +37,14 @@ from magpy_nb.trace.steps import Step
 if TYPE_CHECKING:
     from magpy_nb.capture.escape import Escape
 
+Item = Run[Shadow | None]  # None after the last
+# The classes of `keys()`, `values()` and `items()`.
+VIEWS = {
+    type(getattr(base(), part)()): part
+    for base in (dict, OrderedDict)
+    for part in ("keys", "values", "items")
+}
+
 
 class Iterator(Transient):
     __slots__ = ("_moved_at", "_streak", "position")
@@ -47,7 +55,7 @@ class Iterator(Transient):
         # The instruction that last took an item, and how many it has taken.
         self._moved_at = self._streak = 0
 
-    def advance(self, r: Recorder) -> Run[Shadow | None]:
+    def advance(self, r: Recorder) -> Item:
         """The next item, or None after the last."""
         raise NotImplementedError
 
@@ -72,7 +80,7 @@ class SequenceIterator(Iterator):
         self.source = source
         self.is_exhausted = False
 
-    def advance(self, r: Recorder) -> Run[Shadow | None]:
+    def advance(self, r: Recorder) -> Item:
         yield from ()
         source = self.source
         items = r.pin(source) if isinstance(source, Plain) else items_of(r, source).all(r)
@@ -111,7 +119,7 @@ class EntryIterator(Iterator):
         self.version = entries.version
         self.is_exhausted = False
 
-    def advance(self, r: Recorder) -> Run[Shadow | None]:
+    def advance(self, r: Recorder) -> Item:
         yield from ()
         if self.is_exhausted:
             return None
@@ -153,7 +161,7 @@ def _ordered_keys(r: Recorder, entries: Entries) -> dict[Any, Shadow]:
 
 
 class Derived(Iterator):
-    """Made of other iterators, as `zip` is. `step` gives its next item."""
+    """Made of other iterators, as `zip` is. `following` gives its next item."""
 
     __slots__ = ("arguments", "following", "keywords")
 
@@ -161,7 +169,7 @@ class Derived(Iterator):
         self,
         r: Recorder,
         base: type,
-        following: Callable[[Recorder, Derived], Run[Shadow | None]],
+        following: Callable[[Recorder, Derived], Item],
         arguments: Sequence[Shadow] | None,
         keywords: dict[str, Any] | None = None,
     ) -> None:
@@ -171,7 +179,7 @@ class Derived(Iterator):
         self.arguments = arguments
         self.keywords = keywords or {}
 
-    def advance(self, r: Recorder) -> Run[Shadow | None]:
+    def advance(self, r: Recorder) -> Item:
         try:
             item = yield from self.following(r, self)
         except Raised as raised:
@@ -199,10 +207,10 @@ class Generator(Iterator):
         self.is_running = False
         self.returned: Shadow | None = None
 
-    def advance(self, r: Recorder) -> Run[Shadow | None]:
+    def advance(self, r: Recorder) -> Item:
         return (yield from self.send(r, NONE))
 
-    def send(self, r: Recorder, value: Shadow) -> Run[Shadow | None]:
+    def send(self, r: Recorder, value: Shadow) -> Item:
         """What it yields, or None once it has returned."""
         frame = self.frame
         if self.is_running or (self.position == 0 and not operators.identical(r, value, NONE)):
@@ -299,7 +307,14 @@ def iterate(r: Recorder, iterable: Shadow) -> Run[Shadow]:
     return iterator
 
 
-def advance(r: Recorder, iterator: Shadow) -> Run[Shadow | None]:
+def iterate_all(r: Recorder, iterables: Sequence[Shadow]) -> Run[list[Shadow]]:
+    iterators = []
+    for iterable in iterables:
+        iterators.append((yield from iterate(r, iterable)))
+    return iterators
+
+
+def advance(r: Recorder, iterator: Shadow) -> Item:
     if isinstance(iterator, Iterator):
         return (yield from iterator.advance(r))
     method = classes.special(r, iterator, "__next__")
@@ -348,12 +363,6 @@ def _quiet_length(r: Recorder, sized: Shadow) -> types.CodeType:
         if code.co_filename.startswith(torch.__path__[0] + os.sep):
             return code
     raise unmodelled(f"unpacking a {name_of_type(sized)}")
-
-
-def view_types() -> dict[type, str]:
-    """The classes of `keys()`, `values()` and `items()`."""
-    parts = ("keys", "values", "items")
-    return {type(getattr(base(), part)()): part for base in (dict, OrderedDict) for part in parts}
 
 
 def count_from(r: Recorder, start: Shadow, offset: int) -> Shadow:

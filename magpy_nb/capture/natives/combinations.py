@@ -8,13 +8,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from magpy_nb.capture import attributes, calls, operators
-from magpy_nb.capture.iteration import Derived, advance, iterate, unpack
+from magpy_nb.capture.iteration import Derived, Item, advance, iterate, iterate_all, unpack
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import NONE, Obj, Plain, Run, Shadow, Transient, unmodelled
 from magpy_nb.capture.stores import MAX_ITEMS, items_of, new_sequence
-
-Item = Run[Shadow | None]
 
 
 def _tuples(r: Recorder, base: type, groups: Iterable[tuple[Shadow, ...]]) -> Shadow:
@@ -95,9 +93,7 @@ def _accumulate(
 
 @models(itertools.zip_longest)
 def _zip_longest(r: Recorder, /, *iterables: Shadow, fillvalue: Shadow = NONE) -> Run[Shadow]:
-    iterators = []
-    for iterable in iterables:
-        iterators.append((yield from iterate(r, iterable)))
+    iterators = yield from iterate_all(r, iterables)
 
     def following(r: Recorder, made: Derived) -> Item:
         items = []

@@ -11,7 +11,15 @@ from typing import Any
 import torch
 
 from magpy_nb.capture import calls, classes, host, iteration, operators, tensors
-from magpy_nb.capture.iteration import Derived, Generator, advance, iterate, unpack
+from magpy_nb.capture.iteration import (
+    Derived,
+    Generator,
+    Item,
+    advance,
+    iterate,
+    iterate_all,
+    unpack,
+)
 from magpy_nb.capture.natives.mappings import members
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder, name_of_type
@@ -32,7 +40,6 @@ from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 
-Item = Run[Shadow | None]
 _ENDED = "<ended>"
 _SEQUENCES: tuple[Any, ...] = ([], (), "", range(0), torch.Size())
 _REVERSED = {type(sample): type(reversed(sample)) for sample in _SEQUENCES}
@@ -59,13 +66,6 @@ def _send(r: Recorder, generator: Shadow, value: Shadow, /) -> Run[Shadow]:
     if item is None:
         raise r.error(StopIteration)
     return item
-
-
-def _iterators(r: Recorder, iterables: tuple[Shadow, ...]) -> Run[list[Shadow]]:
-    iterators = []
-    for iterable in iterables:
-        iterators.append((yield from iterate(r, iterable)))
-    return iterators
 
 
 def _advance_all(r: Recorder, iterators: list[Shadow]) -> Run[list[Shadow]]:
@@ -98,7 +98,7 @@ def _enumerate(r: Recorder, iterable: Shadow, start: Shadow | None = None) -> Ru
 @models(zip)
 def _zip(r: Recorder, *iterables: Shadow, strict: Shadow = FALSE) -> Run[Shadow]:
     is_strict = yield from operators.truth(r, strict)
-    iterators = yield from _iterators(r, iterables)
+    iterators = yield from iterate_all(r, iterables)
 
     def following(r: Recorder, made: Derived) -> Item:
         items = yield from _advance_all(r, iterators)
@@ -114,7 +114,7 @@ def _zip(r: Recorder, *iterables: Shadow, strict: Shadow = FALSE) -> Run[Shadow]
 
 @models(map)
 def _map(r: Recorder, function: Shadow, first: Shadow, /, *others: Shadow) -> Run[Shadow]:
-    iterators = yield from _iterators(r, (first, *others))
+    iterators = yield from iterate_all(r, (first, *others))
 
     def following(r: Recorder, made: Derived) -> Item:
         items = yield from _advance_all(r, iterators)

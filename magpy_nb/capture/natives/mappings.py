@@ -31,7 +31,6 @@ from magpy_nb.capture.stores import Entries, Pair, entries_of, new_dict, new_set
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
-VIEWS = iteration.view_types()
 _DICTS = (dict, OrderedDict)
 _SETS = (set, frozenset)
 Store = Callable[[Shadow, Shadow], Run[None]]
@@ -280,7 +279,7 @@ def _viewed(view: Obj) -> Shadow:
     return mapping
 
 
-@methods("__len__", *VIEWS)
+@methods("__len__", *iteration.VIEWS)
 def _view_len(r: Recorder, view: Obj, /) -> Shadow:
     return _len(r, _viewed(view))
 
