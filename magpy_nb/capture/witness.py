@@ -9,9 +9,9 @@ import torch
 
 from magpy_nb._C import interruptible
 
-_C: Any = torch._C
-_VERSIONING = _C.DispatchKey.ADInplaceOrView
-_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_TORCH: Any = torch._C
+_VERSIONING = _TORCH.DispatchKey.ADInplaceOrView
+_COMPOSITE = _TORCH.DispatchKey.CompositeImplicitAutograd
 
 
 class _Traits(NamedTuple):
@@ -36,12 +36,12 @@ class Witness:
     def start(self) -> None:
         self._clear()
         self.is_active = True
-        _C._push_on_torch_dispatch_stack(self)
+        _TORCH._push_on_torch_dispatch_stack(self)
 
     def stop(self) -> None:
         if self.is_active:
             self.is_active = False
-            _C._pop_torch_dispatch_stack(None)
+            _TORCH._pop_torch_dispatch_stack(None)
 
     def _clear(self) -> None:
         self.dispatches = 0
@@ -61,11 +61,11 @@ class Witness:
         kwargs = kwargs or {}
         traits = _traits(op)
         if traits.is_composite:  # Under inference mode, these arrive whole.
-            _C._push_on_torch_dispatch_stack(self)
+            _TORCH._push_on_torch_dispatch_stack(self)
             try:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
             finally:
-                _C._pop_torch_dispatch_stack(None)
+                _TORCH._pop_torch_dispatch_stack(None)
         self.dispatches += 1
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
         if "batch_norm" in op.__name__:
@@ -77,7 +77,7 @@ class Witness:
         else:
             self.sizes_by_data |= traits.depends_on_data and not _is_integer_index(op, args)
         if traits.bumps_versions_itself:
-            with _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
+            with _TORCH._SetExcludeDispatchKeyGuard(_VERSIONING, False):
                 result = op._op(*args, **kwargs)
         elif op.namespace == "aten":
             result = op._op(*args, **kwargs)
@@ -89,14 +89,14 @@ class Witness:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    identity: int = _C._storage_address(tensor) if _C._has_storage(tensor) else id(tensor)
+    identity: int = _TORCH._storage_address(tensor) if _TORCH._has_storage(tensor) else id(tensor)
     return identity
 
 
 @cache
 def _traits(op: Any) -> _Traits:
-    tags, has_kernel = op.tags, _C._dispatch_has_kernel_for_dispatch_key
-    is_known = _C._dispatch_has_kernel(op.name())
+    tags, has_kernel = op.tags, _TORCH._dispatch_has_kernel_for_dispatch_key
+    is_known = _TORCH._dispatch_has_kernel(op.name())
     writes_a_list = any(
         isinstance(argument.type, torch.ListType) and argument.is_write
         for argument in op._schema.arguments

@@ -27,7 +27,7 @@ from magpy_nb.capture.shadows import (
 from magpy_nb.trace import ambient
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_C: Any = torch._C
+_TORCH: Any = torch._C
 
 
 class Model:
@@ -79,7 +79,7 @@ _PURE = {
     *(range, complex, bytes, divmod, round, pow, chr, ord, bin, hex, oct, ascii),
     *(bisect.bisect_left, bisect.bisect_right),
     *(operator.concat, operator.countOf, operator.indexOf),
-    *(torch.device, torch.finfo, torch.iinfo, _C._nn._parse_to),
+    *(torch.device, torch.finfo, torch.iinfo, _TORCH._nn._parse_to),
     *(torch.promote_types, torch.can_cast, *NUMPY_SCALARS),
     *(
         function
@@ -92,18 +92,18 @@ _PURE = {
 # They read the state of the process, which only a call that ends the trace can change.
 READERS = {
     *(getter for getter in ambient.SETTINGS.values() if type(getter) is types.BuiltinFunctionType),
-    *(_C._is_autocast_available, _C._get_default_device),
-    *(_C._get_tracing_state, _C._is_tracing, _C._get_cudnn_enabled),
-    *(_C._are_functorch_transforms_active, _C._is_torch_function_mode_enabled),
-    *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack),
-    *(_C._get_deterministic_algorithms_warn_only, _C._get_privateuse1_backend_name),
+    *(_TORCH._is_autocast_available, _TORCH._get_default_device),
+    *(_TORCH._get_tracing_state, _TORCH._is_tracing, _TORCH._get_cudnn_enabled),
+    *(_TORCH._are_functorch_transforms_active, _TORCH._is_torch_function_mode_enabled),
+    *(_TORCH._len_torch_function_stack, _TORCH._len_torch_dispatch_stack),
+    *(_TORCH._get_deterministic_algorithms_warn_only, _TORCH._get_privateuse1_backend_name),
     sys.getrecursionlimit,
     *(
-        getattr(_C, name)
+        getattr(_TORCH, name)
         for name in "_accelerator_getAccelerator _cuda_getDeviceCount _xpu_getDeviceCount "
         "_cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing _cuda_getDevice "
         "_accelerator_getDeviceIndex _cuda_isInBadFork".split()
-        if hasattr(_C, name)
+        if hasattr(_TORCH, name)
     ),
 }
 
