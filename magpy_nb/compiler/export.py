@@ -6,18 +6,12 @@ import contextlib
 import importlib.util
 import re
 import signal
-import subprocess
-import sys
-import tempfile
-from multiprocessing.connection import Pipe
 from typing import NamedTuple
 
 import torch
 
-from magpy_nb.compiler.inductor import watchdog
-from magpy_nb.compiler.inductor.client import child_environment
-from magpy_nb.compiler.inductor.messages import encode
 from magpy_nb.compiler.inductor.steps import Version
+from magpy_nb.compiler.processes import Child, ChildEnded
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause
 
@@ -76,59 +70,28 @@ def check_target(graph: Graph, target: str) -> None:
         raise ImportError("GPU code needs Triton. Install it with: pip install triton")
 
 
-class Lister:
+class Lister(Child):
     """A process that lists graphs for one target. It lowers each anew, and reads no cache."""
 
     def __init__(self, target: str) -> None:
-        self.target = target
-        capability = str(capability_of(target) or 0)
+        self.target, capability = target, capability_of(target)
         # With a fixed seed for hashes, sets of names have the same order in every process.
         fixed = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "PYTHONHASHSEED": "0"}
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        self._connection, far_end = Pipe()
-        with far_end:
-            script = "-m", "magpy_nb.compiler.listing", str(far_end.fileno()), capability
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", *script],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[far_end.fileno()],
-                env=child_environment() | fixed,
-                process_group=0,
-            )
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
+        super().__init__("magpy_nb.compiler.listing", fixed, runs_user_code=False)
+        self.send(capability)
 
     def ask(self, request: Request) -> Listing | Cause:
         """Raises `RuntimeError` if that crashes, or takes too long."""
+        self.send(request)
         try:
-            self._connection.send_bytes(encode(request))
-            answer: Listing | Cause | int = self._connection.recv()
-        except (EOFError, OSError):
-            answer = self._process.wait()
+            answer: Listing | Cause | int = self.receive()
+        except ChildEnded as ending:
+            raise RuntimeError(f"generating code stopped: {ending}") from None
         if not isinstance(answer, int):
             return answer
         if answer == -signal.SIGALRM:
             raise RuntimeError(f"generating code took over {request.limit_seconds} s")
-        if answer < 0:
-            raise RuntimeError(f"generating code stopped: {signal.strsignal(-answer)}")
-        self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        raise RuntimeError(f"generating code stopped with {answer}: {last_words}")
-
-    def stop(self) -> None:
-        """Any thread may call this. An `ask` that is under way raises."""
-        if self._process.returncode is None:
-            watchdog.kill_group(self._process.pid)
-
-    def close(self) -> None:
-        self.stop()
-        self._process.wait()
-        self._connection.close()
-        self._log.close()
+        raise RuntimeError(f"generating code stopped: {self.account_of_fork(answer)}")
 
 
 def capability_of(target: object) -> int | None:

@@ -1,7 +1,7 @@
-"""The script behind `export.Lister`: `python -m magpy_nb.compiler.listing SOCKET_FD CAPABILITY`.
+"""What the process of an `export.Lister` runs.
 
-It answers with a listing, a cause, or the exit status of a fork that gave neither. It serves one
-request, or any number of complete ones. Capability 0 stands for the CPU.
+It is sent a GPU's capability, or None for the CPU, and then one request or any number of complete
+ones. It answers with a listing, a cause, or the exit status of a fork that gave neither.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import gc
 import inspect
 import os
 import signal
-import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -35,7 +34,6 @@ from magpy_nb.compiler.inductor.admission import check_graph
 from magpy_nb.compiler.inductor.lowering import Lowered, lower, traceable_module
 from magpy_nb.compiler.inductor.messages import encode
 from magpy_nb.compiler.inductor.steps import RecordedSteps, Version
-from magpy_nb.compiler.inductor.worker import die_before_the_kernel
 from magpy_nb.compiler.symbols import Symbols, example_of
 from magpy_nb.trace.graph import Graph, Node, Op, Ref
 from magpy_nb.trace.specs import TensorSpec
@@ -190,7 +188,8 @@ def _warm_up(is_for_gpu: bool) -> None:
     gc.freeze()  # A fork's collections would copy every page.
 
 
-def serve(connection: Connection, capability: int) -> None:
+def serve(connection: Connection) -> None:
+    capability: int | None = connection.recv()
     if capability:
         absent.pretend(capability)
     request: Request = connection.recv()
@@ -201,10 +200,3 @@ def serve(connection: Connection, capability: int) -> None:
     while True:
         connection.send_bytes(_answer_in_a_fork(request, bool(capability)))
         request = connection.recv()
-
-
-if __name__ == "__main__":
-    die_before_the_kernel()
-    os.set_inheritable(int(sys.argv[1]), False)
-    with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

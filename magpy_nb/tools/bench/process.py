@@ -12,10 +12,10 @@ from typing import Any
 
 from magpy_nb.compiler.declined import summary
 from magpy_nb.compiler.inductor.messages import encode
+from magpy_nb.compiler.processes import Child, ChildEnded, ChildTimedOut
 from magpy_nb.tools.bench.plan import Side
 from magpy_nb.tools.bench.runner import Runner
 from magpy_nb.tools.command import BadInput
-from magpy_nb.tools.processes import Child, ChildEnded, ChildTimedOut
 
 
 class SideFailed(Exception):
@@ -53,7 +53,8 @@ class SideProcess:
     def start(self) -> Child:
         if self._child is None:
             # A target that walks a set must do so in one order on all sides.
-            self._child = Child(serve, {"PYTHONHASHSEED": "0"} | self._side.environment)
+            variables = {"PYTHONHASHSEED": "0"} | self._side.environment
+            self._child = Child(__name__, variables, runs_user_code=True)
         return self._child
 
     def ask(self, method: str, *arguments: Any) -> Any:

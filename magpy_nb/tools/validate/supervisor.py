@@ -7,8 +7,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from magpy_nb.compiler.inductor.messages import encode
+from magpy_nb.compiler.processes import Child, ChildEnded, ChildTimedOut
 from magpy_nb.tools.command import BadInput
-from magpy_nb.tools.processes import Child, ChildEnded, ChildTimedOut
 from magpy_nb.tools.recordings import Recording
 from magpy_nb.tools.validate.checks import Checker
 from magpy_nb.tools.validate.messages import EXCEPTION, PASS, WRONG, Finding, Request, Stage
@@ -50,7 +50,7 @@ class Supervisor:
     def _start(self) -> Child:
         request, limit = self._request, max(self._request.timeout, MIN_START_SECONDS)
         # Strictly, or a compiled backward pass that raises would be made good in silence.
-        self._child = child = Child(serve, {"MAGPY_STRICT": "1"})
+        self._child = child = Child(__name__, {"MAGPY_STRICT": "1"}, runs_user_code=True)
         child.send(request)
         try:
             problem = child.receive(time.monotonic() + limit)

@@ -1,8 +1,9 @@
-"""A process that does a tool's risky work, so that a crash or a hang is only a row of its table."""
+"""A process for risky work, whose crash or hang is only an exception in the one that asked."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -33,17 +34,15 @@ class ChildTimedOut(ChildEnded):
 
 
 class Child:
-    """Runs `serve(connection)`, a module's function. Whatever ends it, also ends its children."""
+    """Runs a module's `serve(connection)`. It ends with its parent, and its children with it."""
 
-    def __init__(
-        self, serve: Callable[[Connection], None], variables: Mapping[str, str] | None = None
-    ) -> None:
-        environment = child_environment() | dict(variables or {})
-        if "" in sys.path:  # as a notebook's own folder is
+    def __init__(self, module: str, variables: Mapping[str, str], *, runs_user_code: bool) -> None:
+        environment = child_environment() | dict(variables)
+        if runs_user_code and "" in sys.path:  # as a notebook's own folder is
             environment["PYTHONPATH"] += os.pathsep + os.getcwd()
         script = (
             f"from {__name__} import connect; connection = connect(); "
-            f"from {serve.__module__} import {serve.__name__} as serve; serve(connection)"
+            f"from {module} import serve; serve(connection)"
         )
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self._connection, far_end = Pipe()
@@ -58,21 +57,34 @@ class Child:
                 process_group=0,
             )
 
+    @property
+    def is_running(self) -> bool:
+        return self._popen.poll() is None
+
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # It has ended, as `receive` will say.
             self._connection.send_bytes(encode(message))
 
-    def receive(self, deadline: float) -> Any:
+    def receive(self, deadline: float = math.inf) -> Any:
         """By the monotonic clock. After `ChildEnded`, it is closed."""
         with contextlib.suppress(EOFError, OSError):
             # The pipe alone can't tell: a process that the child has forked may hold it open.
-            while not self._connection.poll(POLL_SECONDS) and self._popen.poll() is None:
+            while not self._connection.poll(POLL_SECONDS) and self.is_running:
                 if time.monotonic() > deadline:
                     self.close()
                     raise ChildTimedOut
             if self._connection.poll():
                 return self._connection.recv()
         raise ChildEnded(self._post_mortem())
+
+    def account_of_fork(self, status: int) -> str:
+        """How a process that it has forked came to end with this status."""
+        return _account(status, self._last_words())
+
+    def stop(self) -> None:
+        """Any thread may call this. A `receive` that is under way raises."""
+        if self._popen.returncode is None:
+            kill_group(self._popen.pid)
 
     def close(self) -> None:
         if not self._log.closed:
@@ -84,12 +96,18 @@ class Child:
     def _post_mortem(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(EXIT_SECONDS)
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LAST_WORDS_BYTES))
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        last_words = self._last_words()
         self.close()
-        status = self._popen.returncode
-        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"{ending}. {last_words}".rstrip(". ")
+        return _account(self._popen.returncode, last_words)
+
+    def _last_words(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LAST_WORDS_BYTES))
+        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _account(status: int, last_words: str) -> str:
+    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return f"{ending}. {last_words}".rstrip(". ")
 
 
 def connect() -> Connection:
