@@ -20,7 +20,9 @@ from magpy_nb.compiler.cuda.retarget import on_gpu
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.tools import cli, recordings, validate
 from magpy_nb.tools.command import BadInput
+from magpy_nb.tools.validate import report
 from magpy_nb.tools.validate.checks import Checker
+from magpy_nb.tools.validate.messages import Request
 from magpy_nb.trace.reasons import Origin
 
 PLANTED = Path(__file__).with_name("planted.py")
@@ -178,6 +180,15 @@ def test_what_proves_nothing_is_no_pass(save):
     assert lost.verdict == "skipped" and "all NaN" in lost.detail
     unreached = check(save(lambda x: rare(x * 1).add_(x.mul_(1)), torch.tensor([12345.0])))
     assert unreached.verdict == "skipped" and "a branch goes the other way" in unreached.detail
+
+
+def test_it_says_when_every_graph_was_skipped(save, tmp_path):
+    lost = save(lambda x: (-1 - x.abs()).sqrt(), X)
+    request = Request(tmp_path)
+    skipped, passed = ((lost, check(one)) for one in (lost, save(layers, X, W)))
+    outcome = report.outcome(request, [skipped], 0, [])
+    assert "so nothing was validated" in outcome.text.splitlines()[-1] and outcome.exit_status == 0
+    assert "nothing was validated" not in report.outcome(request, [skipped, passed], 0, []).text
 
 
 def test_saved_inputs_come_first(save):

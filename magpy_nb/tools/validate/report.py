@@ -39,9 +39,12 @@ def outcome(
     tally = ", ".join(f"{verdict} {counts[verdict]}" for verdict in VERDICTS)
     title = f"{counted(len(findings), 'graph')}, {request.backend_name} against {request.baseline}"
     rest = f"; --top-k left out {left_out}" if left_out else ""
+    lines.append(f"{printable(title)}: {tally}{rest}")
+    if counts[SKIPPED] == len(findings):
+        lines.append(coloured("Every graph was skipped, so nothing was validated.", "yellow"))
     return Outcome(
         [_row(*pair) for pair in findings],
-        "\n".join([header, *lines, f"{printable(title)}: {tally}{rest}"]) if findings else "",
+        "\n".join([header, *lines]) if findings else "",
         FOUND if counts[WRONG] or counts[EXCEPTION] else FINE,
         problems,
     )
