@@ -134,9 +134,7 @@ def _backward_parts(plan: Plan, versions: list[Version]) -> Iterator[Part]:
 def with_predicted_results(graph: Graph) -> Graph:
     """On another device, an op's result may have another type or layout."""
     symbols = Symbols(graph)
-    fakes = symbols.fakes(graph.inputs)
-    for fake, spec in zip(fakes, graph.inputs, strict=True):
-        fake.requires_grad_(spec.requires_grad)
+    fakes = symbols.tracked_fakes(graph.inputs)
     with (
         blaming_the_backend(),
         symbols.mode,

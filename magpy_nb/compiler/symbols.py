@@ -63,6 +63,11 @@ class Symbols:
         with self.mode:
             return [empty_like_spec(spec.filled(numbers)) for spec in specs]
 
+    def tracked_fakes(self, specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
+        """Likewise, but they require grad where their specs do."""
+        pairs = zip(self.fakes(specs), specs, strict=True)
+        return [fake.requires_grad_(spec.requires_grad) for fake, spec in pairs]
+
     def trace(self, function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> fx.GraphModule:
         make_fx = torch_module("fx.experimental.proxy_tensor").make_fx
         mode = "fake" if self._environment is None else "symbolic"

@@ -40,11 +40,11 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
         symbols.with_symbolic_shapes(),
     ):
         with settings.applied(graph.ambient), autocast_kept():
-            tape, taped_outputs = _record(graph, module, _fake_inputs(graph, symbols))
+            tape, taped_outputs = _record(graph, module, symbols.tracked_fakes(graph.inputs))
         # The casts are on the tape.
         ambient = settings.without_autocast(graph.ambient)
         with settings.applied(ambient):
-            flow = Dataflow(_fake_inputs(graph, symbols))
+            flow = Dataflow(symbols.tracked_fakes(graph.inputs))
             for call in without_unused_views(tape.calls, taped_outputs):
                 flow.run(call)
             outputs = tuple(map(flow.number, taped_outputs))
@@ -89,11 +89,6 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
     steps = tuple(stages.get(call, call) for call in flow.calls if call in stages or call in eager)
     plan = Plan(tuple(flow.values), forward, computed, outputs, tuple(taken), tuple(twins), steps)
     return Writer(graph, symbols).plan(plan) if graph.is_dynamic else plan
-
-
-def _fake_inputs(graph: Graph, symbols: Symbols) -> list[Tensor]:
-    pairs = zip(symbols.fakes(graph.inputs), graph.inputs, strict=True)
-    return [fake.requires_grad_(spec.requires_grad) for fake, spec in pairs]
 
 
 def _record(graph: Graph, module: fx.GraphModule, inputs: list[Tensor]) -> tuple[Tape, list[int]]:

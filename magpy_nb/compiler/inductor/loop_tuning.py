@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import math
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from unittest import mock
 import torch
 
 from magpy_nb.compiler.symbols import Symbols
+from magpy_nb.compiler.torch_private import torch_module
 
 # A long sum needs a cascade for precision. One that is longer than this may well grow long.
 SHORT_SUM = 256
@@ -28,7 +28,7 @@ _FORMULA = re.compile(
 
 @contextlib.contextmanager
 def for_any_length(symbols: Symbols) -> Iterator[None]:
-    cpp: Any = importlib.import_module("torch._inductor.codegen.cpp")
+    cpp = torch_module("_inductor.codegen.cpp")
     needs_cascade, select_tiling = cpp.CppKernel.need_use_acc_helper, cpp.TilingSelect.select_tiling
 
     def cascades(kernel: Any, reduction: str, dtype: torch.dtype, *args: Any) -> Any:

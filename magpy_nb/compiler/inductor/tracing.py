@@ -47,9 +47,7 @@ def trace(graph: Graph, module: fx.GraphModule, symbols: Symbols) -> Traced:
                 raise DeclinedError(f"torch predicts {TensorSpec.of(output)} for {spec}")
         return outputs
 
-    fakes = symbols.fakes(graph.inputs)
-    for fake, spec in zip(fakes, graph.inputs, strict=True):
-        fake.requires_grad_(spec.requires_grad)
+    fakes = symbols.tracked_fakes(graph.inputs)
     with autocast_kept(), blaming_the_backend():
         traced = symbols.trace(run, fakes)
     return Traced(traced, (*bumps, *_foreach_bumps(traced.graph)))

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.inductor import internals
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.symbols import example_of
@@ -35,7 +34,7 @@ def store_broadcast_operands(graph: fx.Graph) -> None:
     costly: set[fx.Node] = set()
     for node in list(graph.nodes):
         size = _cpu_size(node)
-        if not size or not torch_private.is_aten_op(node.target):
+        if not size or not nodes.is_aten_call(node):
             continue
         inherits = any(part in costly and _cpu_size(part) == size for part in node.all_input_nodes)
         if nodes.family(node) in COSTLY or (inherits and _is_inlined(node)):
@@ -70,7 +69,7 @@ def _cpu_size(node: fx.Node) -> int:
 
 
 def _is_inlined(node: fx.Node) -> bool:
-    if not torch_private.is_aten_op(node.target):
+    if not nodes.is_aten_call(node):
         return False
     is_view, tags = node.target.is_view, node.target.tags  # type: ignore[union-attr]
     return is_view or torch.Tag.pointwise in tags or nodes.family(node) == "convert_element_type"

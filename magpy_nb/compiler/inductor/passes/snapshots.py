@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from magpy_nb.compiler import torch_private
 from magpy_nb.compiler.inductor.passes import nodes
 
 # Ops that Inductor may run in the memory of their first argument.
@@ -69,14 +68,14 @@ def _snapshot(value: fx.Node, before: fx.Node) -> fx.Node:
 
 
 def _is_scatter(node: fx.Node) -> bool:
-    return torch_private.is_aten_op(node.target) and nodes.family(node) in SCATTERS
+    return nodes.is_aten_call(node) and nodes.family(node) in SCATTERS
 
 
 def _base(node: Any) -> Any:
     """What `node` is a view of. By schema, since fake tensors still show the dropped copies."""
     while True:
         call = node.args[0] if node.target is operator.getitem else node
-        if not (torch_private.is_aten_op(call.target) and call.target.is_view):
+        if not (nodes.is_aten_call(call) and call.target.is_view):
             return node
         node = call.args[0]
 
