@@ -41,6 +41,8 @@ class Watcher:
 class Program:
     """Both methods return (-1, result), or the step that failed and its first argument."""
 
+    guard_steps: int  # how many still run, now that a memo may stand for the others
+
     def __init__(
         self, constants: tuple[Any, ...], words: bytes, guards_end: int, commit: int, result: int, /
     ) -> None: ...

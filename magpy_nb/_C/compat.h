@@ -21,11 +21,13 @@
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #pragma GCC diagnostic ignored "-Wsign-compare"
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 #define Py_BUILD_CORE
 #include <internal/pycore_code.h>
 #include <internal/pycore_frame.h>
 #undef _PyGC_FINALIZED /* Python.h has made its own, for code outside the core. */
 #include <internal/pycore_ceval.h>
+#include <internal/pycore_dict.h>
 #include <internal/pycore_runtime.h>
 #if PYTHON_314
 #include <internal/pycore_interpframe.h>
@@ -303,6 +305,34 @@ class_dict(PyTypeObject *type)
 #else
     return type->tp_dict;
 #endif
+}
+
+/* Then looking a str up in it runs no Python. */
+static inline int
+has_only_text_keys(PyObject *dict)
+{
+    return DK_IS_UNICODE(((PyDictObject *)dict)->ma_keys);
+}
+
+/* From 3.13 on, setting an attribute may leave the version of an object's dict as it was. */
+#define DICTS_HAVE_VERSIONS (!PYTHON_313)
+
+#if DICTS_HAVE_VERSIONS
+static inline const void *
+dict_version(PyObject *dict)
+{
+    _Py_COMP_DIAG_PUSH
+    _Py_COMP_DIAG_IGNORE_DEPR_DECLS
+    return &((PyDictObject *)dict)->ma_version_tag;
+    _Py_COMP_DIAG_POP
+}
+#endif
+
+/* In 3.13.0 they miss a change that is made through the object. */
+static inline int
+dict_watchers_see_attributes(void)
+{
+    return Py_Version >= 0x030D01F0;
 }
 
 static inline PyWeakReference *

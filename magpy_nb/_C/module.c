@@ -33,7 +33,7 @@ populate(PyObject *module)
         return -1;
     }
     int failed = init_sites() < 0 || init_frames() < 0 || init_watchers() < 0 ||
-                 init_primitives() < 0 || init_signals(module) < 0;
+                 init_primitives() < 0 || init_stamps() < 0 || init_signals(module) < 0;
     return failed ? -1 : 0;
 }
 

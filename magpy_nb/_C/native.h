@@ -134,6 +134,9 @@ PyObject *resume_frames(PyThreadState *thread, PyObject *frames, PyObject *watch
 /* primitives.c */
 int init_primitives(void);
 
+/* stamps.c */
+int init_stamps(void);
+
 /* watcher.c */
 int init_watchers(void);
 int debugger_is_monitoring(void);
@@ -152,6 +155,20 @@ static inline int
 is_watched(Activation *activation)
 {
     return activation != NULL && activation->watcher != NULL && activation->watcher->attached;
+}
+
+static inline int
+has_instance_dict(PyObject *object)
+{
+    PyTypeObject *type = Py_TYPE(object);
+    return type->tp_dictoffset != 0 || PyType_HasFeature(type, Py_TPFLAGS_MANAGED_DICT);
+}
+
+/* A hash of an address. Its high bits are the good ones. */
+static inline uint64_t
+scramble(const void *address)
+{
+    return (uint64_t)(uintptr_t)address * 0x9E3779B97F4A7C15ULL;
 }
 
 static inline int

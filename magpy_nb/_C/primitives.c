@@ -96,9 +96,7 @@ FASTCALL_FUNCTION(instance_dict)
     if (!expect_arguments(count, 1)) {
         return NULL;
     }
-    PyTypeObject *type = Py_TYPE(args[0]);
-    int has_dict = type->tp_dictoffset != 0 || PyType_HasFeature(type, Py_TPFLAGS_MANAGED_DICT);
-    return has_dict ? PyObject_GenericGetDict(args[0], NULL) : Py_NewRef(missing);
+    return has_instance_dict(args[0]) ? PyObject_GenericGetDict(args[0], NULL) : Py_NewRef(missing);
 }
 
 FASTCALL_FUNCTION(cell_content)
@@ -311,8 +309,7 @@ FASTCALL_FUNCTION(are_distinct)
     }
     int distinct = 1;
     for (Py_ssize_t i = 0; distinct && i < count; i++) {
-        uint64_t mixed = (uint64_t)(uintptr_t)args[i] * 0x9E3779B97F4A7C15ULL;
-        size_t at = (size_t)(mixed >> 32) & (size - 1);
+        size_t at = (size_t)(scramble(args[i]) >> 32) & (size - 1);
         while (table[at] != NULL && table[at] != args[i]) {
             at = (at + 1) & (size - 1);
         }
