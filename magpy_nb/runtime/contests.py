@@ -42,12 +42,14 @@ class Contest:
     def run_plain(self, frames: list[Suspended]) -> Any:
         depth = len(frames)
         self._point.log.timing_runs += 1
-        self._plain_runs.start()
-        result = _C.resume(frames, None, False, False)
+        # A loop that the record has unrolled would become a region, and be compiled for nothing.
+        with self._point.passing_inner_probes(to_the_end=self._record.returns):
+            self._plain_runs.start()
+            result = _C.resume(frames, None, False, False)
         has_turned = result is _C.LEFT and len(frames) == depth and self._point.holds(frames)
         if has_turned or (result is not _C.LEFT and self._record.returns):
             self._plain_runs.stop()
-        elif result is _C.LEFT:  # It stopped at a loop that the record covers: nothing to compare.
+        elif result is _C.LEFT:  # It stopped somewhere else, so there is nothing to compare.
             self._end()
         return result
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
@@ -25,6 +27,7 @@ MAX_EMPTY_INSTRUCTIONS = 20_000
 SMALL_GRAPH = 30
 MISSES_BEFORE_SKIPPING = MAX_EMPTY_RUNS
 MAX_SKIPS = 1024
+ENDLESS_SKIPS = 1 << 30
 MAX_BACK_OFF = 1 << 16
 MIN_SWEEP = 128
 # A branch on a result is left to Python once it has spoilt this many replays, and this share.
@@ -74,6 +77,23 @@ class Point:
 
     def holds(self, frames: list[Suspended]) -> bool:
         return bool(_key(frames, self.flavour) == self.key)
+
+    @contextlib.contextmanager
+    def passing_inner_probes(self, to_the_end: bool) -> Iterator[None]:
+        """Those within this loop's body, or else all the others of its code."""
+        loop = next((one for one in self.routine.listing.loops if one.body == self.index), ())
+        inner = [
+            probe
+            for index, probe in self.routine.probes.items()
+            if probe is not self.probe and (to_the_end or index in loop)
+        ]
+        for probe in inner:
+            probe.skips = ENDLESS_SKIPS
+        try:
+            yield
+        finally:
+            for probe in inner:
+                probe.skips = 0
 
     def add(self, record: Record) -> None:
         self.records = [record, *self.records[: MAX_RECORDS - 1]]

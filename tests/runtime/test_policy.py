@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import types
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import magpy_nb
 from magpy_nb.capture import instructions
 from magpy_nb.compiler import races, timings
 from magpy_nb.errors import InternalError
-from magpy_nb.runtime import points
+from magpy_nb.runtime import contests, points
 
 DOUBLE = "def run():\n return x * 2"
 
@@ -181,3 +182,31 @@ def test_new_lists_of_a_subclass_are_not_held_against_each_other():
             log.append(len(Stack()) + len(Stack([x])))
             return x * 2
     """).run().expect(hits=2)
+
+
+UNROLLED_IN_A_CALL = """
+def run():
+    y = x
+    for _ in range(5):
+        y = y * 0.5 + 1
+    return y
+"""
+UNROLLED_IN_A_LOOP = """
+def run():
+    turns = [None, *range(100)]
+    for _ in iter(turns.pop, None):
+        y = x
+        for _ in range(5):
+            y = y * 0.5 + 1
+    return y
+"""
+
+
+@pytest.mark.parametrize("source, runs", [(UNROLLED_IN_A_CALL, 100), (UNROLLED_IN_A_LOOP, 1)])
+def test_timing_plain_python_leaves_unrolled_loops_alone(monkeypatch, source, runs):
+    seconds = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(timings, "time", seconds)  # So that the replay wins.
+    Pair(source, wait=False).run(runs)
+    (region,) = (region for region in magpy_nb.stats()._log.regions if region.hits)
+    assert region.timing_runs == contests.RUNS_FOR_STATISTICS and region.baseline_seconds
+    assert counts() == {"hits": 99 - region.timing_runs, "graphs": 1, "breaks": 0}
