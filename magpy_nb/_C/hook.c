@@ -167,10 +167,12 @@ evaluate(PyThreadState *thread, Activation *activation, int mode, int throwing)
 PyObject *
 drive(PyThreadState *thread, PyObject *suspended)
 {
-    PyObject *frames = Py_BuildValue("[N]", suspended);
+    PyObject *frames = PyList_New(1);
     if (frames == NULL) {
+        Py_DECREF(suspended);
         return NULL;
     }
+    PyList_SET_ITEM(frames, 0, suspended);
     HookState outer = pause_hook(thread);
     hook_state.depth += 2;
     hook_state.caller = current_frame(thread);

@@ -151,6 +151,15 @@ FASTCALL_FUNCTION(type_of)
     return expect_arguments(count, 1) ? Py_NewRef(Py_TYPE(args[0])) : NULL;
 }
 
+/* Whatever its metaclass says. */
+FASTCALL_FUNCTION(class_name)
+{
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    return PyType_Check(args[0]) ? PyType_GetName((PyTypeObject *)args[0]) : wrong_type("a class");
+}
+
 FASTCALL_FUNCTION(is_subtype)
 {
     if (!expect_arguments(count, 2)) {
@@ -392,6 +401,7 @@ PyMethodDef primitive_functions[] = {
     FASTCALL("field", field),
     FASTCALL("cached_result", cached_result),
     FASTCALL("type_of", type_of),
+    FASTCALL("class_name", class_name),
     FASTCALL("is_subtype", is_subtype),
     FASTCALL("native_base", native_base),
     FASTCALL("size_of", size_of),

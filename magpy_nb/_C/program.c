@@ -1,7 +1,9 @@
 /* Programs: a record's reads, guards, graph call and effects, as one flat list of calls. */
 #include "program.h"
 
+/* So many arguments, and so many registers, fit on the C stack. */
 #define SMALL 16
+#define FEW_REGISTERS 384
 
 typedef struct {
     PyObject_HEAD
@@ -16,6 +18,7 @@ typedef struct {
     const Memo *memo;
     PyObject **registers, **results;
     Py_ssize_t done; /* the next step, or the one that has failed */
+    PyObject *few[FEW_REGISTERS];
 } Run;
 
 static PyObject *
@@ -127,7 +130,11 @@ static int
 begin_run(Run *run, const Listing *listing, const Memo *memo, PyObject *frames, PyObject *graph)
 {
     int results = first_result(listing), constants = results - ARGUMENTS;
-    *run = (Run){listing, memo, PyMem_New(PyObject *, results + listing->commit), NULL, 0};
+    Py_ssize_t count = results + listing->commit;
+    run->listing = listing;
+    run->memo = memo;
+    run->done = 0;
+    run->registers = count <= FEW_REGISTERS ? run->few : PyMem_New(PyObject *, count);
     if (run->registers == NULL) {
         PyErr_NoMemory();
         return -1;
@@ -146,7 +153,9 @@ end_run(Run *run)
     for (Py_ssize_t i = 0; i < run->done; i++) {
         Py_XDECREF(run->results[i]);
     }
-    PyMem_Free(run->registers);
+    if (run->registers != run->few) {
+        PyMem_Free(run->registers);
+    }
 }
 
 /* A step that raises has only failed. Gives whether something graver is left. */

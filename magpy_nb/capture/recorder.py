@@ -419,5 +419,4 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def name_of_type(value: Shadow) -> str:
     cls = value.cls.real if isinstance(value, Obj) and value.cls else type(value.real)
-    name: str = type.__dict__["__name__"].__get__(cls)
-    return name
+    return _C.class_name(cls)

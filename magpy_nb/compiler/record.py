@@ -115,11 +115,19 @@ def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
         writer.check(_C.is_falsy, Step(Kind.HOST, is_on, (), name))
     getters = ambient.getters(uses_cuda=True)
     settings = [(name, getters[name], value) for name, value in trace.ambient]
+    if not _may_autocast(trace):  # Asking for its dtype takes as long as several other guards.
+        settings = [setting for setting in settings if not setting[0].endswith("autocast dtype")]
     for name, getter, value in [
         ("grad mode", torch.is_grad_enabled, trace.grad_enabled),
         *settings,
     ]:
         writer.check(_C.is_equal, Step(Kind.HOST, getter, (), name), value)
+
+
+def _may_autocast(trace: Trace) -> bool:
+    nodes = (step for step in trace.steps if step.kind is Kind.TENSOR)
+    has_switch = any(node.function.namespace == "mode" for node in nodes)
+    return has_switch or ambient.has_autocast(trace.ambient)
 
 
 def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:

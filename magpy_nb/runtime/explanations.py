@@ -29,7 +29,6 @@ _SYMBOLS = {
     op.function: symbol.removesuffix("=") if op.in_place else symbol
     for symbol, op in OPERATORS.items()
 }
-_NAME = type.__dict__["__name__"].__get__
 _MEMBERS = type.__dict__["__dict__"].__get__
 
 
@@ -71,7 +70,7 @@ def _in_words(step: Step, subject: Any) -> str:
     if function is _C.dies_quietly:
         return f"`{name}` now has a finalizer"
     if function is _C.has_type:
-        return f"`{name}` was a {step.args[1].__name__}, now a {_NAME(type(subject))}"
+        return f"`{name}` was a {step.args[1].__name__}, now a {_C.class_name(type(subject))}"
     if function in (operator.truth, _C.is_falsy):
         return f"`{name}` was {function is operator.truth}, now {_show(subject)}"
     expected = step.args[-1]
@@ -94,7 +93,7 @@ def _redefinition(step: Step, subject: Any) -> str | None:
         name, old = subject.co_qualname, step.note
         filename: str | None = subject.co_filename
     elif step.function is _C.is_same and all(_is_class(one) for one in (subject, step.args[1])):
-        name, old = _NAME(subject), _NAME(step.args[1])
+        name, old = _C.class_name(subject), _C.class_name(step.args[1])
         members = _MEMBERS(subject).values()
         methods = (one for one in members if type(one) is types.FunctionType)
         filename = next((method.__code__.co_filename for method in methods), None)
@@ -166,7 +165,7 @@ def _entry_name(mapping: Any, owner: str, key: Any, key_name: str) -> str:
 
 def _tensor_change(name: str, was: TensorSpec, tensor: Any) -> str:
     if not is_tensor_class(type(tensor)) or not is_dense(tensor):
-        kind = tensor.layout if is_tensor_class(type(tensor)) else _NAME(type(tensor))
+        kind = tensor.layout if is_tensor_class(type(tensor)) else _C.class_name(type(tensor))
         return f"`{name}` was a dense tensor, now a {kind}"
     now = TensorSpec.of(tensor)
     if len(was.shape) == len(now.shape):
@@ -178,17 +177,17 @@ def _tensor_change(name: str, was: TensorSpec, tensor: Any) -> str:
         old, new = getattr(was, field.name), getattr(now, field.name)
         if old != new and field.compare:
             return f"`{name}.{field.name}` was {old}, now {new}"
-    return f"`{name}` is now another kind of tensor ({_NAME(type(tensor))})"
+    return f"`{name}` is now another kind of tensor ({_C.class_name(type(tensor))})"
 
 
 def _show(value: Any) -> str:
     kind = type(value)
     if _C.is_subtype(kind, type):
-        return str(_NAME(value))
+        return _C.class_name(value)
     if kind in (types.FunctionType, types.BuiltinFunctionType, types.ModuleType):
         return str(value.__name__)
     if not _is_data(value):
-        return "a tensor" if _C.is_subtype(kind, torch.Tensor) else f"a {_NAME(kind)}"
+        return "a tensor" if _C.is_subtype(kind, torch.Tensor) else f"a {_C.class_name(kind)}"
     text = repr(value) if kind is not int or value.bit_length() < 200 else "a huge int"
     return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "..."
 

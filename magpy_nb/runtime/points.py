@@ -251,11 +251,8 @@ def _key(frames: list[Suspended], flavour: int) -> Any:
     subject = None
     if outermost[NAMES] is not outermost[GLOBALS] and len(outermost) > SLOTS:
         has_item = index and routine.listing.instructions[index - 1].name == "FOR_ITER"
-        subject = _NAME(type(innermost[-1] if has_item else outermost[SLOTS]))
+        subject = _C.class_name(type(innermost[-1] if has_item else outermost[SLOTS]))
     if len(frames) == 1:
         return routine, index, subject, flavour
     callers = tuple((_C.site_of(frame[CODE]).routine, frame[INDEX]) for frame in frames[:-1])
     return routine, index, subject, flavour, callers
-
-
-_NAME = type.__dict__["__name__"].__get__

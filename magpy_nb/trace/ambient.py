@@ -1,6 +1,6 @@
 """Settings that torch's C++ reads, so that no monitor of Python sees them being read.
 
-Every record is guarded on all of them. A graph carries their values, so that another process
+Every record is guarded on all that can matter to it. A graph carries their values, so that another process
 can compile it under the same ones. Grad mode is apart: it may change from node to node.
 """
 
@@ -64,6 +64,10 @@ def getters(uses_cuda: bool) -> dict[str, Callable[[], Any]]:
 
 def read(uses_cuda: bool = False) -> tuple[tuple[str, Any], ...]:
     return tuple((name, getter()) for name, getter in getters(uses_cuda).items())
+
+
+def has_autocast(settings: tuple[tuple[str, Any], ...]) -> bool:
+    return any(is_on for name, is_on in settings if name.endswith("autocast"))
 
 
 def active_interceptor() -> str | None:

@@ -198,6 +198,21 @@ def test_error_under_autocast_turns_it_off():
     assert not torch.is_autocast_enabled("cpu")
 
 
+def test_autocasts_dtype_is_guarded_only_where_it_is_used():
+    source = """
+        def run():
+            torch.set_autocast_enabled("cpu", {})
+            y = x[None] @ x[:, None]
+            torch.set_autocast_enabled("cpu", False)
+            return y
+    """
+    for is_on, hits, graphs in ((False, 3, 1), (True, 2, 2)):
+        magpy_nb.reset()
+        pair = Pair(source.format(is_on)).run(2)
+        with torch.autocast("cpu", dtype=torch.float16, enabled=False):
+            pair.run(2).expect(hits, graphs)
+
+
 def test_unknown_call_under_autocast():
     Pair("""
         def run():

@@ -15,7 +15,7 @@ from magpy_nb.compiler.fx_module import GraphFunction, bound_call, free_numbers_
 from magpy_nb.compiler.history.backward import Kept, StageBackward
 from magpy_nb.compiler.history.formulas import plan_at
 from magpy_nb.compiler.history.plan import Call, Plan, Stage
-from magpy_nb.trace import sizes
+from magpy_nb.trace import ambient, sizes
 from magpy_nb.trace.autograd_nodes import native_apply, node_class
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
@@ -40,7 +40,7 @@ class WithHistory:
     ) -> None:
         self._graph, self._plan, self._forward = graph, plan, forward
         self._tracked = [at for at, spec in enumerate(graph.inputs) if spec.requires_grad]
-        self._uses_autocast = any(on for name, on in graph.ambient if name.endswith("autocast"))
+        self._uses_autocast = ambient.has_autocast(graph.ambient)
         histories = dict(zip(plan.outputs, graph.histories, strict=True))
         self._versions = {
             plan.values[value].owner: history.version

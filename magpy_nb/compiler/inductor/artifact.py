@@ -23,7 +23,7 @@ from magpy_nb.compiler.inductor.eager_call import EagerCall, require
 from magpy_nb.compiler.inductor.folders import scratch_folders
 from magpy_nb.compiler.inductor.varying_products import multiply
 from magpy_nb.compiler.outputs import conforming, copy_with_strides, overwrite
-from magpy_nb.trace import sizes
+from magpy_nb.trace import ambient, sizes
 from magpy_nb.trace.graph import Graph
 
 # Triton kernels are specialised for pointers that are multiples of this.
@@ -83,7 +83,7 @@ class Artifact:
         call: Call = Recordings(module, self.partitions, graph) if self.partitions else module.call
         if graph.gpu is not None:
             call = with_aligned_inputs(call, graph.mutated)
-        if any(value for name, value in graph.ambient if name.endswith("autocast")):
+        if ambient.has_autocast(graph.ambient):
             call = _without_autocast(call)
         count, literals, bumps = len(graph.outputs), self.literals, self.version_bumps
         at_risk = self.written_early
