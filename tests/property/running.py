@@ -7,6 +7,7 @@ import io
 from harness import Pair, compile_source
 
 import magpy_nb
+from magpy_nb.runtime.session import session
 
 
 class Trial(Pair):
@@ -35,22 +36,29 @@ def no_collection():
         gc.enable()
 
 
-def run(program):
+def run(program, repeats=1):
     """Assert that the JIT does what plain Python does. Return which of its powers that took."""
     magpy_nb.reset()
     with no_collection():
-        return _run(program)
+        return _run(program, repeats)
 
 
-def _run(program):
+def _has_memo():
+    records = (record for graph in session.graphs.distinct() for record in graph.records)
+    return any(record.program.guard_steps < record.guards_end for record in records)
+
+
+def _run(program, repeats):
     trial = Trial(program.setup, dynamic=program.dynamic)
     cell = program.cell and compile_source(program.cell)
     seen, hits, sizes = set(), 0, set()
     for change in program.changes:
         if change:
+            seen.update(["a change under a memo"] if _has_memo() else [])
             trial.attempt(change)
         size = trial.plain.names["x"].shape
-        trial.call(cell)
+        for _ in range(repeats):
+            trial.call(cell)
         stats = magpy_nb.stats()
         if stats.hits > hits:
             seen.add("hits")

@@ -62,6 +62,16 @@ def test_same_as_plain_python():
     assert all(shares.get(name, 0) >= share for name, share in AT_LEAST.items()), shares
 
 
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+def test_same_once_guards_have_become_memos():
+    outcomes = []
+    phases = [Phase.generate, Phase.shrink]
+    for_programs(PROGRAMS // 4, SEED, phases, lambda one: outcomes.append(run(one, repeats=6)))
+    share = sum("a change under a memo" in outcome for outcome in outcomes) / len(outcomes)
+    print(f"\nthe share with a change under a memo: {share:.3f}")
+    assert share >= 0.4
+
+
 GUARDS = {
     "absence": lambda test, args: test is _C.is_same and args[1] is _C.MISSING,
     "an integer": lambda test, args: test is _C.is_equal and type(args[1]) is int,
