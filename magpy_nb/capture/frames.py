@@ -34,6 +34,12 @@ class Checkpoint(NamedTuple):
 
 
 class Frame(_C.Watcher):
+    __slots__ = """
+        anchor awaited caller caller_index caller_stack code depth draining first_stack globals
+        has_own_loops has_returned ignored_calls index instructions is_tail is_tolerant
+        keep_entry locals model monitor names needs_check next open_loops outcome routine scope
+        stack start
+    """.split()
     monitor: Monitor
     globals: Obj
     # Where its instruction began: the fields of a checkpoint, after `frame`.
@@ -71,6 +77,7 @@ class Frame(_C.Watcher):
         self.caller_stack: list[Shadow] = []
         # The innermost frame, from this one outwards, that a replay can rebuild and resume.
         self.anchor = self
+        self.has_own_loops = False  # which might become regions
         # Keeps the trace that entered this frame, though it holds no tensor work.
         self.keep_entry: Callable[[], None] | None = None
 
@@ -83,6 +90,7 @@ class Frame(_C.Watcher):
             self.scope = (*caller.scope, (name, next(_calls))) if name else caller.scope
             self.caller_index, self.caller_stack = caller.index, caller.stack[:]
             self.anchor = self if self.is_tail and caller.anchor is caller else caller.anchor
+        self.has_own_loops = self.anchor is self and self.routine.has_loop_probes
 
     def chain(self) -> list[Frame]:
         """The outermost frame first, and this one last."""
@@ -108,7 +116,7 @@ class Frame(_C.Watcher):
         return values
 
     def on_step(self, index: int) -> None:
-        self.monitor.handle(self.monitor.step, self, index)
+        self.monitor.step(self, index)
 
     def on_enter(self, code: CodeType, generator: int, throwing: bool) -> Frame | None:
         entered: Frame | None = self.monitor.handle(

@@ -19,20 +19,15 @@ import torch
 from magpy_nb import _C
 from magpy_nb.capture import iteration, loops, segments
 from magpy_nb.capture.frames import Checkpoint, Frame
-from magpy_nb.capture.instructions import HANDLERS
-from magpy_nb.capture.policy import Policy
-from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Lessons, Recorder
+from magpy_nb.capture.recorder import Lessons, Recorder
 from magpy_nb.capture.shadows import (
     WAIT,
     Cut,
-    Obj,
     Plain,
     Raised,
     Shadow,
-    Tensor,
-    Transient,
-    unmodelled,
 )
+from magpy_nb.capture.stepping import MismatchError, advance, check_top, execute
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.trace import ambient
 from magpy_nb.trace.frames import CODE, INDEX, SLOTS, Suspended
@@ -46,12 +41,6 @@ MAX_SURPRISES = 2
 # After these the same instruction can be traced, as the first of the next trace.
 _RESTARTS = (Reason.NUMBER_FROM_TENSOR, Reason.MEMORY)
 _TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
-# Their result is compared with its shadow.
-_CHECKED = frozenset(
-    ("CALL CALL_FUNCTION_EX LOAD_ATTR BINARY_OP BINARY_SUBSCR COMPARE_OP CONTAINS_OP").split()
-)
-# So is theirs: another thread may have written to the variable since the trace first read it.
-_SHARED_LOADS = frozenset(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"))
 
 
 class Start(Protocol):
@@ -60,10 +49,6 @@ class Start(Protocol):
     lessons: Lessons
 
     def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None: ...
-
-
-class MismatchError(AssertionError):
-    """The run differs from its shadows: by a fault of ours, or by another thread's doing."""
 
 
 class Monitor:
@@ -103,61 +88,75 @@ class Monitor:
             if not Monitor.running:
                 _C.release_events()
 
-    def handle(self, event: Callable[..., Any], *args: Any) -> Any:
+    def handle(self, event: Callable[..., Any], frame: Frame, *args: Any) -> Any:
         start = perf_counter()
         try:
-            return event(*args)
+            return event(frame, *args)
         except BaseException as error:
-            frame: Frame = args[0]
-            self._stop()
-            if not isinstance(error, Exception):
-                raise
-            if isinstance(error, RecursionError):
-                self.fault = Cause(Reason.TOO_LONG, "nesting", frame.origin())
-                return None
-            if _C.suspensions() != self._suspensions:
-                return None
-            if isinstance(error, MismatchError) and _C.thread_switches() != self._thread_switches:
-                self._start.lessons.races += 1
-                if self._start.lessons.races > MAX_SURPRISES:
-                    self.fault = Cause(Reason.RACE, origin=frame.origin())
-                return None
+            self._fail(frame, error)
+            return None
+        finally:
+            if _C.has_interrupt():
+                self._yield_to_interrupt()
+            self.seconds += perf_counter() - start
+
+    def _fail(self, frame: Frame, error: BaseException) -> None:
+        self._stop()
+        if not isinstance(error, Exception):
+            raise error
+        if isinstance(error, RecursionError):
+            self.fault = Cause(Reason.TOO_LONG, "nesting", frame.origin())
+        elif _C.suspensions() != self._suspensions:
+            pass
+        elif isinstance(error, MismatchError) and _C.thread_switches() != self._thread_switches:
+            self._start.lessons.races += 1
+            if self._start.lessons.races > MAX_SURPRISES:
+                self.fault = Cause(Reason.RACE, origin=frame.origin())
+        else:
             detail = f"{type(error).__name__}: {error}"
             self.fault = Cause(Reason.FAULT, detail, frame.origin())
             if is_strict():
                 where = f"{frame.code.real.co_qualname}, {frame.instructions[frame.index]}"
                 raise InternalError(f"{detail} (in {where})") from error
-            return None
-        finally:
-            # During a tensor op, torch may have taken the witness off its stack.
-            if _C.has_interrupt() and self._recorder and not self._recorder.witness.is_active:
-                self.was_interrupted = True
-                self._stop()
-                # One is overdue, and a callback that it ran later would swallow the interrupt.
-                if gc.isenabled():
-                    gc.collect(0)
-            self.seconds += perf_counter() - start
+
+    def _yield_to_interrupt(self) -> None:
+        # During a tensor op, torch may have taken the witness off its stack.
+        if self._recorder and not self._recorder.witness.is_active:
+            self.was_interrupted = True
+            self._stop()
+            # One is overdue, and a callback that it ran later would swallow the interrupt.
+            if gc.isenabled():
+                gc.collect(0)
 
     # Events.
 
     def step(self, frame: Frame, index: int) -> None:
-        r = self._recorder
-        if r is not None:
-            try:
-                if frame.model is not None or index != frame.next:
-                    self._settle(r, frame, index)
-                elif frame.needs_check:
-                    _check_top(frame)
-            except Cut as cut:
-                self._cut(r, cut)
-        while frame.attached and (r := self._recorder or self._begin(frame, index)) is not None:
-            try:
-                self._execute(r, frame, index)
-                return
-            except Cut as cut:
-                self._cut(r, cut)
-                if cut.reason not in _RESTARTS or r.instructions == 1:
+        """It comes before every instruction, so it does the work of `handle` itself."""
+        start = perf_counter()
+        try:
+            r = self._recorder
+            if r is not None:
+                try:
+                    if frame.model is not None or index != frame.next:
+                        self._settle(r, frame, index)
+                    elif frame.needs_check:
+                        check_top(frame)
+                except Cut as cut:
+                    self._cut(r, cut)
+            while frame.attached and (r := self._recorder or self._begin(frame, index)):
+                try:
+                    execute(r, frame, index)
                     return
+                except Cut as cut:
+                    self._cut(r, cut)
+                    if cut.reason not in _RESTARTS or r.instructions == 1:
+                        return
+        except BaseException as error:
+            self._fail(frame, error)
+        finally:
+            if _C.has_interrupt():
+                self._yield_to_interrupt()
+            self.seconds += perf_counter() - start
 
     def enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Frame | None:
         r = self._recorder
@@ -203,36 +202,6 @@ class Monitor:
 
     # Following instructions.
 
-    def _execute(self, r: Recorder, frame: Frame, index: int) -> None:
-        instruction, previous = frame.instructions[index], frame.index
-        assert len(frame.stack) == instruction.depth, "the shadow stack is out of step"
-        r.instructions += 1
-        frame.index, frame.next = index, index + 1
-        frame.start = index, frame.stack[:], len(r.steps), len(r.changes), r.instructions
-        frame.is_tolerant = frame.needs_check = False
-        frame.ignored_calls = ()
-        if frame.anchor is frame and frame.routine.has_loop_probes:
-            loops.arrive(r, frame, index, previous)
-        if r.released_bytes >= EARLY_RELEASE_BYTES and _is_between_steps(r, frame):
-            raise Cut(Reason.MEMORY)
-        if not r.instructions % 1024:
-            loops.check_hard_limit(r)
-        handler = HANDLERS.get(instruction.name)
-        if handler is None:
-            raise unmodelled(f"the instruction {instruction.name}")
-        try:
-            frame.model = handler(r, frame, instruction)
-            frame.needs_check = instruction.name in _SHARED_LOADS
-            if instruction.second is not None:  # Both halves only move locals, so neither waits.
-                HANDLERS[instruction.second.name](r, frame, instruction.second)
-        except Raised as raised:
-            _unwind(frame, raised)
-        if frame.model is not None:
-            frame.needs_check = instruction.name in _CHECKED
-            _advance(frame, None)
-        if frame.first_stack:
-            _check_taken(r, frame)
-
     def _settle(self, r: Recorder, frame: Frame, index: int) -> None:
         """The real instruction has ended. Its model has to end too, and agree."""
         r.witness.stop()
@@ -244,7 +213,7 @@ class Monitor:
             return
         assert frame.awaited is WAIT, "a call that was expected didn't happen"
         depth = frame.instructions[index].depth
-        _advance(frame, frame.read_stack(depth - 1) if depth else None)
+        advance(frame, frame.read_stack(depth - 1) if depth else None)
         assert frame.model is None, "a model outlived its instruction"
 
     def _return(self, r: Recorder, frame: Frame, result: Any) -> None:
@@ -258,7 +227,7 @@ class Monitor:
         if caller is not None:
             r.frame = self._innermost = caller
             frame.attached = False
-            _advance(caller, outcome)
+            advance(caller, outcome)
         elif isinstance(outcome, Raised):
             raise Cut(Reason.RAISES, "the code", outcome.exception.birth)
         else:
@@ -430,59 +399,6 @@ class _Deferred:
         action, self.action = self.action, None
         if action is not None:
             action()
-
-
-def _advance(frame: Frame, outcome: Any) -> None:
-    model = frame.model
-    assert model is not None
-    try:
-        frame.awaited = model.throw(outcome) if type(outcome) is Raised else model.send(outcome)
-    except StopIteration:
-        frame.model = frame.awaited = None
-    except Raised as raised:
-        frame.model = frame.awaited = None
-        _unwind(frame, raised)
-
-
-def _unwind(frame: Frame, raised: Raised) -> None:
-    handler = frame.instructions[frame.index].handler
-    frame.needs_check = False
-    if handler is None:
-        frame.outcome, frame.next = Raised(raised.exception), -1
-        return
-    del frame.stack[handler.depth :]
-    if handler.pushes_lasti:
-        frame.stack.append(Transient(int, raised.exception.birth))
-    frame.stack.append(raised.exception)
-    frame.next = handler.target
-
-
-def _is_between_steps(r: Recorder, frame: Frame) -> bool:
-    """Whether a cut here would split neither tensor work, a loop, nor an optimiser's method."""
-    is_own = frame.anchor is frame and frame.routine.policy is Policy.REGION
-    return is_own and not r.operations and not any(outer.open_loops for outer in frame.chain())
-
-
-def _check_taken(r: Recorder, frame: Frame) -> None:
-    """The stack may have been the only owner of a value from before the trace."""
-    first, stack = frame.first_stack, frame.stack
-    while first and (len(first) > len(stack) or stack[len(first) - 1] is not first[-1]):
-        taken = first.pop()
-        if isinstance(taken, Obj):
-            r.drop(taken.real, taken.step)
-
-
-def _check_top(frame: Frame) -> None:
-    """A wrong model is caught here, at capture, and not in a replay."""
-    shadow, real = frame.stack[-1], frame.read_stack(len(frame.stack) - 1)
-    if isinstance(shadow, Tensor):
-        agrees = shadow.reference() is real
-    elif isinstance(shadow, Plain):
-        agrees = _C.is_equal(real, shadow.real)
-    else:
-        agrees = type(shadow) is not Obj or _C.is_subtype(type(real), shadow.base)
-    if not agrees:
-        raise MismatchError(f"a {type(real).__name__} differs from its shadow")
 
 
 def _closes_quietly(r: Recorder, code: CodeType) -> bool:

@@ -88,6 +88,14 @@ class Autocast:
 
 
 class Recorder:
+    __slots__ = """
+        autocast calls changes cleared_bytes computed distinct dropped entry_grad_mode
+        fixed_lookups frame frames grad_mode handled has_backward inputs inputs_must_be_distinct
+        instructions known_subclasses last_operation lasting_guards lessons must_be_distinct
+        numbers obligations open_paths operations outside read_paths released_bytes results
+        sizes snapshots state_reads steps trailing_branch twins unaliased witness written
+        written_fields written_inputs
+    """.split()
     frame: Frame  # the one that is running
 
     def __init__(self, lessons: Lessons) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from array import array
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +20,9 @@ class _Action(enum.IntEnum):
     UNDO = 2
 
 
+_TENSOR, _GUARD, _CHECK, _CALL = Kind.TENSOR, Kind.GUARD, _Action.CHECK, _Action.CALL
+
+
 class ProgramWriter:
     def __init__(self, frames: Step) -> None:
         self.steps: list[Step] = []
@@ -28,18 +32,20 @@ class ProgramWriter:
         self._places: dict[Step, int] = {frames: -2, self.graph_function: -1}
 
     def add(self, root: Step, action: _Action | None = None) -> Step:
-        pending = [root]
+        places, pending = self._places, [root]
         while pending:
-            step = pending[-1]
-            missing = self._missing(step)
-            if step in self._places:
-                pending.pop()
-            elif missing:
-                pending += missing[::-1]
+            step = pending.pop()
+            if step in places:
+                continue
+            for operand in (step.function, *step.args):
+                if isinstance(operand, Step) and operand not in places:
+                    pending += step, *self._missing(step)[::-1]
+                    break
             else:
-                assert step.kind is not Kind.TENSOR, "a result is used before the graph"
-                default = _Action.CHECK if step.kind is Kind.GUARD else _Action.CALL
-                self._places[step] = len(self.steps)
+                kind = step.kind
+                assert kind is not _TENSOR, "a result is used before the graph"
+                default = _CHECK if kind is _GUARD else _CALL
+                places[step] = len(self.steps)
                 self.steps.append(step)
                 self._actions.append(default if action is None or step is not root else action)
         return root
@@ -72,26 +78,28 @@ class ProgramWriter:
         self, guards_end: int, commit: int, result: Any, without: Iterable[Step] = ()
     ) -> _C.Program:
         """The steps in `without` keep their places, and do nothing."""
-        constants: dict[int, tuple[int, Any]] = {}
         skipped = set(without)
-        operands = [
+        rows = [
             (_C.make_tuple,) if step in skipped else (step.function, *step.args)
             for step in self.steps
         ]
-        for value in (result, *(value for row in operands for value in row)):
-            if not isinstance(value, Step):
-                constants.setdefault(id(value), (len(constants), value))
+        operands = [result, *itertools.chain.from_iterable(rows)]
+        constants = dict(zip(map(id, operands), operands, strict=True))
+        for step in self._places:
+            constants.pop(id(step), None)
+        assert not any(isinstance(value, Step) for value in constants.values())
         first = len(constants) + 2
-
-        def register(value: Any) -> int:
-            is_step = isinstance(value, Step)
-            return first + self._places[value] if is_step else constants[id(value)][0]
-
-        words = array("i")
-        for action, row in zip(self._actions, operands, strict=True):
-            words.extend((action, len(row) - 1, *map(register, row)))
-        values = tuple(value for _, value in constants.values())
-        return _C.Program(values, words.tobytes(), guards_end, commit, register(result))
+        registers = dict(zip(constants, itertools.count()))
+        registers |= {id(step): first + place for step, place in self._places.items()}
+        register = registers.__getitem__
+        words: list[int] = []
+        for action, row in zip(self._actions, rows, strict=True):
+            words += action, len(row) - 1
+            words += map(register, map(id, row))
+        encoded = array("i", words).tobytes()
+        return _C.Program(
+            tuple(constants.values()), encoded, guards_end, commit, register(id(result))
+        )
 
     def _missing(self, step: Step) -> list[Step]:
         places = self._places

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -130,7 +131,8 @@ class _Start:
         if not self._is_wanted:
             return
         capture, driver = self._capture, self._capture.driver
-        assembled = assemble(trace, inputs)
+        with _collection_paused():
+            assembled = assemble(trace, inputs)
         if (excess := _excess(driver, self._point, assembled.graph)) is not None:
             capture.refusal = Cause(Reason.CACHE_FULL, excess, trace.origin)
             return
@@ -158,6 +160,18 @@ class _Start:
             if shared.bare_seconds is not None:
                 record.baseline = Baseline(shared.bare_seconds, is_lower_bound=True)
             capture.requested.append(shared)
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """So many small collections would bring on a full one, which takes longer than a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _excess(driver: Driver, point: Point, graph: Graph | None) -> str | None:

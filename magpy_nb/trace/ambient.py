@@ -1,7 +1,7 @@
 """Settings that torch's C++ reads, so that no monitor of Python sees them being read.
 
-Every record is guarded on all that can matter to it. A graph carries their values, so that another process
-can compile it under the same ones. Grad mode is apart: it may change from node to node.
+A record is guarded on all that can matter to it. A graph carries their values, so that another
+process can compile it under the same ones. Grad mode is apart: it may change from node to node.
 """
 
 from __future__ import annotations

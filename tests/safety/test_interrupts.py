@@ -64,17 +64,21 @@ def nothing_of_ours_is_left_on():
 
 
 @contextlib.contextmanager
-def interrupting(owner, method, at):
-    """Sends SIGINT from within one call of a method of ours."""
-    original, calls = getattr(owner, method), itertools.count()
+def interrupting(owner, methods, at):
+    """Sends SIGINT from within one call of these methods of ours."""
+    calls = itertools.count()
 
-    def patched(*args):
-        if next(calls) == at:
-            _thread.interrupt_main()
-        return original(*args)
+    def patched(original):
+        def method(*args):
+            if next(calls) == at:
+                _thread.interrupt_main()
+            return original(*args)
+
+        return method
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, method, patched)
+        for name in methods.split():
+            patch.setattr(owner, name, patched(getattr(owner, name)))
         yield
 
 
@@ -96,7 +100,7 @@ def test_interrupt_at_any_instruction_of_a_capture_lands_where_pythons_would():
         magpy_nb.reset()
         names = define(COUNTING)
         run = magpy_nb.compile(names["run"], backend="eager", wait=True)
-        with interrupting(Monitor, "handle", at):
+        with interrupting(Monitor, "step handle", at):
             if not is_interrupted(run):
                 break
         assert (names["a"], names["entered"]) == (names["b"], names["cleaned"])
@@ -110,7 +114,7 @@ def test_interrupt_at_any_instruction_of_a_capture_lands_where_pythons_would():
 def test_interrupted_captures_do_not_make_a_region_give_up():
     run = magpy_nb.compile(define(COUNTING)["run"], backend="eager", wait=True)
     for _ in range(20):
-        with interrupting(Monitor, "handle", 5):
+        with interrupting(Monitor, "step handle", 5):
             assert is_interrupted(run)
     run(), run()
     assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
@@ -120,7 +124,7 @@ def test_interrupted_captures_do_not_pass_for_other_paths_through_a_loop():
     source = "def run():\n y = x\n for _ in range(20):\n  y = y.sin()\n return y"
     run = magpy_nb.compile(define(source)["run"], backend="eager", wait=True)
     for at in range(20, 100, 10):
-        with interrupting(Monitor, "handle", at):
+        with interrupting(Monitor, "step handle", at):
             assert is_interrupted(run)
     run(), run()
     assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
@@ -210,7 +214,7 @@ def test_handler_that_returns_sees_the_users_frame_and_leaves_no_break():
     signal.signal(signal.SIGINT, lambda _, frame: seen.append(frame.f_code.co_filename))
     names = define(COUNTING)
     run = magpy_nb.compile(names["run"], backend="eager", wait=True)
-    with interrupting(Monitor, "handle", 40):
+    with interrupting(Monitor, "step handle", 40):
         run()
     run()
     with interrupting(Driver, "_serve", 0):
@@ -228,7 +232,7 @@ def test_handlers_own_exception_is_not_taken_for_an_ops():
 
     signal.signal(signal.SIGINT, time_out)
     run = magpy_nb.compile(define(COUNTING)["run"], backend="eager", wait=True)
-    for owner, method in (Monitor, "handle"), (Driver, "_serve"):
+    for owner, method in (Monitor, "step handle"), (Driver, "_serve"):
         with interrupting(owner, method, 0), pytest.raises(TimeoutError):
             run()
         run(), run()

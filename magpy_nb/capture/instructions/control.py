@@ -13,8 +13,10 @@ from magpy_nb.capture.instructions.variables import is_null, load_const
 from magpy_nb.capture.natives import library, objects
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
+    FALSE,
     NONE,
     NULL,
+    TRUE,
     Cut,
     Raised,
     Run,
@@ -37,11 +39,10 @@ def _callee(r: Recorder, slots: list[Shadow]) -> list[Shadow]:
 @handles("CALL")
 def _call(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
     count, names = instruction.arg
-    args = frame.pop(count)
-    callee, *args = *_callee(r, frame.pop(2)), *args
-    split = len(args) - len(names)
-    kwargs = dict(zip(names, args[split:], strict=True))
-    frame.stack.append((yield from calls.call(r, callee, args[:split], kwargs, True)))
+    kwargs = dict(zip(names, frame.pop(len(names)), strict=True)) if names else calls.NO_KEYWORDS
+    args = frame.pop(count - len(names))
+    callee, *args = _callee(r, frame.pop(2)) + args
+    frame.stack.append((yield from calls.call(r, callee, args, kwargs, True)))
 
 
 @handles("CALL_FUNCTION_EX")
@@ -93,7 +94,9 @@ def _jump(r: Recorder, frame: Frame, instruction: Instruction) -> None:
 
 @handles("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE")
 def _branch(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
-    if (yield from operators.truth(r, frame.stack.pop())) == instruction.name.endswith("TRUE"):
+    value = frame.stack.pop()
+    is_true = value is TRUE or (value is not FALSE and (yield from operators.truth(r, value)))
+    if is_true == (instruction.name == "POP_JUMP_IF_TRUE"):
         frame.next = instruction.target
 
 

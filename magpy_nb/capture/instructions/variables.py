@@ -82,8 +82,10 @@ def _load_value(r: Recorder, frame: Frame, instruction: Instruction) -> None:
 
 @handles("LOAD_FAST")
 def _load_fast(r: Recorder, frame: Frame, instruction: Instruction) -> None:
-    value = r.resolve(frame.locals[instruction.arg])
-    if is_null(r, value):
+    value = frame.locals[instruction.arg]
+    if type(value) is Unread:
+        value = r.resolve(value)
+    if value.real is _C.MISSING and is_null(r, value):
         raise Cut(Reason.RAISES, "an unbound local")
     frame.stack.append(value)
 
