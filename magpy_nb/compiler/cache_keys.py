@@ -63,18 +63,22 @@ def entry_key(graph: Graph, cuda_graphs: bool, made_with: str) -> str:
     return digest(made_with, graph.key, graph.example, cuda_graphs, graph.gpu and _gpus())
 
 
-@functools.cache
-def _machine() -> tuple[object, ...]:
+def processor() -> list[str]:
+    """What the system says of it, which may be nothing."""
     try:
         with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
             first = itertools.takewhile(str.strip, lines)
-            processor = [one for one in first if one.partition(":")[0].strip() in PROCESSOR_FIELDS]
+            return [one for one in first if one.partition(":")[0].strip() in PROCESSOR_FIELDS]
     except OSError:
-        processor = []
+        return []
+
+
+@functools.cache
+def _machine() -> tuple[object, ...]:
     system = sys.platform, platform.machine(), platform.libc_ver()
     vectors = torch.backends.cpu.get_cpu_capability()
     # Where the processor is unknown, code is only trusted on the machine that built it.
-    return system, processor or platform.node(), vectors, os.cpu_count()
+    return system, processor() or platform.node(), vectors, os.cpu_count()
 
 
 def _gpus() -> object:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from compiler.comparing import check, torch_calls
 
 import magpy_nb
-from magpy_nb.compiler.inductor import artifact
+from magpy_nb.compiler.inductor import artifact, shared_products
 from magpy_nb.compiler.inductor.kernels import build_library
 from magpy_nb.compiler.inductor.products import product_kernels
 from magpy_nb.runtime.session import session
@@ -74,8 +74,50 @@ def test_large_scaled_and_half_products_are_left_to_torch(compiler):
     def run(large, small, half):
         return large @ large, torch.addmm(small, small, small, beta=0.5, alpha=2), half @ half
 
-    inputs = torch.rand(128, 128), torch.rand(8, 8), torch.rand(8, 8, dtype=torch.bfloat16)
+    inputs = torch.rand(900, 900), torch.rand(8, 8), torch.rand(8, 8, dtype=torch.bfloat16)
     assert len(torch_calls(check(compiler, run, *inputs), inputs, "mm")) == 3
+
+
+def test_shared_products_in_every_layout_and_on_any_threads(tmp_path):
+    def whole_numbers(tensor):
+        return tensor.mul_(3).round_()
+
+    cases, biases = [], itertools.cycle(["none", "row", "column", "whole", "scalar"])
+    for rows, depth, columns in (16, 1100, 96), (67, 512, 75), (301, 700, 8), (25, 130, 700):
+        lefts, rights = (
+            layouts(*shape, torch.float32) for shape in ((rows, depth), (depth, columns))
+        )
+        for left, right in itertools.product(lefts, rights):
+            shapes = {
+                "row": (columns,),
+                "column": (rows, 1),
+                "whole": (rows, columns),
+                "scalar": (),
+            }
+            bias = [torch.randn(shapes[name])] if (name := next(biases)) in shapes else []
+            memory = torch.zeros(rows + 7, columns + 1)
+            cases.append(([*map(whole_numbers, (*bias, left, right))], memory, memory[:rows, :-1]))
+    specs = [map(TensorSpec.of, (*operands, out)) for operands, _, out in cases]
+    library = artifact._library(
+        build_library([shared_products.kernel(*one) for one in specs], tmp_path)
+    )
+    threads = torch.get_num_threads()
+    try:
+        for count, (number, (operands, memory, out)) in itertools.product(
+            (1, 2, 3), enumerate(cases)
+        ):
+            torch.set_num_threads(count)
+            getattr(library, f"kernel_{number}")(*operands, out.fill_(torch.nan))
+            assert torch.equal(out, (torch.addmm if len(operands) == 3 else torch.mm)(*operands))
+            assert not memory[len(out) :].any() and not memory[:, -1].any()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_middling_products_are_ours_only_where_that_gains(compiler):
+    inputs = torch.randn(96, 600), torch.randn(200, 600), torch.randn(200)
+    function = check(compiler, F.linear, *inputs, rtol=1e-4, atol=1e-3)
+    assert len(torch_calls(function, inputs, "mm")) == (not shared_products.outruns_blas())
 
 
 def test_nothing_is_written_past_the_last_row(tmp_path):

@@ -207,7 +207,7 @@ def _kernel(*specs: TensorSpec) -> str:
     *bias, left, right, out = specs
     kind = C_TYPES[out.dtype]
     names = ["bias"] * len(bias) + ["left", "right"]
-    matrices = dict(zip(names, map(_matrix, names, specs), strict=True))
+    matrices = dict(zip(names, map(matrix, names, specs), strict=True))
     (rows, depth), columns, down = left.shape, right.shape[1], out.stride[0]
     block = ROWS_PER_TASK if _is_narrow(left, right) else rows
     function = f"{CALL}_by_dots" if _is_dots(left, right) else CALL
@@ -224,7 +224,7 @@ void kernel({parameters}{kind}* out) {{
 """
 
 
-def _matrix(name: str, spec: TensorSpec) -> str:
+def matrix(name: str, spec: TensorSpec) -> str:
     """With the strides that broadcast it."""
     steps = [0, 0] + [
         step * (size != 1) for size, step in zip(spec.shape, spec.stride, strict=True)

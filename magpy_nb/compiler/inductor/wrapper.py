@@ -21,6 +21,7 @@ from magpy_nb.compiler.inductor.eager_call import EagerCall
 from magpy_nb.compiler.inductor.passes.eager_ops import OPAQUE_OPS
 from magpy_nb.compiler.inductor.polls import add_polls
 from magpy_nb.compiler.inductor.products import product_kernels
+from magpy_nb.compiler.inductor.shared_products import shared_kernels
 from magpy_nb.compiler.inductor.varying_products import varying_kernels
 
 INPUT_NAME = re.compile(r"arg\d+_\d+")
@@ -87,7 +88,8 @@ def _unpacked(function: ast.FunctionDef) -> list[str]:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, code: internals.GeneratedCode, has_own_products: bool) -> None:
         products = code.products if has_own_products else {}
-        self.products, self.varying = product_kernels(products), varying_kernels(products)
+        self.products = shared_kernels(products) | product_kernels(products)
+        self.varying = varying_kernels(products)
         self.host_scalars = code.host_scalars
         # An unrolled loop repeats the same few kernels. Each is built once.
         self.kernels: dict[str, int] = {}
