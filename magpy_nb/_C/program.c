@@ -211,6 +211,15 @@ replay(Run *run)
     return PyErr_Occurred() ? NULL : report_success(run->registers[listing->result]);
 }
 
+/* Of a guard that has failed under a memo. One has lost operands, and the other counts
+   references, of which the steps that are left out would hold some. */
+static int
+is_for_the_whole_program(Run *run)
+{
+    return run->done == run->memo->distinct_step ||
+           run->listing->steps[run->done].primitive == DIES_QUIETLY;
+}
+
 /* Gives NULL with no exception if the memo is stale. */
 static PyObject *
 execute(Program *program, Memo *memo, PyObject *frames, PyObject *graph, int is_replay)
@@ -228,8 +237,7 @@ execute(Program *program, Memo *memo, PyObject *frames, PyObject *graph, int is_
     }
     run.done += memo != NULL ? memo->known_count : 0;
     if (!run_steps(&run, run.listing->guards_end)) {
-        /* That step has lost operands, so it is for the whole program to report. */
-        outcome = memo != NULL && run.done == memo->distinct_step ? NULL : report_failure(&run);
+        outcome = memo != NULL && is_for_the_whole_program(&run) ? NULL : report_failure(&run);
     }
     else {
         /* A stamp vouches only for a run that began after the look before. */

@@ -17,6 +17,7 @@ enum {
     IS_FALSY,
     IS_ROUTINE,
     ARE_DISTINCT,
+    DIES_QUIETLY,
     MAKE_TUPLE,
     SIZE_OF,
     /* These look into their first argument. */

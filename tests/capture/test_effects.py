@@ -227,3 +227,16 @@ def test_warning_is_given_again_from_the_same_place(recwarn):
     assert (len(given), len(set(given)), given[0][3]) == (6, 1, 7)
     warnings.simplefilter("error")
     pair.run(2, raises=FutureWarning)
+
+
+def test_a_store_over_what_owns_a_finalizer_keeps_hitting_under_a_memo():
+    Pair("""
+        class Log:
+            def __del__(self): pass
+        model, state = nn.Linear(4, 4), types.SimpleNamespace()
+        model.log, state.model = Log(), model
+        def run():
+            y = model(x)
+            state.model = model
+            return y.detach()
+    """).run(30).expect(hits=29)
