@@ -23,7 +23,11 @@ class UndisturbedStack(contextlib.ExitStack):
     """What it enters is entered whole, and always left."""
 
     enter_context = _C.undisturbed(contextlib.ExitStack.enter_context)
-    __exit__ = _C.undisturbed(contextlib.ExitStack.__exit__)
+
+    @_C.undisturbed
+    def __exit__(self, *error: Any) -> None:
+        """The error is not passed on: `contextmanager` writes to it, and it may be frozen."""
+        super().__exit__(None, None, None)
 
 
 def open_to_signals(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -42,10 +42,9 @@ class Contest:
     def run_plain(self, frames: list[Suspended]) -> Any:
         depth = len(frames)
         self._point.log.timing_runs += 1
+        self._plain_runs.start()
         # A loop that the record has unrolled would become a region, and be compiled for nothing.
-        with self._point.passing_inner_probes(to_the_end=self._record.returns):
-            self._plain_runs.start()
-            result = _C.resume(frames, None, False, False)
+        result = self._point.run_past_inner_probes(frames, to_the_end=self._record.returns)
         has_turned = result is _C.LEFT and len(frames) == depth and self._point.holds(frames)
         if has_turned or (result is not _C.LEFT and self._record.returns):
             self._plain_runs.stop()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
@@ -78,9 +76,8 @@ class Point:
     def holds(self, frames: list[Suspended]) -> bool:
         return bool(_key(frames, self.flavour) == self.key)
 
-    @contextlib.contextmanager
-    def passing_inner_probes(self, to_the_end: bool) -> Iterator[None]:
-        """Those within this loop's body, or else all the others of its code."""
+    def run_past_inner_probes(self, frames: list[Suspended], to_the_end: bool) -> Any:
+        """As plain Python, past those in this loop's body, or else all others of its code."""
         loop = next((one for one in self.routine.listing.loops if one.body == self.index), ())
         inner = [
             probe
@@ -90,7 +87,7 @@ class Point:
         for probe in inner:
             probe.skips = ENDLESS_SKIPS
         try:
-            yield
+            return _C.resume(frames, None, False, False)
         finally:
             for probe in inner:
                 probe.skips = 0

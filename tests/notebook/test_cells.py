@@ -194,6 +194,12 @@ def test_error_beneath_time_has_the_line_of_the_cell(notebook):
     assert outcome.frames[-1] == ("<module>", 4, "y @ torch.ones(3)")
 
 
+def test_a_frozen_exception_passes_through_to_an_outer_magic(notebook):
+    notebook.run("class Frozen(Exception):\n    __setattr__ = None")
+    with pytest.raises(notebook.variables["Frozen"]):
+        notebook.shell.run_cell_magic("magpy", "--backend eager", "y = x + 1\nraise Frozen")
+
+
 def test_timeit_above_gives_one_summary(notebook):
     outcome = notebook.run("%%timeit -n 3 -r 2\n%%magpy --backend eager --wait\nx + 1")
     assert len(outcome.displays) == 1

@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from harness import Pair, counts
+from harness import Pair, counts, define
 
 import magpy_nb
 from magpy_nb.capture import instructions
@@ -210,3 +210,30 @@ def test_timing_plain_python_leaves_unrolled_loops_alone(monkeypatch, source, ru
     (region,) = (region for region in magpy_nb.stats()._log.regions if region.hits)
     assert region.timing_runs == contests.RUNS_FOR_STATISTICS and region.baseline_seconds
     assert counts() == {"hits": 99 - region.timing_runs, "graphs": 1, "breaks": 0}
+
+
+def test_a_frozen_exception_passes_through_a_timing_run(monkeypatch):
+    seconds = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(timings, "time", seconds)
+    monkeypatch.setattr(contests.Contest, "is_plains_turn", lambda *_: True)
+    names = define("""
+        import dataclasses
+        @dataclasses.dataclass(frozen=True)
+        class Diverged(Exception):
+            step: int
+        def run(step):
+            y = x * 2
+            if step < 0: raise Diverged(step)
+            return y
+    """)
+    run = magpy_nb.compile(names["run"], backend="eager")
+
+    def timing_runs():
+        return sum(region.timing_runs for region in magpy_nb.stats()._log.regions)
+
+    for _ in range(30):
+        if not timing_runs():
+            run(1)
+    with pytest.raises(names["Diverged"]):
+        run(-1)
+    assert timing_runs() == 2
