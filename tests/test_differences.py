@@ -17,6 +17,7 @@ from harness import PRELUDE, compile_source, counts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import magpy_nb
+from magpy_nb.capture.witness import Witness
 
 SETUP = """
 data = torch.linspace(-1, 1, 15).view(5, 3).clone().requires_grad_()
@@ -366,3 +367,18 @@ def test_the_collector_lists_our_objects_too():
     finally:
         gc.enable()
     assert eager == 1 < ours and counts()["graphs"] == 1
+
+
+def test_other_threads_find_the_collector_off_during_a_capture(monkeypatch):
+    seen, start = [], Witness.start
+
+    def switch_it_off(witness):
+        thread = threading.Thread(target=lambda: (seen.append(gc.isenabled()), gc.disable()))
+        thread.start()
+        thread.join()
+        start(witness)
+
+    monkeypatch.setattr(Witness, "start", switch_it_off)
+    assert gc.isenabled()
+    Side("def run(): return x * 2", "eager").function()
+    assert seen == [False] and gc.isenabled() and counts()["graphs"] == 1

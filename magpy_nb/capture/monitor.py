@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import iteration, loops, segments
+from magpy_nb.capture import collector, iteration, loops, segments
 from magpy_nb.capture.frames import Checkpoint, Frame
 from magpy_nb.capture.recorder import Lessons, Recorder
 from magpy_nb.capture.shadows import (
@@ -67,7 +67,7 @@ class Monitor:
         self._innermost: Frame | None = None
         self._traces = self._empty_traces = self._thread_switches = 0
         self._suspensions = _C.suspensions()
-        self._has_seen_work = self._has_paused_collection = False
+        self._has_seen_work = False
         self._split_by: Cause | None = None
 
     def run(self, frames: list[Suspended]) -> Any:
@@ -266,8 +266,7 @@ class Monitor:
         self._thread_switches, self._suspensions = _C.thread_switches(), _C.suspensions()
         # Finalizers and signal handlers come at no place in particular, so they must leave no cut.
         _C.set_trace_open(True)
-        self._has_paused_collection = gc.isenabled()
-        gc.disable()
+        collector.pause(self)
         self._recorder = r = Recorder(self._start.lessons)
         frame.index = -1
         for outer in frame.chain():
@@ -370,9 +369,7 @@ class Monitor:
 
     def _let_others_run(self) -> None:
         _C.set_trace_open(False)
-        if self._has_paused_collection:
-            gc.enable()
-            self._has_paused_collection = False
+        collector.resume(self)
 
     def _detach_from(self, outermost: Frame) -> None:
         """Leave this frame, and those that it has called, to the interpreter."""

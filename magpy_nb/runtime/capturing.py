@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magpy_nb import _C
+from magpy_nb.capture import collector
 from magpy_nb.capture.monitor import Monitor
 from magpy_nb.capture.policy import is_users
 from magpy_nb.compiler.record import assemble, assemble_guards
@@ -131,8 +131,12 @@ class _Start:
         if not self._is_wanted:
             return
         capture, driver = self._capture, self._capture.driver
-        with _collection_paused():
+        # So many small collections would bring on a full one, which takes longer than a capture.
+        collector.pause(self)
+        try:
             assembled = assemble(trace, inputs)
+        finally:
+            collector.resume(self)
         if (excess := _excess(driver, self._point, assembled.graph)) is not None:
             capture.refusal = Cause(Reason.CACHE_FULL, excess, trace.origin)
             return
@@ -160,18 +164,6 @@ class _Start:
             if shared.bare_seconds is not None:
                 record.baseline = Baseline(shared.bare_seconds, is_lower_bound=True)
             capture.requested.append(shared)
-
-
-@contextlib.contextmanager
-def _collection_paused() -> Iterator[None]:
-    """So many small collections would bring on a full one, which takes longer than a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _excess(driver: Driver, point: Point, graph: Graph | None) -> str | None:

@@ -1,6 +1,8 @@
 """What other threads, or the code itself, do while a region runs."""
 
 import contextlib
+import gc
+import os
 import sys
 import threading
 
@@ -10,6 +12,7 @@ from harness import Pair, counts, define
 
 import magpy_nb
 from magpy_nb import _C
+from magpy_nb.capture import collector
 from magpy_nb.capture.witness import Witness
 
 
@@ -84,3 +87,27 @@ def test_reset_while_a_loop_is_being_replayed():
     """)
     pair.run(1).change("def run(): return x * 3").run(2)
     assert counts()["hits"] == 1
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_overlapping_pauses_leave_the_collector_as_it_was(was_on):
+    (gc.enable if was_on else gc.disable)()
+    try:
+        collector.pause("first"), collector.pause("second")
+        collector.resume("first"), collector.resume("first")
+        assert not gc.isenabled()
+        collector.resume("second")
+        assert gc.isenabled() == was_on
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_capture_collects_its_garbage():
+    collector.pause("another thread")
+    try:
+        if not (child := os.fork()):
+            os._exit(gc.isenabled())
+    finally:
+        collector.resume("another thread")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
