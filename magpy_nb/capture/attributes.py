@@ -15,7 +15,7 @@ import torch
 
 from magpy_nb import _C
 from magpy_nb.capture import calls, classes, host, tensors
-from magpy_nb.capture.natives import arrays, progress
+from magpy_nb.capture.natives import arrays, members, progress
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
     DATA_TYPES,
@@ -63,7 +63,10 @@ GENERIC = (
 )
 
 
-def get(r: Recorder, owner: Shadow, name: str, tail: bool = False) -> Run[Shadow]:
+def get(
+    r: Recorder, owner: Shadow, name: str, tail: bool = False, is_last_call: bool = False
+) -> Run[Shadow]:
+    """`is_last_call` says that the instruction runs no more Python after this."""
     if isinstance(owner, Plain) and not classes.is_class(r, owner):
         return _get_of_plain(r, owner, name)
     cls = r.class_of(owner)
@@ -84,7 +87,23 @@ def get(r: Recorder, owner: Shadow, name: str, tail: bool = False) -> Run[Shadow
     fallback = classes.lookup(r, cls, "__getattr__")
     if fallback is None:
         raise r.error(AttributeError)
+    if (tail or is_last_call) and isinstance(getter, Plain) and members.is_look_up(r, fallback):
+        found = yield from _get_member(r, owner, name)
+        if found is not None:
+            return found
     return (yield from calls.call_method(r, fallback, owner, [Plain(name)], tail))
+
+
+def _get_member(r: Recorder, module: Shadow, name: str) -> Run[Shadow | None]:
+    descriptor = classes.special(r, module, "__dict__")
+    if descriptor is None or r.kind(descriptor) is not types.GetSetDescriptorType:
+        return None
+    attributes = yield from _get_field(r, descriptor, module, "__dict__", tail=False)
+    found = None if attributes is None else members.find(r, attributes, name)
+    if found is not None:
+        assert members.LOOK_UP is not None
+        r.frame.ignored_calls += (members.LOOK_UP,)
+    return found
 
 
 def get_optional(r: Recorder, owner: Shadow, name: str) -> Run[Shadow | None]:

@@ -6,6 +6,7 @@ import abc
 import inspect
 import operator
 import types
+from collections import OrderedDict
 from typing import Any
 
 from magpy_nb import _C
@@ -100,6 +101,11 @@ def is_virtual_subclass(r: Recorder, cls: Shadow, base: Shadow) -> bool:
 
 def is_function(r: Recorder, value: Shadow) -> bool:
     return r.kind(value) is types.FunctionType
+
+
+def is_plain_dict(r: Recorder, value: Shadow) -> bool:
+    cls = r.class_of(value)
+    return isinstance(cls, Plain) and r.pin(cls) in (dict, OrderedDict)
 
 
 def member(r: Recorder, owner: Obj, cls: type, name: str) -> Shadow | None:

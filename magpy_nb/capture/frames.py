@@ -35,10 +35,10 @@ class Checkpoint(NamedTuple):
 
 class Frame(_C.Watcher):
     __slots__ = """
-        anchor awaited caller caller_index caller_stack code depth draining first_stack globals
+        awaited caller caller_index caller_stack code depth draining first_stack globals
         has_own_loops has_returned ignored_calls index instructions is_tail is_tolerant
-        keep_entry locals model monitor names needs_check next open_loops outcome routine scope
-        stack start
+        keep_entry locals model monitor names needs_check next open_loops outcome resumed_at
+        routine scope stack start
     """.split()
     monitor: Monitor
     globals: Obj
@@ -75,8 +75,8 @@ class Frame(_C.Watcher):
         self.scope: Scope = ()
         self.caller_index = -1
         self.caller_stack: list[Shadow] = []
-        # The innermost frame, from this one outwards, that a replay can rebuild and resume.
-        self.anchor = self
+        # If a replay can't rebuild and resume this frame: the innermost caller that it can.
+        self.resumed_at: Frame | None = None
         self.has_own_loops = False  # which might become regions
         # Keeps the trace that entered this frame, though it holds no tensor work.
         self.keep_entry: Callable[[], None] | None = None
@@ -89,8 +89,8 @@ class Frame(_C.Watcher):
             name = _scope_name(self.code.real)
             self.scope = (*caller.scope, (name, next(_calls))) if name else caller.scope
             self.caller_index, self.caller_stack = caller.index, caller.stack[:]
-            self.anchor = self if self.is_tail and caller.anchor is caller else caller.anchor
-        self.has_own_loops = self.anchor is self and self.routine.has_loop_probes
+            self.resumed_at = caller.resumed_at or (None if self.is_tail else caller)
+        self.has_own_loops = self.resumed_at is None and self.routine.has_loop_probes
 
     def chain(self) -> list[Frame]:
         """The outermost frame first, and this one last."""
@@ -100,7 +100,8 @@ class Frame(_C.Watcher):
         return frames[::-1]
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.anchor, *self.anchor.start)
+        frame = self.resumed_at or self
+        return Checkpoint(frame, *frame.start)
 
     def origin(self, index: int | None = None) -> Origin:
         """The nearest place in the user's own code."""

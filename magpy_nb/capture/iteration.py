@@ -30,7 +30,7 @@ from magpy_nb.capture.shadows import (
     Transient,
     unmodelled,
 )
-from magpy_nb.capture.stores import MAX_ITEMS, Entries, items_of, new_sequence
+from magpy_nb.capture.stores import MAX_ITEMS, Entries, entries_of, items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Step
 
@@ -108,14 +108,16 @@ class SequenceIterator(Iterator):
 class EntryIterator(Iterator):
     """Over the "keys", "values" or "items" of a dict, or over a set."""
 
-    __slots__ = ("entries", "is_exhausted", "keys", "part", "version")
+    __slots__ = ("entries", "is_exhausted", "keys", "owner", "part", "version")
 
-    def __init__(self, r: Recorder, entries: Entries, part: str) -> None:
-        base: Any = entries.owner.base
+    def __init__(self, r: Recorder, owner: Shadow, part: str) -> None:
+        entries = entries_of(r, owner)
+        assert isinstance(owner, Obj)
+        base: Any = owner.base
         super().__init__(r, type(iter(set() if entries.is_set else getattr(base(), part)())))
-        self.entries = entries
+        self.owner, self.entries = owner, entries
         self.part = part
-        self.keys = list(_ordered_keys(r, entries).items())
+        self.keys = list(_ordered_keys(r, owner, entries).items())
         self.version = entries.version
         self.is_exhausted = False
 
@@ -136,7 +138,7 @@ class EntryIterator(Iterator):
         return value if self.part == "values" else new_sequence(tuple, [key, value])
 
     def rebuild(self, escape: Escape) -> Step | None:
-        entries, owner = self.entries, self.entries.owner
+        entries, owner = self.entries, self.owner
         if self.version != entries.version or owner in escape.r.written:
             return None
         base: Any = owner.base
@@ -150,8 +152,8 @@ class EntryIterator(Iterator):
         return made
 
 
-def _ordered_keys(r: Recorder, entries: Entries) -> dict[Any, Shadow]:
-    keys, owner = entries.keys(r), entries.owner
+def _ordered_keys(r: Recorder, owner: Obj, entries: Entries) -> dict[Any, Shadow]:
+    keys = entries.keys(r)
     if not entries.is_set or len(keys) < 2 or not (entries.written or entries.removed):
         return keys
     are_constants = all(isinstance(key, Plain) for key in keys.values())

@@ -28,7 +28,7 @@ from magpy_nb.capture.shadows import (
     new_object,
     unmodelled,
 )
-from magpy_nb.capture.stores import items_of, refuse_nan
+from magpy_nb.capture.stores import entries_of, items_of, refuse_nan
 from magpy_nb.trace.reasons import Reason
 
 NOT_IMPLEMENTED = Plain(NotImplemented)
@@ -143,6 +143,8 @@ def truth(r: Recorder, value: Shadow) -> Run[bool]:
         return truth_of_plain(r, value)
     if isinstance(value, Tensor):
         return truth_of_plain(r, tensor_values.read(r, value, bool))
+    if classes.is_plain_dict(r, value):  # Each call of a module tests eight of these.
+        return truth_of_plain(r, entries_of(r, value).size(r))
     for name in ("__bool__", "__len__"):
         method = classes.special(r, value, name)
         if method is not None:

@@ -99,7 +99,7 @@ def _unwind(frame: Frame, raised: Raised) -> None:
 
 def _is_between_steps(r: Recorder, frame: Frame) -> bool:
     """Whether a cut here would split neither tensor work, a loop, nor an optimiser's method."""
-    is_own = frame.anchor is frame and frame.routine.policy is Policy.REGION
+    is_own = frame.resumed_at is None and frame.routine.policy is Policy.REGION
     return is_own and not r.operations and not any(outer.open_loops for outer in frame.chain())
 
 

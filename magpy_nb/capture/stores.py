@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import operator
 from collections import OrderedDict
@@ -46,11 +47,17 @@ class _AddressOf:
     target: Obj
 
 
+@functools.cache
+def _anything_new(base: type) -> Obj:
+    """Stands in for a new owner. A cycle with each would be left to the slower collector."""
+    return Obj(base, None)
+
+
 class Items:
     """A list's or a tuple's."""
 
     def __init__(self, owner: Obj, items: list[Shadow]) -> None:
-        self.owner = owner
+        self.owner = _anything_new(owner.base) if owner.is_new else owner
         # The items from before the trace come first, unless they have been moved into `known`.
         self.has_unread = not owner.is_new
         self.unread = _C.size_of(owner.real) if self.has_unread else 0
@@ -128,7 +135,7 @@ class Entries:
     """A dict's, or a set's with None for values. They are filed under `token_of` their keys."""
 
     def __init__(self, owner: Obj) -> None:
-        self.owner = owner
+        self.owner = _anything_new(owner.base) if owner.is_new else owner
         self.is_set = issubclass(owner.base, set | frozenset)
         self.written: dict[Any, Pair] = {}
         self.removed: dict[Any, Shadow] = {}

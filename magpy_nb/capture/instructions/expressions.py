@@ -43,7 +43,7 @@ def _load_attr(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]
 
 @handles("LOAD_METHOD")
 def _load_method(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
-    method = yield from attributes.get(r, frame.stack.pop(), instruction.arg)
+    method = yield from attributes.get(r, frame.stack.pop(), instruction.arg, is_last_call=True)
     frame.stack += callee_slots(method, NULL)
 
 

@@ -93,7 +93,7 @@ def _reduce_ordered(r: Recorder, value: Obj, /) -> Shadow:
     cls = r.class_of(value)
     if not isinstance(cls, Plain) or _own_state(r, value) is not NONE:
         raise unmodelled(f"copying this {name_of_type(value)}")
-    pairs = iteration.EntryIterator(r, entries_of(r, value), "items")
+    pairs = iteration.EntryIterator(r, value, "items")
     return new_sequence(tuple, [cls, new_sequence(tuple, []), NONE, NONE, pairs])
 
 

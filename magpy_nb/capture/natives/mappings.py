@@ -155,7 +155,7 @@ def _contains(r: Recorder, owner: Shadow, key: Shadow, /) -> Shadow:
 
 @methods("__iter__", *_DICTS, *_SETS)
 def _iter(r: Recorder, owner: Shadow, /) -> Shadow:
-    return iteration.EntryIterator(r, entries_of(r, owner), "keys")
+    return iteration.EntryIterator(r, owner, "keys")
 
 
 @models(dict.__getitem__)
@@ -264,7 +264,7 @@ def _model_view(owner: Any, part: str) -> None:
 
     @models(view_type.__iter__)
     def _iterate(r: Recorder, view: Obj, /) -> Shadow:
-        return iteration.EntryIterator(r, entries_of(r, _viewed(view)), part)
+        return iteration.EntryIterator(r, _viewed(view), part)
 
 
 for _owner in _DICTS:
