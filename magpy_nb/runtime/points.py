@@ -209,7 +209,7 @@ class Points:
 
     def reconsider(self, options: Options) -> None:
         """What has lost under some options may gain under others, and `wait` holds no contest."""
-        for point, tried in list(self._losers.items()):
+        for point, tried in self._losers.copy().items():
             if tried != options:
                 self._losers.pop(point, None)
                 point.wake()
@@ -232,7 +232,8 @@ class Points:
 
     def _sweep(self) -> None:
         """Forget the places that have no record, in code that is gone."""
-        for key, point in list(self._points.items()):
+        # A list of its items would allocate, and another thread may run during a collection.
+        for key, point in self._points.copy().items():
             if not point.records and not point.routine.sites:
                 self._points.pop(key, None)
                 others = [one for one in self._by_probe.pop(point.probe, []) if one is not point]

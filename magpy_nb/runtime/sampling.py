@@ -23,7 +23,7 @@ class Sampler:
 
     def __call__(self, *inputs: Any) -> Any:
         assert self._function is not None and self._usage is not None
-        for owner, watcher in list(self._usage.watchers.items()):
+        for owner, watcher in self._usage.watchers.copy().items():
             self._on_success[owner] = watcher(inputs)
         self._started = perf_counter()
         results = self._function(*inputs)

@@ -32,7 +32,8 @@ class Usage:
 
     @property
     def runs(self) -> int:
-        return self._runs + sum(record.hits - hits for record, hits in list(self._counted.items()))
+        uncounted = (one.hits - self._counted.get(one, one.hits) for one in self._records())
+        return self._runs + sum(uncounted)
 
     @property
     def seconds(self) -> float | None:
@@ -53,5 +54,9 @@ class Usage:
 
     def watch(self, owner: object, watcher: Watcher) -> None:
         self.watchers[owner] = watcher
-        for record in list(self._counted):
+        for record in self._records():
             record.next_sample = 0
+
+    def _records(self) -> list[Record]:
+        """Another thread may add one while Python loops over the weak dict itself."""
+        return [one for reference in self._counted.keyrefs() if (one := reference()) is not None]

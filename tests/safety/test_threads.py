@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import threading
+import types
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ import magpy_nb
 from magpy_nb import _C
 from magpy_nb.capture import collector
 from magpy_nb.capture.witness import Witness
+from magpy_nb.runtime.events import EventLog
+from magpy_nb.runtime.points import Points
 
 
 @contextlib.contextmanager
@@ -111,3 +114,18 @@ def test_a_child_forked_during_a_capture_collects_its_garbage():
     finally:
         collector.resume("another thread")
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def test_a_place_may_be_registered_while_others_are_swept():
+    points, place = Points(EventLog()), types.SimpleNamespace(records=[None])
+    points._points = dict.fromkeys(range(10_000), place)
+
+    def register(*_):  # as another thread would, when a finalizer lets it run
+        points._points[object()] = place
+
+    gc.callbacks.append(register)
+    try:
+        points._sweep()
+    finally:
+        gc.callbacks.remove(register)
+    assert points._next_sweep >= 20_000
