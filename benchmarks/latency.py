@@ -97,6 +97,8 @@ def bert() -> bool:
     eager, hit = (statistics.median(column) for column in zip(*turns, strict=True))
     limit = max(100e-6, 0.02 * eager)
     verdicts.append(report("BERT: guards and effects", hit, limit, f"eager {eager * 1e6:.0f}"))
+    (hit,) = in_turns(HITS, lambda: ours(tokens))
+    verdicts.append(report("BERT: the same, back to back", hit, limit, ""))
     return all(verdicts)
 
 
