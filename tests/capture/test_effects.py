@@ -233,10 +233,10 @@ def test_a_store_over_what_owns_a_finalizer_keeps_hitting_under_a_memo():
     Pair("""
         class Log:
             def __del__(self): pass
-        model, state = nn.Linear(4, 4), types.SimpleNamespace()
-        model.log, state.model = Log(), model
+        model = types.SimpleNamespace(weight=x + 1, log=Log())
+        state = types.SimpleNamespace(model=model)
         def run():
-            y = model(x)
+            y = model.weight * x
             state.model = model
-            return y.detach()
+            return y
     """).run(30).expect(hits=29)
