@@ -37,7 +37,10 @@ def _run_backward(
     inputs: Shadow,
     allow_unreachable: Shadow,
     accumulate_grad: Shadow,
+    disallow_implicit_grad_accumulation: Shadow = NONE,  # Older versions don't pass it.
 ) -> Run[Shadow]:
+    if r.pin(disallow_implicit_grad_accumulation):
+        raise _in_eager("it is given `disallow_implicit_grad_accumulation`")
     roots, gradients, wanted = (_tensors(r, group) for group in (outputs, seeds, inputs))
     retains, creates = bool(r.pin(retain_graph)), bool(r.pin(create_graph))
     r.pin(allow_unreachable)
