@@ -28,3 +28,9 @@ def empty_session(strict_environment, tmp_path_factory):
         yield
     if module := sys.modules.get("magpy_nb.runtime.session"):
         module.session.reset()
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Inductor's code is used as it is, for tests that look for its faults themselves."""
+    monkeypatch.setattr("magpy_nb.compiler.builds.Compiler.checks_code", False)

@@ -87,6 +87,9 @@ class Compiler:
     has left in it goes on at the next `request` or `wait`.
     """
 
+    # Off where the caller compares Inductor's code with eager itself, and has to see its faults.
+    checks_code = True
+
     def __init__(self) -> None:
         self._builds: dict[_Key, Build] = {}
         self._crew: _Crew | None = None

@@ -34,6 +34,8 @@ class NotCompiledError(Exception):
 class _ListingCompiler(Compiler):
     """Compiled code asks for its backward graphs itself, and says nothing if it gets no code."""
 
+    checks_code = False
+
     def __init__(self) -> None:
         super().__init__()
         # Since the last graph that was ours to ask for.
