@@ -8,6 +8,7 @@ from harness import Pair
 from safety.test_threads import racing
 
 import magpy_nb
+from magpy_nb import torch_compat
 from magpy_nb.capture import instructions, loops
 from magpy_nb.capture.monitor import Monitor
 from magpy_nb.compiler.inductor.client import Worker
@@ -144,7 +145,13 @@ def race(monkeypatch):
         repeat(names["run"], backend="eager", times=4)
 
 
+def missing(monkeypatch):
+    monkeypatch.setattr(torch_compat.REPLAY, "missing", ["torch._C._gone"])
+    repeat(lambda x: x * 2, torch.ones(2), backend="eager")
+
+
 OTHERS = {
+    Reason.MISSING: missing,
     Reason.CACHE_FULL: cache_full,
     Reason.RACE: race,
     Reason.TOO_LONG: too_long,

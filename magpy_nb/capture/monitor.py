@@ -29,6 +29,7 @@ from magpy_nb.capture.shadows import (
 )
 from magpy_nb.capture.stepping import MismatchError, advance, check_top, execute
 from magpy_nb.errors import InternalError, is_strict
+from magpy_nb.torch_compat import MissingError
 from magpy_nb.trace import ambient
 from magpy_nb.trace.frames import CODE, INDEX, SLOTS, Suspended
 from magpy_nb.trace.reasons import Cause, Reason
@@ -106,6 +107,8 @@ class Monitor:
             raise error
         if isinstance(error, RecursionError):
             self.fault = Cause(Reason.TOO_LONG, "nesting", frame.origin())
+        elif isinstance(error, MissingError):
+            self.fault = Cause(Reason.MISSING, str(error), frame.origin())
         elif _C.suspensions() != self._suspensions:
             pass
         elif isinstance(error, MismatchError) and _C.thread_switches() != self._thread_switches:

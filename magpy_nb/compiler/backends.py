@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 
 BUILT_IN = ("inductor", "eager", "script")
 
@@ -48,7 +48,7 @@ def resolve_backend(backend: str | Callable[..., Any], cuda_graphs: bool = False
 
 def _find_backend(backend: str | Callable[..., Any]) -> Backend:
     if isinstance(backend, str):
-        if backend in BUILT_IN or backend in torch_private.registered_backends(debugging=True):
+        if backend in BUILT_IN or backend in torch_compat.registered_backends(debugging=True):
             return Backend(backend)
         raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(backend_names())}")
     if not callable(backend):
@@ -58,5 +58,5 @@ def _find_backend(backend: str | Callable[..., Any]) -> Backend:
 
 def backend_names() -> list[str]:
     """Ours, then those that `torch.compile` lists. The first call imports TorchDynamo."""
-    registered = torch_private.registered_backends(debugging=False)
+    registered = torch_compat.registered_backends(debugging=False)
     return [*BUILT_IN, *(name for name in registered if name not in BUILT_IN)]

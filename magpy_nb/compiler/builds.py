@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.compiler.backends import Backend
 from magpy_nb.compiler.declined import cause_of, is_out_of_memory, summary
 from magpy_nb.compiler.disk_cache import Entry
@@ -169,6 +169,7 @@ class Compiler:
 def _begin(graph: Graph, backend: Backend, example_inputs: Sequence[torch.Tensor]) -> Build:
     build, start = Build(), time.perf_counter()
     try:
+        torch_compat.COMPILING.require()
         if backend.is_inductor:
             check_graph(graph)
             return Build(job=_Job(graph, backend.cuda_graphs))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from magpy_nb.torch_compat import MissingError
 from magpy_nb.trace.reasons import Cause, Reason
 
 MAX_DETAIL = 300
@@ -40,6 +41,8 @@ def blaming_the_backend() -> Iterator[None]:
         yield
     except DeclinedError:
         raise
+    except MissingError as error:
+        raise DeclinedError(str(error), Reason.MISSING) from error
     except Exception as error:
         raise DeclinedError(summary(error), _reason(error, Reason.NOT_COMPILABLE)) from error
 
@@ -47,6 +50,8 @@ def blaming_the_backend() -> Iterator[None]:
 def cause_of(error: Exception) -> Cause:
     if isinstance(error, DeclinedError):
         return error.cause
+    if isinstance(error, MissingError):
+        return Cause(Reason.MISSING, str(error))
     return Cause(_reason(error, Reason.FAULT), summary(error))
 
 

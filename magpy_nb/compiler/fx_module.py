@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from magpy_nb import _C
-from magpy_nb.compiler import number_ops, torch_private
+from magpy_nb import _C, torch_compat
+from magpy_nb.compiler import number_ops
 from magpy_nb.trace.graph import Graph, Node, Op, Ref
 
 GraphFunction = Callable[..., tuple[torch.Tensor, ...]]
@@ -25,7 +25,7 @@ class _Speller:
 
     def __init__(self) -> None:
         self.scope: dict[str, Any] = {
-            "set_grad": torch_private.set_grad_enabled,
+            "set_grad": torch_compat.set_grad_enabled,
             "poll": _C.poll_interrupt,
         }
         # For each value, the last call that uses it.
@@ -138,7 +138,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
     for node in graph.nodes:
         if node.grad_enabled != mode:
             mode = node.grad_enabled
-            target.call_function(torch_private.set_grad_enabled, (mode,))
+            target.call_function(torch_compat.set_grad_enabled, (mode,))
         kwargs = {name: convert(value) for name, value in node.kwargs.items()}
         args = convert(node.args)
         operands: set[fx.Node] = set()
@@ -154,7 +154,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
                 numbers.add(call)
         values.append(call)
     if mode != entry_mode:
-        target.call_function(torch_private.set_grad_enabled, (entry_mode,))
+        target.call_function(torch_compat.set_grad_enabled, (entry_mode,))
     target.output(convert(graph.outputs))
     return fx.GraphModule(torch.nn.Module(), target)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.backends import Backend
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import (
@@ -77,7 +77,7 @@ def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
     if graph.overlapping:
         raise DeclinedError("it writes to an input that shares memory with another")
     if backend.name != "script":
-        return torch_private.registered_backend(backend.name)
+        return torch_compat.registered_backend(backend.name)
     namespaces = {node.op.namespace for node in graph.nodes}
     if "autograd" in namespaces:
         raise DeclinedError("TorchScript can't trace a backward pass")
@@ -126,7 +126,7 @@ def _script(module: fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..
     module.recompile()
 
     def tensors_of(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        found = torch_private.leaves(module(*inputs))
+        found = torch_compat.leaves(module(*inputs))
         # The tracer wants at least one result.
         return (*(leaf for leaf in found if isinstance(leaf, torch.Tensor)), torch.empty(0))
 
@@ -143,7 +143,7 @@ def _script(module: fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..
 
     def run(*inputs: torch.Tensor) -> Any:
         # The optimiser merges equal results and hoists factories. The casts are in the trace.
-        with torch_private.script_optimiser(False), torch_private.autocast_disabled():
+        with torch_compat.script_optimiser(False), torch_compat.autocast_disabled():
             return traced(*inputs)[:count]
 
     return run

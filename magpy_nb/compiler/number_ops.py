@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.trace import numbers
 from magpy_nb.trace.graph import Op
 
@@ -126,7 +126,7 @@ class _Types:
 
     def __init__(self, *operands: Any, is_division: bool = False) -> None:
         samples = [x.sample if isinstance(x, Number) else x for x in operands if x is not None]
-        self.wide, self.result = torch_private.promoted_types(samples, to_float=is_division)
+        self.wide, self.result = torch_compat.promoted_types(samples, to_float=is_division)
         devices = (x.device for x in operands if isinstance(x, Tensor))
         self.device = next((device for device in devices if device != CPU), CPU)
 
@@ -182,7 +182,7 @@ def _checked(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _require(condition: Tensor) -> None:
-    torch_private.assert_async(condition, OUT_OF_RANGE)
+    torch_compat.assert_async(condition, OUT_OF_RANGE)
 
 
 def _add(sign: Callable[[Tensor, Tensor], Tensor], input: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -292,7 +292,7 @@ def _full_like(input: Tensor, fill_value: Number, **options: Any) -> Tensor:
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-    items = torch_private.leaves(data)
+    items = torch_compat.leaves(data)
     if dtype is None:
         dtype = functools.reduce(torch.promote_types, (_Types(item).result for item in items))
     place = torch.empty(0, device=device).device

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.trace.specs import TensorSpec
 
@@ -84,7 +84,7 @@ def overwrite(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 def _misfits(
     outputs: Sequence[torch.Tensor], specs: Sequence[TensorSpec], others: Iterable[torch.Tensor]
 ) -> list[int]:
-    taken = set(map(torch_private.storage_id, others))
+    taken = set(map(torch_compat.storage_id, others))
     misfits = []
     for index, (output, spec) in enumerate(zip(outputs, specs, strict=True)):
         if may_be_a_seed(spec) and (output.shape, output.dtype) == (spec.shape, spec.dtype):
@@ -93,8 +93,8 @@ def _misfits(
             raise TypeError(f"the backend's output {index} is {TensorSpec.of(output)}, not {spec}")
         if spec.requires_grad:  # may be a view, and a copy would change its history
             continue
-        storage = torch_private.storage_id(output)
-        is_shared = storage in taken or torch_private.is_view(output) or output.storage_offset()
+        storage = torch_compat.storage_id(output)
+        is_shared = storage in taken or torch_compat.is_view(output) or output.storage_offset()
         if is_shared or output.stride() != spec.stride:
             misfits.append(index)
         else:

@@ -18,7 +18,7 @@ from torch import fx
 
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.outputs import empty_like_spec
-from magpy_nb.compiler.torch_private import torch_module
+from magpy_nb.torch_compat import torch_module
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture.reach import may_reach_tensors
 from magpy_nb.compiler.builds import Compiler
 from magpy_nb.errors import InternalError, is_strict
@@ -142,6 +142,12 @@ class Driver:
         why: Explanation,
         may_count: bool,
     ) -> Served:
+        if torch_compat.REPLAY.missing:
+            self.give_up(
+                point, Cause(Reason.MISSING, torch_compat.REPLAY.missing[0], point.log.origin)
+            )
+            return _given_up(point, frames, with_regions=False), False
+
         interceptor = ambient.active_interceptor()
         if interceptor is not None:
             point.log.gave_up = Cause(Reason.INTERCEPTED, interceptor, point.log.origin)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.backends import Backend
 from magpy_nb.compiler.builds import Build, Compiler
 from magpy_nb.compiler.fx_module import GraphFunction, free_numbers_reader, uncompiled
@@ -65,17 +65,17 @@ class SharedGraph:
         try:
             if self.build is None:
                 self.log.state = "compiling"
-                torch_private.set_grad_enabled(self.graph.grad_enabled)
+                torch_compat.set_grad_enabled(self.graph.grad_enabled)
                 self.build = self._graphs.compiler.request(
                     self.graph, self.backend, inputs, self._on_done, self._count
                 )
-                torch_private.set_grad_enabled(grad_enabled)
+                torch_compat.set_grad_enabled(grad_enabled)
             if self.build.is_done:
                 self._on_done(self.build)
             else:
                 self._graphs.compiler.resume()
         except BaseException:
-            torch_private.set_grad_enabled(grad_enabled)
+            torch_compat.set_grad_enabled(grad_enabled)
             if self.build is None:
                 self.log.state = "captured"
             elif self.build.is_done:

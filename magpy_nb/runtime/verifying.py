@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb import _C
-from magpy_nb.compiler import torch_private
+from magpy_nb import _C, torch_compat
 from magpy_nb.compiler.checking.comparison import Comparison, Difference
 from magpy_nb.compiler.checking.observations import GRADIENT, left_behind, set_random_state
 from magpy_nb.compiler.declined import summary
@@ -52,7 +51,7 @@ class Verified:
                 self._fail(self._describe(difference))
                 return shared.uncompiled(*inputs)
 
-        versions = [None if one.is_inference() else torch_private.version(one) for one in inputs]
+        versions = [None if one.is_inference() else torch_compat.version(one) for one in inputs]
         outputs = self._compiled(*inputs)
         with self._own_work():
             actual = left_behind(shared.graph, inputs, outputs)
@@ -94,13 +93,13 @@ def _take_back(
     inputs: Sequence[Tensor], versions: Sequence[int | None], comparison: Comparison
 ) -> None:
     set_random_state(comparison.random_state)
-    with torch.no_grad(), torch_private.below_autograd():
+    with torch.no_grad(), torch_compat.below_autograd():
         for tensor, version, before in zip(inputs, versions, comparison.inputs, strict=True):
             # Memory that is read-only, such as a mapped file's, must see no write.
             if not torch.equal(_bytes(tensor), _bytes(before)):
                 overwrite(tensor, before)
             if version is not None:
-                torch_private.set_versions([tensor], [version])
+                torch_compat.set_versions([tensor], [version])
 
 
 def _bytes(tensor: Tensor) -> Tensor:

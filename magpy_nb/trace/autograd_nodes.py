@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,12 @@ def history_of(nodes: Iterable[Any]) -> Iterator[Any]:
             seen.add(node)
             yield node
             pending += [earlier for earlier, _ in node.next_functions]
+
+
+def leaves_of_history(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    found = [tensor for tensor in tensors if tensor.is_leaf]
+    nodes = history_of(tensor.grad_fn for tensor in tensors)
+    return found + [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def node_class(function: Any) -> Any:

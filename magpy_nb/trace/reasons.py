@@ -43,6 +43,7 @@ class Reason(enum.Enum):
     CACHE_FULL = "the session's cache is full: {}", "Empty it with %magpy reset."
     RACE = "another thread keeps changing what it reads", "Read such state before the tensor work."
     INTERCEPTED = "{} is active", "Turn it off to get compiled code."
+    MISSING = "this version of torch has no {}", "Upgrade magpy_nb, or install an older torch."
     FAULT = "internal error: {}", "Please report it; MAGPY_STRICT=1 shows the traceback."
 
     # Why a graph runs uncompiled.

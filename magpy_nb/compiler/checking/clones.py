@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.inductor.admission import STORAGE_OPS
 from magpy_nb.compiler.outputs import overwrite
 from magpy_nb.trace.graph import Graph
@@ -78,6 +78,6 @@ def _copies(
         offset = (tensor.data_ptr() - start) // tensor.itemsize
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             copy = tensor.new_empty(0).set_(storage, offset, tensor.shape, tensor.stride())
-            torch_private.set_lazy_bits(copy, tensor.is_conj(), tensor.is_neg())
+            torch_compat.set_lazy_bits(copy, tensor.is_conj(), tensor.is_neg())
             overwrite(copy, tensor)
         yield span.input, copy

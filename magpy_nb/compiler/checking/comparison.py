@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.checking.clones import clones
 from magpy_nb.compiler.checking.observations import (
     GRADIENT,
@@ -69,7 +69,7 @@ class Difference:
         writers = (
             node
             for node in reversed(graph.nodes)
-            if numbers.is_in_place(node.op) and Ref(number) in torch_private.leaves(node.args[:1])
+            if numbers.is_in_place(node.op) and Ref(number) in torch_compat.leaves(node.args[:1])
         )
         return next(writers, None) if kind == INPUT else None
 
@@ -117,7 +117,7 @@ class Comparison:
         expected = self.expected.results
         with_gradients &= self.expected.backward_error is None
         suspects = []
-        with torch.no_grad(), torch_private.autocast_disabled():
+        with torch.no_grad(), torch_compat.autocast_disabled():
             for name in expected | actual.results:
                 if name.kind == GRADIENT and not with_gradients:
                     continue
@@ -179,7 +179,7 @@ class Comparison:
                     moved = observe(self.graph, self._eager, inputs, self.random_state).results
             except Exception:  # A branch went the other way, which says nothing of the values.
                 continue
-            with torch.no_grad(), torch_private.autocast_disabled():
+            with torch.no_grad(), torch_compat.autocast_disabled():
                 for suspect in suspects:
                     suspect.allow_for(moved.get(suspect.name))
                 suspects = [suspect for suspect in suspects if suspect.is_wrong.any()]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.history.backward import checked_passes
 from magpy_nb.compiler.in_process import trying_out
@@ -99,7 +99,7 @@ def _gradients(
     )
     if not tracked or not leaves:
         return
-    with torch_private.autocast_disabled(), checked_passes():
+    with torch_compat.autocast_disabled(), checked_passes():
         seeds = [_seed(root, at) for at, root in tracked.items()]
         found = torch.autograd.grad(
             list(tracked.values()), list(leaves.values()), seeds, allow_unused=True

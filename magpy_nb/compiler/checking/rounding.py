@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.outputs import copy_with_strides, overwrite
 
 # In units of a type's precision. A long sum in another order is off by many. Half types add up in
@@ -53,7 +53,7 @@ def is_inexact(value: Any) -> bool:
 @contextlib.contextmanager
 def other_rounding(trial: int) -> Iterator[None]:
     """Trials come in pairs with opposite errors, so one of them crosses any edge that is near."""
-    with torch_private.dispatching_to(_Noise(trial)):
+    with torch_compat.dispatching_to(_Noise(trial)):
         yield
 
 
@@ -73,7 +73,7 @@ class _Noise:
         if name in EXACT or op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
 
-        written = torch_private.written_arguments(op, args, kwargs)
+        written = torch_compat.written_arguments(op, args, kwargs)
         kept = set(map(id, written))
         if "batch_norm" in name or "instance_norm" in name:  # They write with no sign of it.
             kept.update(map(id, args[1:]))
@@ -87,11 +87,11 @@ class _Noise:
             return disturbed
 
         is_basic = name in _BASIC and "alpha" not in kwargs
-        operands = args if is_basic else torch_private.map_leaves(operand, args)
+        operands = args if is_basic else torch_compat.map_leaves(operand, args)
         result = op(*operands, **kwargs)
         if id(result) in originals:  # It had nothing to do.
             return originals[id(result)]
-        made = {id(one): one for one in (*torch_private.leaves(result), *written)}
+        made = {id(one): one for one in (*torch_compat.leaves(result), *written)}
         for tensor in filter(is_inexact, made.values()):
             self._disturb(tensor)
         is_fused_backward = "backward" in name and torch.Tag.pointwise not in op.tags
@@ -107,7 +107,7 @@ class _Noise:
 
     def _disturb_terms(self, result: Any, sizes: Any) -> None:
         """Terms of these sizes round inside the op, even where they cancel."""
-        pairs = zip(torch_private.leaves(result), torch_private.leaves(sizes), strict=True)
+        pairs = zip(torch_compat.leaves(result), torch_compat.leaves(sizes), strict=True)
         for tensor, terms in pairs:
             if is_inexact(tensor):
                 precision = torch.finfo(torch.promote_types(tensor.dtype, torch.float32)).eps

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb.compiler.outputs import empty_like_spec, may_be_a_seed
-from magpy_nb.compiler.torch_private import torch_module
+from magpy_nb.torch_compat import torch_module
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 

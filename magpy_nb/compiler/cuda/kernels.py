@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from magpy_nb.compiler.inductor.internals import inductor_options
-from magpy_nb.compiler.torch_private import torch_module
+from magpy_nb.torch_compat import torch_module
 
 
 def load_kernel(name: str, source: str) -> Any:

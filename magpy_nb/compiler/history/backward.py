@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.history.plan import Stage, Value
 from magpy_nb.compiler.history.rebuild import Detour, Joined, rebuild
@@ -59,13 +59,13 @@ class StageBackward:
         seeds, plain = [], self._plain_keys
         for gradient, spec in zip(gradients, self._seed_specs, strict=True):
             # Zeros can't stand for a missing one: the derivative that they meet may be infinite.
-            if type(gradient) is not Tensor or torch_private.dispatch_keys(gradient) != plain:
+            if type(gradient) is not Tensor or torch_compat.dispatch_keys(gradient) != plain:
                 return None
             if gradient.stride() != spec.stride:
                 seeds.append(copy_with_strides(gradient, spec.stride))
             else:
                 seeds.append(gradient)
-        self._fit = self._fit or torch_private.metadata_check(seeds)
+        self._fit = self._fit or torch_compat.metadata_check(seeds)
         return seeds
 
     @cached_property
@@ -77,7 +77,7 @@ class StageBackward:
     def _plain_keys(self) -> object:
         """Not those of a sparse, batched or conjugated tensor, or of a subclass."""
         with torch.inference_mode(False):
-            return torch_private.dispatch_keys(torch.empty(0, device=self._seed_specs[0].device))
+            return torch_compat.dispatch_keys(torch.empty(0, device=self._seed_specs[0].device))
 
 
 class Kept:
@@ -94,7 +94,7 @@ class Kept:
     ) -> None:
         self._shared = shared
         self._saved: list[Tensor] | None = saved
-        self._versions = list(map(torch_private.version, saved))
+        self._versions = list(map(torch_compat.version, saved))
         # Eager holds these very objects, and so sees an assignment to their `.data`.
         self._operands = operands
         self._snapshots = list(map(Tensor.detach, operands))
@@ -118,14 +118,14 @@ class Kept:
             results = shared.function(*seeds, *saved)
         else:
             results = self._by_eager_nodes(node, saved, gradients)
-        if shared.stage.is_freed and not torch_private.pass_retains_graph():
+        if shared.stage.is_freed and not torch_compat.pass_retains_graph():
             self._saved, self._operands, self._snapshots = None, [], []
         return results
 
     def _is_ordinary(self, saved: list[Tensor]) -> bool:
         return (
-            _is_ordinary_pass(torch_private.current_pass())
-            and list(map(torch_private.version, saved)) == self._versions
+            _is_ordinary_pass(torch_compat.current_pass())
+            and list(map(torch_compat.version, saved)) == self._versions
             and all(map(Tensor.is_set_to, self._operands, self._snapshots))
         )
 
@@ -134,8 +134,8 @@ class Kept:
         stage = self._shared.stage
         detour = Detour(node.saved_tensors) if stage.saved_roots else None
         with (
-            torch_private.outside_transforms(),
-            torch_private.autocast_disabled(),
+            torch_compat.outside_transforms(),
+            torch_compat.autocast_disabled(),
             torch.inference_mode(False),
             _versions_set_back(saved, self._versions),
             _unfrozen(self._edges),
@@ -150,7 +150,7 @@ class Kept:
         wanted = [
             source
             for source, edge in zip(stage.sources, following, strict=True)
-            if torch_private.pass_reaches(edge)
+            if torch_compat.pass_reaches(edge)
         ]
         if not wanted:
             return [None] * len(stage.sources)
@@ -175,7 +175,7 @@ class Kept:
 @lru_cache(maxsize=4)
 def _is_ordinary_pass(number: int) -> bool:
     """Autograd gives every node of a pass the same settings. Outside any, the number is -1."""
-    is_special = torch.is_grad_enabled() or torch_private.is_any_autocast_enabled()
+    is_special = torch.is_grad_enabled() or torch_compat.is_any_autocast_enabled()
     return number >= 0 and not is_special and ambient.active_interceptor() is None
 
 
@@ -193,9 +193,9 @@ def _unfrozen(edges: list[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def _versions_set_back(tensors: list[Tensor], versions: list[int]) -> Iterator[None]:
     """Nodes that are made meanwhile will notice the writes since then, as eager's would."""
-    present = [torch_private.version(tensor) for tensor in tensors]
+    present = [torch_compat.version(tensor) for tensor in tensors]
     try:
-        torch_private.set_versions(tensors, versions)
+        torch_compat.set_versions(tensors, versions)
         yield
     finally:
-        torch_private.set_versions(tensors, present)
+        torch_compat.set_versions(tensors, present)

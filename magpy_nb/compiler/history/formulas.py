@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.history.plan import Call, Plan, Stage, Value
 from magpy_nb.compiler.symbols import Symbols, example_of, is_symbolic
@@ -80,7 +80,7 @@ class Writer:
             return refs[argument] if type(argument) in (Ref, Formula) else argument
 
         for index, node in enumerate(graph.nodes, len(graph.inputs)):
-            args, kwargs = torch_private.map_leaves(refer, (node.args, node.kwargs))
+            args, kwargs = torch_compat.map_leaves(refer, (node.args, node.kwargs))
             refs[Ref(index)] = add(replace(node, args=args, kwargs=kwargs))
         return replace(
             graph,
@@ -146,5 +146,5 @@ def _value(value: Value, convert: Callable[[Any], Any]) -> Value:
 
 
 def _call(call: Call, convert: Callable[[Any], Any]) -> Call:
-    args, kwargs = torch_private.map_leaves(convert, (call.args, call.kwargs))
+    args, kwargs = torch_compat.map_leaves(convert, (call.args, call.kwargs))
     return replace(call, args=args, kwargs=kwargs)

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb import _C
-from magpy_nb.compiler import torch_private
+from magpy_nb import _C, torch_compat
 from magpy_nb.compiler.fx_module import GraphFunction, bound_call, free_numbers_reader, uncompiled
 from magpy_nb.compiler.history.backward import Kept, StageBackward
 from magpy_nb.compiler.history.formulas import plan_at
@@ -71,10 +70,10 @@ class WithHistory:
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         for index in self._tracked:
             # A stage would hand all of its gradients over at once, and so reorder the hooks.
-            if torch_private.has_hooks(inputs[index]):
+            if torch_compat.has_hooks(inputs[index]):
                 return self._uncompiled(*inputs)
         if self._uses_autocast:
-            with torch_private.autocast_disabled():
+            with torch_compat.autocast_disabled():
                 return self._run(inputs)
         return self._run(inputs)
 
@@ -83,16 +82,16 @@ class WithHistory:
         owners = dict(zip(self._plan.computed, self._forward(*inputs), strict=True))
         if self._versions:
             versioned = [owners[value] for value in self._versions]
-            torch_private.set_versions(versioned, list(self._versions.values()))
+            torch_compat.set_versions(versioned, list(self._versions.values()))
         owners |= tensors
         for number, owner, take in self._takers:
             tensors[number] = owners[owner] if take is None else take(owners[owner])
         was_enabled = torch.is_grad_enabled()
-        torch_private.set_grad_enabled(True)
+        torch_compat.set_grad_enabled(True)
         try:
             self._attach(tensors, owners)
         finally:
-            torch_private.set_grad_enabled(was_enabled)
+            torch_compat.set_grad_enabled(was_enabled)
         return tuple([tensors[number] for number in self._plan.outputs])
 
     def _attach(self, tensors: dict[int, Tensor], owners: dict[int, Tensor]) -> None:
@@ -187,7 +186,7 @@ def _edge_of(tensor: Tensor, blank: Tensor) -> Tensor:
     """Its history as it is now, without its memory. The user may yet change it in place."""
     if tensor.nbytes <= SMALL_BYTES:
         return tensor.clone()
-    edge = torch_private.untracked_alias(tensor)
+    edge = torch_compat.untracked_alias(tensor)
     edge.data = blank
     return edge
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.trace.graph import Graph, Op, Ref
 from magpy_nb.trace.specs import TensorSpec
 
@@ -32,7 +32,7 @@ class Call:
 
     @property
     def operands(self) -> list[int]:
-        found = torch_private.leaves((self.args, self.kwargs))
+        found = torch_compat.leaves((self.args, self.kwargs))
         return list(dict.fromkeys(leaf.index for leaf in found if type(leaf) is Ref))
 
     @property
@@ -40,7 +40,7 @@ class Call:
         """The operands that its schema says it writes to."""
         if self.op.namespace != "aten":
             return []
-        written = torch_private.written_arguments(self.op.resolve(), self.args, self.kwargs)
+        written = torch_compat.written_arguments(self.op.resolve(), self.args, self.kwargs)
         return [leaf.index for leaf in written if type(leaf) is Ref]
 
     @property
@@ -63,7 +63,7 @@ class Call:
         def fill(argument: Any) -> Any:
             return look_up(argument.index) if type(argument) is Ref else argument
 
-        args, kwargs = torch_private.map_leaves(fill, (self.args, self.kwargs))
+        args, kwargs = torch_compat.map_leaves(fill, (self.args, self.kwargs))
         return args, kwargs
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.history.plan import Call, Value
 from magpy_nb.compiler.outputs import empty_like_spec
 from magpy_nb.trace.autograd_nodes import native_apply
@@ -52,7 +52,7 @@ class Detour:
         places, waiting = [tensor.output_nr for tensor in rebuilt], self._waiting
 
         def divert(gradients: Sequence[Tensor | None]) -> Any:
-            waiting[torch_private.current_pass()] = [gradients[at] for at in places]
+            waiting[torch_compat.current_pass()] = [gradients[at] for at in places]
             return tuple(None if at in places else kept for at, kept in enumerate(gradients))
 
         node: Any = rebuilt[0].grad_fn
@@ -68,7 +68,7 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        diverted = ctx.waiting.pop(torch_private.current_pass(), [None] * ctx.results)
+        diverted = ctx.waiting.pop(torch_compat.current_pass(), [None] * ctx.results)
         return None, None, gradient, *diverted
 
 
@@ -121,6 +121,6 @@ def rebuild(
                 operands[first] = detour.branching_from(operands[first])
             ready = [None if number is None else data(number) for number in call.results]
             answer = _Answer(call.op.resolve(), tuple(ready) if call.returns_several else ready[0])
-            with torch_private.dispatching_to(answer):
+            with torch_compat.dispatching_to(answer):
                 made |= call.run(operands.__getitem__)
     return made

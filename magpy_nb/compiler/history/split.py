@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import autocast_kept
 from magpy_nb.compiler.history.formulas import Writer, example_spec
@@ -26,6 +26,7 @@ from magpy_nb.compiler.history.tape import (
 from magpy_nb.compiler.inductor import settings
 from magpy_nb.compiler.outputs import empty_like_spec
 from magpy_nb.compiler.symbols import Symbols, example_of
+from magpy_nb.trace.autograd_nodes import leaves_of_history
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 
@@ -95,10 +96,10 @@ def _record(graph: Graph, module: fx.GraphModule, inputs: list[Tensor]) -> tuple
     tape = Tape()
     for tensor in inputs:
         tape.add(tensor)
-    with torch.set_grad_enabled(graph.grad_enabled), torch_private.dispatching_to(tape):
+    with torch.set_grad_enabled(graph.grad_enabled), torch_compat.dispatching_to(tape):
         outputs = module(*inputs)
     tracked = [tensor for tensor in outputs if tensor.requires_grad]
-    leaves = torch_private.leaves_of_history(tracked)
+    leaves = leaves_of_history(tracked)
     if not {id(leaf) for leaf in leaves} <= set(map(id, inputs)):
         raise DeclinedError("a history starts at a tensor that the graph makes")
     # If eager's backward pass is bound to raise, then eager must be there to do it.
@@ -109,16 +110,16 @@ def _record(graph: Graph, module: fx.GraphModule, inputs: list[Tensor]) -> tuple
 
 def _check_version_counters(tape: Tape, in_reach: list[Tensor]) -> None:
     """A plan has one counter for each piece of memory, but `.data` has its own."""
-    storages = set(map(torch_private.storage_id, in_reach))
+    storages = set(map(torch_compat.storage_id, in_reach))
     tracked = [c for c in tape.calls if any(tape.tensors[at].requires_grad for at in c.values)]
     operands = [tape.tensors[at] for call in tracked for at in call.operands]
     aliases = [
-        (tensor, torch_private.version(tensor))
+        (tensor, torch_compat.version(tensor))
         for tensor in operands
-        if not tensor.requires_grad and torch_private.storage_id(tensor) in storages
+        if not tensor.requires_grad and torch_compat.storage_id(tensor) in storages
     ]
-    torch_private.bump_versions(in_reach)
-    if any(torch_private.version(tensor) == before for tensor, before in aliases):
+    torch_compat.bump_versions(in_reach)
+    if any(torch_compat.version(tensor) == before for tensor, before in aliases):
         raise DeclinedError("autograd records an op on the `.data` of an input or a result")
 
 
@@ -155,7 +156,7 @@ def _is_predicted(flow: Dataflow, call: Call) -> bool:
     specs = [example_spec(flow.values[value].spec) for value in call.values]
     if specs[0].device.type != "cpu":  # A trial would take the user's GPU memory.
         return "rnn" not in call.op.name
-    args, kwargs = torch_private.map_leaves(
+    args, kwargs = torch_compat.map_leaves(
         lambda given: example_of(given, 0) if isinstance(given, torch.SymInt) else given,
         call.arguments(lambda at: empty_like_spec(example_spec(flow.values[at].spec)).zero_()),
     )
@@ -198,7 +199,7 @@ class _Backward:
         roots = [made[at] for at in group.roots]
         seeds = [torch.empty_like(root) for root in roots]
         inputs = list(map(tape.add, seeds))
-        with torch_private.dispatching_to(tape):
+        with torch_compat.dispatching_to(tape):
             gradients = torch.autograd.grad(roots, [made[at] for at in sources], seeds)
         if any(gradient.layout is not torch.strided for gradient in gradients):
             raise DeclinedError("a gradient is sparse")
@@ -251,4 +252,4 @@ class _Backward:
 
 def _place(tensor: Tensor) -> object:
     layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-    return torch_private.storage_id(tensor), str(layout)  # A symbolic size has no hash.
+    return torch_compat.storage_id(tensor), str(layout)  # A symbolic size has no hash.

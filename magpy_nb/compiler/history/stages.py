@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.history.formulas import example_spec
 from magpy_nb.compiler.history.plan import Call
 from magpy_nb.compiler.history.tape import Dataflow
@@ -56,7 +56,7 @@ def cut_into_stages(flow: Dataflow, bases: Sequence[int], views: set[Call]) -> l
 
 
 def saves_tensors(flow: Dataflow, call: Call) -> bool:
-    return any(torch_private.holds_tensors(flow.tensors[value].grad_fn) for value in call.values)
+    return any(torch_compat.holds_tensors(flow.tensors[value].grad_fn) for value in call.values)
 
 
 def _tracked(flow: Dataflow, values: Sequence[int]) -> list[int]:

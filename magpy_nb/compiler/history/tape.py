@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.history.plan import Call, Value
 from magpy_nb.trace.graph import PART, Node, Op, Ref
@@ -60,8 +60,8 @@ class Tape:
         name = Op("aten", op.__name__)
         if op is torch.ops.aten.lift_fresh.default:
             name, kwargs = _LITERAL, {"dtype": result.dtype, "device": result.device}
-            args = (torch_private.literal_values(args[0]),)
-        args, kwargs = torch_private.map_leaves(self._refer, (args, kwargs))
+            args = (torch_compat.literal_values(args[0]),)
+        args, kwargs = torch_compat.map_leaves(self._refer, (args, kwargs))
         parts = parts_of(result)
         results = tuple(self.add(part) if isinstance(part, Tensor) else None for part in parts)
         is_several, mode = isinstance(result, tuple | list), torch.is_grad_enabled()
@@ -139,7 +139,7 @@ class Dataflow:
         written = call.targets
         if written and self._must_not_write(call):
             call, target = _out_of_place(call), call.args[0]
-        storages = (torch_private.storage_id(self.tensors[value]) for value in written)
+        storages = (torch_compat.storage_id(self.tensors[value]) for value in written)
         if not call.is_view and not self._saved_storages.isdisjoint(storages):
             raise DeclinedError("it writes to a tensor that autograd has saved")
         args, kwargs = call.arguments(self.tensors.__getitem__)
@@ -158,7 +158,7 @@ class Dataflow:
         self.makers |= dict.fromkeys(self.calls[-1].values, self.calls[-1])
 
     def _note_saved(self, tensor: Tensor) -> None:
-        self._saved_storages.add(torch_private.storage_id(tensor))
+        self._saved_storages.add(torch_compat.storage_id(tensor))
 
     def _must_not_write(self, call: Call) -> bool:
         """Whether it changes a tensor's history or shape. Other writes may stay as they are."""
@@ -178,7 +178,7 @@ class Dataflow:
         spec = TensorSpec.of(tensor)
         if spec.is_conj or spec.is_neg:
             raise DeclinedError("autograd records a lazily conjugated or negated tensor")
-        owner = self._owners.setdefault(torch_private.storage_id(tensor), len(self.values))
+        owner = self._owners.setdefault(torch_compat.storage_id(tensor), len(self.values))
         self.tensors.append(tensor)
         offset = tensor.storage_offset() - self.tensors[owner].storage_offset()
         if spec.dtype != self.tensors[owner].dtype:

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Reason
@@ -25,7 +26,9 @@ def admit(graph: Graph) -> None:
 
 
 def check_graph(graph: Graph) -> None:
+    torch_compat.INDUCTOR.require()
     if any(spec.requires_grad for spec in graph.output_specs):
+        torch_compat.HISTORY.require()
         if not graph.histories:
             raise DeclinedError("a leaf that it makes is a result", Reason.NEEDS_AUTOGRAD)
         if any(node.op.namespace == "autograd" for node in graph.nodes):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.cuda.cuda_graphs import Call, Recordings, Signature
 from magpy_nb.compiler.cuda.kernels import load_kernel
 from magpy_nb.compiler.declined import DeclinedError
@@ -99,7 +99,7 @@ class Artifact:
             (*self.constants.values(), *literals),
             on_needless=note_conformity,
         )
-        below_autograd, bump_versions = torch_private.below_autograd, torch_private.bump_versions
+        below_autograd, bump_versions = torch_compat.below_autograd, torch_compat.bump_versions
 
         def run_below_autograd(inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
             with below_autograd():
@@ -168,7 +168,7 @@ def _library(content: bytes) -> Any:
     digest = hashlib.sha256(content).hexdigest()
     if digest not in _libraries:
         library = _load_from_copy(content, f"{digest}.so")
-        library.bind(torch_private.data_pointer_function())
+        library.bind(torch_compat.data_pointer_function())
         _libraries[digest] = library
     return _libraries[digest]
 
@@ -213,7 +213,7 @@ def _without_autocast(call: Call) -> Call:
     """The casts are compiled in already."""
 
     def uncast_call(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        with torch_private.autocast_disabled():
+        with torch_compat.autocast_disabled():
             return call(inputs)
 
     return uncast_call

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.fx_module import bound_call
 from magpy_nb.compiler.outputs import copy_with_strides
 from magpy_nb.trace.graph import Ref
@@ -97,7 +97,7 @@ def new_token(device: torch.device) -> torch.Tensor:
 
 def _new_tensors(returned: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors in an op's result, without the arguments that an in-place op hands back."""
-    found = [returned] if type(returned) is torch.Tensor else torch_private.leaves(returned)
+    found = [returned] if type(returned) is torch.Tensor else torch_compat.leaves(returned)
     given = set(map(id, arguments))
     return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and id(leaf) not in given]
 

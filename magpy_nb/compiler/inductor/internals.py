@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import fx
 
-from magpy_nb.compiler.torch_private import torch_module
+from magpy_nb.torch_compat import torch_module
 from magpy_nb.trace.specs import TensorSpec
 
 PRODUCT_CALLS = ("extern_kernels.mm", "extern_kernels.addmm", "extern_kernels.bmm")

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from magpy_nb.compiler.symbols import Symbols
-from magpy_nb.compiler.torch_private import torch_module
+from magpy_nb.torch_compat import torch_module
 
 # A long sum needs a cascade for precision. One that is longer than this may well grow long.
 SHORT_SUM = 256

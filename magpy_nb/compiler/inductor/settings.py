@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.trace import ambient
 
 Settings = tuple[tuple[str, Any], ...]
@@ -20,15 +20,15 @@ SETTERS: dict[str, Callable[[Any], object]] = {
     "default dtype": torch.set_default_dtype,
     "number of threads": torch.set_num_threads,
     "deterministic algorithms": torch.use_deterministic_algorithms,
-    "mkldnn": torch_private.set_mkldnn_enabled,
-    "mkldnn matmul precision": partial(torch_private.set_fp32_precision, "mkldnn", "matmul"),
+    "mkldnn": torch_compat.set_mkldnn_enabled,
+    "mkldnn matmul precision": partial(torch_compat.set_fp32_precision, "mkldnn", "matmul"),
     "cpu autocast": partial(torch.set_autocast_enabled, "cpu"),
     "cpu autocast dtype": partial(torch.set_autocast_dtype, "cpu"),
     "cuda autocast": partial(torch.set_autocast_enabled, "cuda"),
     "cuda autocast dtype": partial(torch.set_autocast_dtype, "cuda"),
-    "cuda matmul precision": partial(torch_private.set_fp32_precision, "cuda", "matmul"),
-    "cuda conv precision": partial(torch_private.set_fp32_precision, "cuda", "conv"),
-    "cudnn": torch_private.set_cudnn_enabled,
+    "cuda matmul precision": partial(torch_compat.set_fp32_precision, "cuda", "matmul"),
+    "cuda conv precision": partial(torch_compat.set_fp32_precision, "cuda", "conv"),
+    "cudnn": torch_compat.set_cudnn_enabled,
     "flash attention": torch.backends.cuda.enable_flash_sdp,
     "efficient attention": torch.backends.cuda.enable_mem_efficient_sdp,
     "cudnn attention": torch.backends.cuda.enable_cudnn_sdp,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import autocast_kept
 from magpy_nb.compiler.inductor.passes import nodes
@@ -31,7 +31,7 @@ def trace(graph: Graph, module: fx.GraphModule, symbols: Symbols) -> Traced:
     bumps: list[int] = []
 
     def run(*inputs: torch.Tensor) -> object:
-        before = [(TensorSpec.of(x), x.grad_fn, torch_private.version(x)) for x in inputs]
+        before = [(TensorSpec.of(x), x.grad_fn, torch_compat.version(x)) for x in inputs]
         with torch.set_grad_enabled(bool(graph.nodes) and graph.grad_enabled):
             outputs = module(*inputs)
         for index, (spec, grad_fn, version) in enumerate(before):
@@ -40,7 +40,7 @@ def trace(graph: Graph, module: fx.GraphModule, symbols: Symbols) -> Traced:
                 raise DeclinedError("it records a write to an input", Reason.NEEDS_AUTOGRAD)
             if TensorSpec.of(tensor) != spec:
                 raise DeclinedError("it changes an input's shape or strides")
-            bumps.extend([index] * (torch_private.version(tensor) - version))
+            bumps.extend([index] * (torch_compat.version(tensor) - version))
         for output, spec in zip(outputs, graph.output_specs, strict=True):
             sizes = map(example_of, output.shape, spec.shape)
             if (output.dim(), output.dtype, *sizes) != (len(spec.shape), spec.dtype, *spec.shape):
@@ -56,10 +56,10 @@ def trace(graph: Graph, module: fx.GraphModule, symbols: Symbols) -> Traced:
 def _foreach_bumps(graph: fx.Graph) -> Iterator[int]:
     """These ops bump versions inside their kernels, which don't run on fake tensors."""
     inputs = map(nodes.value_of, graph.find_nodes(op="placeholder"))
-    indices = {torch_private.storage_id(fake): index for index, fake in enumerate(inputs)}
+    indices = {torch_compat.storage_id(fake): index for index, fake in enumerate(inputs)}
     for node in nodes.aten_calls(graph):
         if nodes.family(node).startswith("_foreach"):
             for written in nodes.written_arguments(node):
-                storage = torch_private.storage_id(nodes.value_of(written))
+                storage = torch_compat.storage_id(nodes.value_of(written))
                 if storage in indices:
                     yield indices[storage]

@@ -15,8 +15,8 @@ from typing import Any
 from unittest import mock
 
 from magpy_nb.compiler.inductor.internals import inductor_options
-from magpy_nb.compiler.torch_private import torch_module
 from magpy_nb.tools.bench.tuning import Tuning
+from magpy_nb.torch_compat import torch_module
 
 # Code from these caches would come with its choices made, and without its assembly.
 WITHOUT_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 import magpy_nb
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.backends import BUILT_IN
 from magpy_nb.compiler.declined import summary
 from magpy_nb.tools.bench import dump, inductor_hooks, timers, watching
@@ -170,7 +170,7 @@ class Runner:
             raise side.place.error(f"side {side.name}: {summary(error)}") from None
 
     def _noting_graphs(self, backend: Any) -> Callable[..., Any]:
-        compile_graph = torch_private.registered_backend(backend)
+        compile_graph = torch_compat.registered_backend(backend)
 
         def noting(module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
             self._sources.append(module.code)

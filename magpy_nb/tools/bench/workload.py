@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import summary
 from magpy_nb.tools.bench.plan import GRADIENT, Case, Input
 from magpy_nb.tools.command import BadInput
@@ -157,7 +157,7 @@ class Workload:
 
     def _make_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self.case.inputs is None:
-            args, kwargs = torch_private.map_leaves(self._adopt, self._built_in_inputs())
+            args, kwargs = torch_compat.map_leaves(self._adopt, self._built_in_inputs())
         else:
             made = [(one.keyword, self._random(one)) for one in self.case.inputs]
             args = tuple(tensor for keyword, tensor in made if keyword is None)
@@ -222,7 +222,7 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return [leaf for leaf in torch_private.leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch_compat.leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _flattened(value: Any, name: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,7 @@ import functools
 import re
 import reprlib
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.tools.recordings.fields import FormatError
 from magpy_nb.trace.graph import Op
 
@@ -79,7 +79,7 @@ def _of_torch(name: str) -> Op | None:
     if found is None:
         return None
     namespace, function, packet, overload = found.groups()
-    schemas = torch_private.aten_schemas(function or packet)
+    schemas = torch_compat.aten_schemas(function or packet)
     if any(argument.name == "filename" for schema in schemas for argument in schema.arguments):
         return None
     for schema in schemas:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.tools import storage
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.recordings import fields, graphs
@@ -101,7 +101,7 @@ def _blocks(inputs: Sequence[torch.Tensor]) -> Iterator[tuple[int, int, list[int
     by_storage: dict[int, list[int]] = {}
     for index, tensor in enumerate(inputs):
         if tensor.numel():
-            by_storage.setdefault(torch_private.storage_id(tensor), []).append(index)
+            by_storage.setdefault(torch_compat.storage_id(tensor), []).append(index)
         else:
             yield 0, 0, [index]
     for indices in by_storage.values():
@@ -140,7 +140,7 @@ def _tensor_in(block: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tens
     tensor = torch.empty(0, dtype=spec.dtype, device="cpu")
     tensor.set_(block.untyped_storage(), offset // spec.dtype.itemsize, spec.shape, spec.stride)
     tensor = tensor.conj() if spec.is_conj else tensor
-    tensor = torch_private.negated_lazily(tensor) if spec.is_neg else tensor
+    tensor = torch_compat.negated_lazily(tensor) if spec.is_neg else tensor
     return tensor.detach().requires_grad_(spec.requires_grad)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.checking.rounding import EXACT, UNINITIALISED, family, is_inexact
 from magpy_nb.compiler.fx_module import GraphFunction
 
@@ -64,10 +64,10 @@ class Watcher:
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         self.operations, self.faults = 0, []
         self._values = {
-            torch_private.storage_id(tensor): _Value([], _is_integer(tensor), index)
+            torch_compat.storage_id(tensor): _Value([], _is_integer(tensor), index)
             for index, tensor in enumerate(inputs)
         }
-        with torch_private.dispatching_to(self):
+        with torch_compat.dispatching_to(self):
             return self._function(*inputs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,13 +81,13 @@ class Watcher:
         result = op(*args, **kwargs)
         if op.is_view:
             return result
-        made = _tensors(result) or _tensors(torch_private.written_arguments(op, args, kwargs))
+        made = _tensors(result) or _tensors(torch_compat.written_arguments(op, args, kwargs))
         for position, tensor in enumerate(made):
             sources = self.last_call.operands
             if op.overloadpacket.__name__.startswith("_foreach"):
                 own = [one[position] if isinstance(one, list | tuple) else one for one in args]
                 sources = self._values_of(_tensors(own))
-            self._values[torch_private.storage_id(tensor)] = _Value(sources, _is_integer(tensor))
+            self._values[torch_compat.storage_id(tensor)] = _Value(sources, _is_integer(tensor))
             if name in UNINITIALISED:
                 tensor.zero_()
             elif name not in EXACT and is_inexact(tensor):
@@ -95,7 +95,7 @@ class Watcher:
         return result
 
     def _values_of(self, tensors: Sequence[Tensor]) -> list[_Value]:
-        found = (self._values.get(torch_private.storage_id(tensor)) for tensor in tensors)
+        found = (self._values.get(torch_compat.storage_id(tensor)) for tensor in tensors)
         return list(filter(None, found))
 
     def _mend(self, tensor: Tensor, sources: Sequence[_Value], had_infinity: bool) -> None:
@@ -115,7 +115,7 @@ class Watcher:
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    found = torch_private.leaves(values)
+    found = torch_compat.leaves(values)
     return [one for one in found if isinstance(one, Tensor) and one.layout is torch.strided]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.outputs import empty_like_spec, overwrite
 from magpy_nb.trace.specs import TensorSpec
 
@@ -83,7 +83,7 @@ def values_for(spec: TensorSpec, recipe: Recipe, seeds: Sequence[int]) -> Tensor
     def part() -> Tensor:
         dtype = torch.float64 if spec.dtype.to_real() is torch.float64 else torch.float32
         normal = torch.randn(spec.shape, generator=generator, dtype=dtype)
-        with torch_private.autocast_disabled():
+        with torch_compat.autocast_disabled():
             return KINDS[kind_of(spec)][recipe.name](normal)
 
     values = torch.complex(part(), part()) if spec.dtype.is_complex else part()
@@ -95,5 +95,5 @@ def values_for(spec: TensorSpec, recipe: Recipe, seeds: Sequence[int]) -> Tensor
 
 def laid_out(spec: TensorSpec, values: Tensor, device: torch.device) -> Tensor:
     tensor = empty_like_spec(replace(spec, device=device))
-    torch_private.set_lazy_bits(tensor, spec.is_conj, spec.is_neg)
+    torch_compat.set_lazy_bits(tensor, spec.is_conj, spec.is_neg)
     return overwrite(tensor, values.detach()).requires_grad_(spec.requires_grad)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.nodes import value_of
@@ -40,13 +40,13 @@ class Check(enum.Enum):
 
 def assert_one_hot_classes(graph: fx.Graph) -> None:
     """Runs before tracing: on fake tensors `one_hot` leaves out its own check."""
-    for node in graph.find_nodes(op="call_function", target=torch_private.one_hot):
+    for node in graph.find_nodes(op="call_function", target=torch_compat.one_hot):
         with graph.inserting_before(node):
             graph.call_function(_assert_classes, node.args, node.kwargs)
 
 
 def _assert_classes(input: Tensor, num_classes: int = -1) -> None:
-    torch_private.assert_async(_within(input, 0, num_classes).all())
+    torch_compat.assert_async(_within(input, 0, num_classes).all())
 
 
 def fold_checks_into_flags(graph: fx.Graph) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.inductor.eager_call import OWN_OPS, EagerCall, new_token
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.checks import INDICES_CHECKED
@@ -94,7 +94,7 @@ def can_fail(node: fx.Node) -> bool:
     given = nodes.arguments(node)
     if name == "index" and all(map(_is_mask, filter(None, given["indices"]))):
         return False
-    positions = torch_private.leaves([given[name] for name in POSITIONS.intersection(given)])
+    positions = torch_compat.leaves([given[name] for name in POSITIONS.intersection(given)])
     return INDICES_CHECKED not in node.meta and any(
         isinstance(tensor, Tensor) and not tensor.is_floating_point()
         for tensor in map(nodes.value_of, positions)
@@ -115,13 +115,13 @@ def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], l
     fakes = [nodes.value_of(operand) for operand in operands]
     written = _written_operands(node)
     # An in-place op returns its argument, which shows only in the storage that they share.
-    returned_operands = {torch_private.storage_id(fakes[index]): index for index in written}
+    returned_operands = {torch_compat.storage_id(fakes[index]): index for index in written}
     result = nodes.value_of(node)
 
     def is_new(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and torch_private.storage_id(leaf) not in returned_operands
+        return isinstance(leaf, Tensor) and torch_compat.storage_id(leaf) not in returned_operands
 
-    new = [leaf for leaf in torch_private.leaves(result) if is_new(leaf)]
+    new = [leaf for leaf in torch_compat.leaves(result) if is_new(leaf)]
     refs: dict[fx.Node, Any] = {operand: Ref(index) for index, operand in enumerate(operands)}
     symbolic: dict[str, Any] = {}
 
@@ -158,10 +158,10 @@ def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], l
             if is_new(leaf):
                 return next(remaining)
             if isinstance(leaf, Tensor):
-                return tensors[returned_operands[torch_private.storage_id(leaf)]]
+                return tensors[returned_operands[torch_compat.storage_id(leaf)]]
             return leaf
 
-        return token, torch_private.map_leaves(stand_in, result)
+        return token, torch_compat.map_leaves(stand_in, result)
 
     return opaque, list(symbolic.values())
 

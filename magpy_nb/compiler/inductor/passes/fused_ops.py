@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler import number_ops, torch_private
+from magpy_nb import torch_compat
+from magpy_nb.compiler import number_ops
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.trace.graph import Op
 
@@ -44,7 +45,7 @@ def _spelled_out(update: Callable[..., None]) -> Callable[..., None]:
         def write(tensor: Tensor, value: Tensor) -> None:
             tensor.copy_(value if found_inf is None else torch.where(found_inf == 1, tensor, value))
 
-        with torch_private.below_autograd():  # these ops move no version counter
+        with torch_compat.below_autograd():  # these ops move no version counter
             for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
                 wide = _wide(grad)
                 if grad_scale is not None:

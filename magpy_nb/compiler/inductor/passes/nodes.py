@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 
 
 def is_aten_call(node: fx.Node) -> bool:
-    return torch_private.is_aten_op(node.target)
+    return torch_compat.is_aten_op(node.target)
 
 
 def aten_calls(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -30,13 +30,13 @@ def family(node: fx.Node) -> str:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """Every argument by name, defaults included."""
-    parameters = torch_private.parameters(node.target)
+    parameters = torch_compat.parameters(node.target)
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def written_arguments(node: fx.Node) -> list[Any]:
-    return torch_private.written_arguments(node.target, node.args, node.kwargs)
+    return torch_compat.written_arguments(node.target, node.args, node.kwargs)
 
 
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
@@ -52,7 +52,7 @@ def value_of(argument: Any) -> Any:
 
 
 def tensors_of(node: fx.Node) -> list[Tensor]:
-    return [leaf for leaf in torch_private.leaves(value_of(node)) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch_compat.leaves(value_of(node)) if isinstance(leaf, Tensor)]
 
 
 def call(graph: fx.Graph, function: Callable[..., Any], *args: Any, like: Any = None) -> fx.Node:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler import number_ops, torch_private
+from magpy_nb import torch_compat
+from magpy_nb.compiler import number_ops
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.checks import FLAG, Check
 from magpy_nb.compiler.inductor.passes.eager_ops import can_fail
@@ -54,7 +55,7 @@ def check_numbers_before_releases(graph: fx.Graph) -> None:
                 move_up(operand)
             first.prepend(node)
 
-    for node in graph.find_nodes(op="call_function", target=torch_private.assert_with_message):
+    for node in graph.find_nodes(op="call_function", target=torch_compat.assert_with_message):
         if node.args[1] == number_ops.OUT_OF_RANGE:
             move_up(node)
 

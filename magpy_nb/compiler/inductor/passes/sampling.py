@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.symbols import holds
 
@@ -30,7 +30,7 @@ def spell_out_single_draws(graph: fx.Graph) -> None:
         if given["num_samples"] == 1 and is_suited:
             are_valid = nodes.call(graph, _are_valid, weights)
             are_valid.meta["val"] = fake.new_empty((), dtype=torch.bool)
-            nodes.call(graph, torch_private.assert_with_message, are_valid, "invalid weights")
+            nodes.call(graph, torch_compat.assert_with_message, are_valid, "invalid weights")
             noise = nodes.call(graph, torch.ops.aten.exponential.default, weights)
             noise.meta["val"] = torch.empty_like(fake)
             nodes.replace(node, nodes.call(graph, _winners, weights, noise, like=node))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from magpy_nb.compiler import number_ops, torch_private
+from magpy_nb import torch_compat
+from magpy_nb.compiler import number_ops
 from magpy_nb.trace.graph import Op
 
 
@@ -20,7 +21,7 @@ def build_literals_from_sizes(graph: fx.Graph) -> None:
 
 
 def _literal(copies: bool, data: Any, **options: Any) -> Any:
-    leaves = torch_private.leaves(data)
+    leaves = torch_compat.leaves(data)
     if any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in leaves):
         return number_ops.taking_numbers(Op("torch", "tensor"))(data, **options)
     return torch.tensor(data, **options) if copies else torch.as_tensor(data, **options)

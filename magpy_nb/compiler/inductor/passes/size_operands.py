@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from magpy_nb.compiler import torch_private
+from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.symbols import formula_of, holds
@@ -25,7 +25,7 @@ def limit_sizes_to_their_types(graph: fx.Graph) -> None:
             continue
         limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
         given = nodes.arguments(node)
-        for parameter in torch_private.parameters(node.target):
+        for parameter in torch_compat.parameters(node.target):
             value = nodes.value_of(given[parameter.name])
             if "number" in str(parameter.type) and isinstance(value, torch.SymInt):
                 fits = (value >= int(limits.min)) & (value <= int(limits.max))

@@ -1,0 +1,47 @@
+"""The autograd engine and its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, find
+
+current_pass: Callable[[], int] = find("_C._current_graph_task_id", HISTORY)
+pass_retains_graph: Callable[[], bool] = find(
+    "_C._autograd._get_current_graph_task_keep_graph", HISTORY
+)
+_will_execute = find("_C._will_engine_execute_node", HISTORY)
+_unsafe_view = find("ops.aten._unsafe_view.default._op", HISTORY)
+
+HOOK_FIELDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+for _name in HOOK_FIELDS:
+    find(f"Tensor.{_name}", BACKWARD, HISTORY)
+# Every node names what it has saved in this way, so one stands for all.
+for _name in ("_saved_result", "_raw_saved_result"):
+    find(f"_C._functions.ExpBackward0.{_name}", BACKWARD, HISTORY)
+
+
+def untracked_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Gradients flow through it, but to autograd it is no view."""
+    alias: torch.Tensor = _unsafe_view(tensor, tensor.shape)
+    return alias
+
+
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def holds_tensors(node: Any) -> bool:
+    names = (name for name in dir(node) if name.startswith("_raw_saved_"))
+    return any(getattr(node, name.removeprefix("_raw")) is not None for name in names)
+
+
+def pass_reaches(node: Any) -> bool:
+    """Whether the backward pass that is under way needs the gradient that goes to this node."""
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError:  # It refuses to answer for just those leaves that `grad` has asked for.
+        return True

@@ -1,0 +1,81 @@
+"""Finding a private name, and keeping count of what its absence costs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any, NoReturn
+
+import torch
+
+
+class MissingError(Exception):
+    """This version of torch lacks a private name. The message is that name."""
+
+
+class Missing:
+    """Stands in for a name that torch lacks."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingError(self.__name__)
+
+
+class Feature:
+    """Something that magpy_nb can do only with all of its private names."""
+
+    def __init__(self) -> None:
+        self.missing: list[str] = []
+
+    def require(self) -> None:
+        if self.missing:
+            raise MissingError(self.missing[0])
+
+
+# What happens without each.
+REPLAY = Feature()  # All code runs as plain Python.
+BACKWARD = Feature()  # A backward pass is a break.
+FUNCTIONS = Feature()  # A custom `autograd.Function` is a break.
+NUMBERS = Feature()  # A region that passes a changing number to an op runs as plain Python.
+COMPILING = Feature()  # Graphs stay uncompiled.
+INDUCTOR = Feature()  # Graphs stay uncompiled under Inductor.
+HISTORY = Feature()  # Under Inductor, graphs whose results have a history stay uncompiled.
+
+# Every path that `find` has been asked for.
+PATHS: list[str] = []
+
+
+def find(path: str, *needed_by: Feature) -> Any:
+    """What `torch.<path>` is, in a module that `import torch` has loaded."""
+    PATHS.append(path)
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        missing = Missing(f"torch.{path}")
+    for feature in needed_by:
+        feature.missing.append(missing.__name__)
+    return missing
+
+
+def torch_module(name: str) -> Any:
+    """For the parts of torch that are slow to import, or have no types."""
+    try:
+        return importlib.import_module(f"torch.{name}")
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("torch."):
+            raise
+        raise MissingError(error.name) from None
+
+
+def load(module: str, path: str) -> Any:
+    """What `path` is in `torch.<module>`, which is imported now. It raises `MissingError`."""
+    found = torch_module(module)
+    try:
+        return functools.reduce(getattr, path.split("."), found)
+    except AttributeError:
+        raise MissingError(f"torch.{module}.{path}") from None

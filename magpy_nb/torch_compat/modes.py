@@ -1,0 +1,74 @@
+"""Torch's thread-local and global state: grad mode, autocast, settings and interceptors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from magpy_nb.torch_compat.lookup import COMPILING, HISTORY, INDUCTOR, REPLAY, find, load
+
+_Switch = Callable[[], AbstractContextManager[None]]
+
+set_grad_enabled: Callable[[bool], None] = find("_C._set_grad_enabled", REPLAY)
+is_any_autocast_enabled: Callable[[], bool] = find("_C._is_any_autocast_enabled", REPLAY)
+autocast_disabled: _Switch = find("_C._DisableAutocast", COMPILING)
+# Ops under this record no history, make no views and bump no version counter.
+below_autograd: _Switch = find("_C._AutoDispatchBelowADInplaceOrView", COMPILING)
+
+# Settings. With no getter there could be no guard, and so there is no record.
+
+are_algorithms_deterministic = find("_C._get_deterministic_algorithms", REPLAY)
+is_mkldnn_enabled = find("_C._get_mkldnn_enabled", REPLAY)
+fp32_precision = find("_C._get_fp32_precision_getter", REPLAY)
+# These are read only for a trace on a GPU, which ends in a `MissingError` if one is missing.
+is_cudnn_enabled = find("_C._get_cudnn_enabled")
+is_flash_attention_enabled = find("_C._get_flash_sdp_enabled")
+is_efficient_attention_enabled = find("_C._get_mem_efficient_sdp_enabled")
+is_cudnn_attention_enabled = find("_C._get_cudnn_sdp_enabled")
+is_math_attention_enabled = find("_C._get_math_sdp_enabled")
+
+set_fp32_precision: Callable[[str, str, str], None] = find(
+    "_C._set_fp32_precision_setter", INDUCTOR
+)
+set_mkldnn_enabled: Callable[[bool], None] = find("_C._set_mkldnn_enabled", INDUCTOR)
+set_cudnn_enabled: Callable[[bool], None] = find("_C._set_cudnn_enabled", INDUCTOR)
+
+# Interceptors.
+
+function_mode_count = find("_C._len_torch_function_stack", REPLAY)
+dispatch_mode_count = find("_C._len_torch_dispatch_stack", REPLAY)
+is_transform_active = find("_C._are_functorch_transforms_active", REPLAY)
+is_script_tracing = find("_C._is_tracing", REPLAY)
+is_profiler_enabled = find("_C._autograd._profiler_enabled", REPLAY)
+saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks", REPLAY)
+default_device_type = find("_C._get_default_device", REPLAY)
+
+# These two are variables, so they are read anew each time.
+find("autograd.forward_ad._current_level", REPLAY)
+find("cuda._initialized", REPLAY)
+_FORWARD_AD: Any = torch.autograd.forward_ad
+_CUDA: Any = torch.cuda
+
+
+def is_forward_ad_active() -> bool:
+    level: int = _FORWARD_AD._current_level
+    return level >= 0
+
+
+def is_capturing_cuda_graph() -> bool:
+    is_capturing: bool = _CUDA._initialized and _CUDA.is_current_stream_capturing()
+    return is_capturing
+
+
+outside_transforms: _Switch = find(
+    "_functorch.pyfunctorch.temporarily_clear_interpreter_stack", HISTORY
+)
+
+
+def literal_values(tensor: torch.Tensor) -> Any:
+    """Of a real tensor, while fake ones are being traced."""
+    with load("_subclasses.fake_tensor", "unset_fake_temporarily")():
+        return tensor.tolist()
