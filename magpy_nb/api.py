@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from magpy_nb.requirements import mention_untested_torch
 from magpy_nb.runtime.captured import CapturedGraph
 from magpy_nb.runtime.session import session
 from magpy_nb.runtime.stats import Stats, snapshot
@@ -53,8 +54,8 @@ def compile(
     attributes with the original, and calling the original still runs plain Python.
 
     Args:
-        backend: "inductor", "eager", "script", a name registered with `torch.compile`, or a
-            callable `(fx.GraphModule, example_inputs) -> callable`.
+        backend: "inductor", "eager", "script" (where torch has `jit.trace`), a name registered with
+            `torch.compile`, or a callable `(fx.GraphModule, example_inputs) -> callable`.
         wait: Compile each graph as soon as it is captured, and always run the compiled code.
             By default compiling happens in the background, and the faster way is kept.
         fullgraph: Raise `GraphBreakError` where the tensor work is not one graph.
@@ -65,9 +66,10 @@ def compile(
         cuda_graphs: Replay the launches on a GPU as CUDA graphs. It needs the inductor backend.
 
     Raises:
-        ValueError: The backend is unknown, or can't do CUDA graphs.
+        ValueError: The backend is unknown, is gone from this torch, or can't do CUDA graphs.
         TypeError: `fn_or_module` is a class or can't be called, or `dynamic` is no bool.
     """
+    mention_untested_torch()
     options = make_options(backend, wait, fullgraph, dynamic, cuda_graphs, verify)
     session.reconsider(options)
     if fn_or_module is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
 import sys
 import sysconfig
 
 OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 
 def problem_with_python() -> str | None:
@@ -38,11 +39,28 @@ def check_requirements() -> None:
 
     import torch
 
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
+    if _release(torch.__version__) < OLDEST_TORCH:
         raise ImportError(
             f"magpy_nb needs torch {_dotted(OLDEST_TORCH)} or newer, "
             f"and this is {torch.__version__}. Run `pip install --upgrade torch`."
         )
+
+
+@functools.cache
+def mention_untested_torch() -> None:
+    """Once in a process. It is printed, since a filter may turn a warning into an exception."""
+    import torch
+
+    if _release(torch.__version__) > NEWEST_TORCH and sys.stderr is not None:
+        print(
+            f"magpy_nb is tested up to torch {_dotted(NEWEST_TORCH)}, and this is "
+            f"{torch.__version__}. More code may run as plain Python; the statistics say why.",
+            file=sys.stderr,
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _dotted(version: tuple[int, int]) -> str:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from harness import counts
 from torch import nn
+from versions import OUR_BACKENDS
 
 import magpy_nb
 
@@ -94,7 +95,7 @@ def test_fullgraph():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="inductor, eager, script"):
+    with pytest.raises(ValueError, match=", ".join(OUR_BACKENDS)):
         magpy_nb.compile(backend="nope")
     with pytest.raises(TypeError, match="got str"):
         magpy_nb.compile("eager")

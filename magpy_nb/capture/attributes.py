@@ -11,9 +11,8 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import numpy as np
-import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import calls, classes, host, tensors
 from magpy_nb.capture.natives import arrays, members, progress
 from magpy_nb.capture.recorder import Recorder, name_of_type
@@ -40,7 +39,7 @@ _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _DATA_DESCRIPTORS = (*_FIELDS, property, _TupleGetter)
 
 # The `ctx` of a custom `autograd.Function`, and what its `forward` may tell autograd.
-_CONTEXT: Any = torch._C._FunctionBase
+_CONTEXT: Any = torch_compat.FunctionBase
 _MARKS = "to_save saved_for_forward dirty_tensors non_differentiable materialize_grads".split()
 
 # Python may ask this only to word the error about a name that a module lacks.
@@ -263,7 +262,7 @@ def _get_field(
         r.pin(descriptor)
     if definer is object and name == "__class__":
         return r.class_of(owner)
-    if definer is torch._C.TensorBase:
+    if definer is torch_compat.TensorBase:
         if name == "grad_fn" and isinstance(owner, Tensor) and owner.tensor.is_leaf:
             r.pin((yield from tensors.get_field(r, owner, "is_leaf", tail)))
             return NONE

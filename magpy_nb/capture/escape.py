@@ -8,9 +8,7 @@ import operator
 import types
 from typing import Any
 
-import torch
-
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture.cells import CONTENTS
 from magpy_nb.capture.frames import Checkpoint
 from magpy_nb.capture.iteration import VIEWS
@@ -208,7 +206,7 @@ class Escape:
             self._fill(self._unfilled.pop())
         self.results.finish()
         if r.grad_mode != r.entry_grad_mode:
-            self.effect(torch._C._set_grad_enabled, r.grad_mode)
+            self.effect(torch_compat.set_grad_enabled, r.grad_mode)
 
     def _write_items(self, items: Items) -> None:
         added = self.build(

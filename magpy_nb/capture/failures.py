@@ -5,12 +5,10 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
-
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.trace.steps import Kind, Step
 
-_BASE: Any = torch._C.TensorBase
+_BASE: Any = torch_compat.TensorBase
 # The types of their arguments are guarded, and for those types no value makes them raise.
 _TOTAL = {
     *(_BASE.item, _BASE.tolist, bool, float, abs, min, max, sum, str, repr, str.join),

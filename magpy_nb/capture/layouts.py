@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import size_arithmetic
 from magpy_nb.capture.recorder import MAX_PINNED_VALUES, Recorder
 from magpy_nb.capture.shadows import Cut, Plain, Shadow, Shape, Tensor
@@ -23,7 +23,7 @@ from magpy_nb.trace.sizes import SMALLEST
 from magpy_nb.trace.specs import TensorSpec, Varies
 from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
 
-_BASE: Any = torch._C.TensorBase
+_BASE: Any = torch_compat.TensorBase
 _SHAPE = _C.class_entry(_BASE, "shape")
 MAX_LAYOUTS = 16
 # Convolutions gain most from constants, so an image's sizes stay so until they have changed.

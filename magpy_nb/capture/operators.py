@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import calls, classes, host, iteration, sizes, tensor_values, tensors
 from magpy_nb.capture.recorder import Recorder, name_of_type
 from magpy_nb.capture.shadows import (
@@ -268,7 +268,7 @@ def _union_of(r: Recorder, members: Shadow) -> Run[Shadow]:
 def set_item(r: Recorder, container: Shadow, key: Shadow, value: Shadow) -> Run[None]:
     method = classes.special(r, container, "__setitem__")
     is_tensors = isinstance(container, Tensor) and classes.is_native(
-        r, method, _C.class_entry(torch._C.TensorBase, "__setitem__")
+        r, method, _C.class_entry(torch_compat.TensorBase, "__setitem__")
     )
     # A Python method's result is dropped, so its frame is no tail. A tensor op has no result.
     yield from calls.call_special(r, container, "__setitem__", [key, value], tail=is_tensors)

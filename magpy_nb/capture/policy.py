@@ -108,6 +108,7 @@ _LOOKED_INTO = {
 # Once TorchDynamo has run, it notes each new module. Only a note made under it has any effect.
 _BOOKKEEPING = (
     "GenerationTracker.tag",
+    "_GenerationTracker.tag",
     "ExactWeakKeyDictionary.__setitem__.<locals>.<lambda>",
 )
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture.frames import Checkpoint, Frame, OpenLoop
 from magpy_nb.capture.paths import Paths
 from magpy_nb.capture.shadows import (
@@ -422,7 +422,7 @@ class Recorder:
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether sizes and strides describe it, and it holds data."""
     special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    return tensor.layout is torch.strided and not special and torch._C._has_storage(tensor)
+    return tensor.layout is torch.strided and not special and torch_compat.has_storage(tensor)
 
 
 def name_of_type(value: Shadow) -> str:

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture.recorder import Recorder, Span
 from magpy_nb.trace import numbers
 from magpy_nb.trace.specs import TensorSpec
 from magpy_nb.trace.steps import Kind, Step, TensorStep, extent_of, steps_in
 
-_BASE: Any = torch._C.TensorBase
+_BASE: Any = torch_compat.TensorBase
 MAX_LENGTH, MAX_SIZE = 12, 1 << 18
 _COUNTER_DTYPES = (torch.float32, torch.float64, torch.int64)
 _EXACT_BELOW = 2**24  # Each of those holds all whole numbers up to this.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
 
@@ -110,7 +110,7 @@ class Tensor(Obj):
     __slots__ = ("is_guarded", "node", "reference", "shape")
 
     def __init__(self, real: torch.Tensor, step: Step, is_result: bool) -> None:
-        super().__init__(torch._C.TensorBase, Plain(type(real)) if is_result else None)
+        super().__init__(torch_compat.TensorBase, Plain(type(real)) if is_result else None)
         self.node = step
         self.reference = weakref.ref(real)
         self.is_guarded = is_result

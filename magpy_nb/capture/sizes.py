@@ -10,9 +10,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture.shadows import INTEGERS, Plain, Shadow, Shape
 from magpy_nb.trace import sizes
 from magpy_nb.trace.graph import PART, Op
@@ -79,7 +77,7 @@ class Sizes:
         node = self._add_size(SIZE, tensor, dim)
         carrier = self._add_size(Op("size", "carry"), node)
         carrier.spec = sizes.carrier_spec(real)
-        node.host = Step(Kind.HOST, torch._C.TensorBase.size, (carrier, 0), "a size")
+        node.host = Step(Kind.HOST, torch_compat.TensorBase.size, (carrier, 0), "a size")
         r.read_paths[node.host] = hash((r.operations, r.instructions, dim))
         self._nodes[node.host] = node
         return self.new(real, node.host, SIZE, tensor, dim)

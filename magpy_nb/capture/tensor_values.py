@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import layouts, scalars
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import Cut, Plain, Shadow, Tensor, unmodelled
@@ -22,7 +22,7 @@ from magpy_nb.trace.steps import Kind, Step, TensorStep
 
 MAX_LISTED = 256
 REBOUND = "<data>"  # the field that holds what an effect will assign to `.data`
-_BASE: Any = torch._C.TensorBase
+_BASE: Any = torch_compat.TensorBase
 READERS: dict[str, Callable[[Any], Any]] = {
     "item": _BASE.item,
     "tolist": _BASE.tolist,
@@ -73,14 +73,13 @@ def refuse_rebound(value: Tensor) -> None:
 
 def _metadata_check(r: Recorder, tensor: torch.Tensor, spec: TensorSpec) -> Any:
     """A native comparison. It keeps no tensor, and takes no part in tracing."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
     with contextlib.ExitStack() as stack:
         # It depends on whether autocast is on, and will be run as things were at the start.
         for (setter, *which), (first, now) in r.autocast.changes.items():
             setter(*which, first)
             stack.callback(functools.partial(setter, *which, now))
         shape, stride = spec.constants()
-        return guards(tensor, dynamic_dims_sizes=[shape], dynamic_dims_strides=[stride]).check
+        return torch_compat.metadata_check([tensor], [shape], [stride])
 
 
 def snapshot(r: Recorder, value: Tensor) -> Step:

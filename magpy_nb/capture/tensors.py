@@ -9,9 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import classes, host, layouts, nodes, tensor_values
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
@@ -54,8 +52,8 @@ _FIXED_QUERIES = frozenset(
 _VIEW_FIELDS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _SLOTS = ("__getitem__", "__setitem__", "__len__")
 _GETITEM = Op("method", "__getitem__")
-GRAD = _C.class_entry(torch._C.TensorBase, "grad")
-_DATA = _C.class_entry(torch._C.TensorBase, "data")
+GRAD = _C.class_entry(torch_compat.TensorBase, "grad")
+_DATA = _C.class_entry(torch_compat.TensorBase, "data")
 
 
 @cache
@@ -90,7 +88,7 @@ def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
         if name == "is_leaf" and owner.is_new:
             return Plain(owner.tensor.is_leaf)
         if name in ("is_leaf", "retains_grad") and not owner.is_new:
-            return classes.member(r, owner, torch._C.TensorBase, name) or NONE
+            return classes.member(r, owner, torch_compat.TensorBase, name) or NONE
         if name == "grad" and owner.tensor.is_leaf:  # Reading that of any other tensor warns.
             return grad_of(r, owner)
         if name == "grad_fn" and not tensor_values.guarded(r, owner).requires_grad:
@@ -116,7 +114,7 @@ def set_field(r: Recorder, owner: Tensor, name: str, value: Shadow | None) -> Ru
         elif value.real != real.requires_grad or not owner.tensor.is_leaf:
             raise unmodelled("changing requires_grad")
         elif not owner.is_new:
-            r.pin(classes.member(r, owner, torch._C.TensorBase, "is_leaf") or NONE)
+            r.pin(classes.member(r, owner, torch_compat.TensorBase, "is_leaf") or NONE)
     else:
         raise unmodelled(f"setting Tensor.{name}")
 
@@ -144,7 +142,7 @@ def _assign_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
         tensor_values.guarded(r, value)
         _have_one_shape(r, leaf, value)
         if not leaf.is_new and leaf.real.is_leaf:
-            r.pin(classes.member(r, leaf, torch._C.TensorBase, "grad_dtype") or NONE)
+            r.pin(classes.member(r, leaf, torch_compat.TensorBase, "grad_dtype") or NONE)
     elif r.pin(value) is not None:
         raise Cut(Reason.RAISES, "setting .grad")
     if not leaf.is_new and leaf.real.is_leaf:
@@ -259,7 +257,7 @@ def _check_method(r: Recorder, tensor: Shadow, name: str) -> None:
     if isinstance(method, Plain):
         r.pin(method)
     elif isinstance(method, Obj) and "<torch's>" not in method.fields:
-        if getattr(method.real, "__module__", None) != "torch._tensor":
+        if getattr(method.real, "__module__", None) != torch_compat.TENSOR_MODULE:
             raise unmodelled(f"a replaced Tensor.{name}")
         r.guard(_C.is_same, method.step, method.real)
         method.fields["<torch's>"] = None
@@ -314,4 +312,4 @@ def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) 
     return (yield from nodes.record(r, nodes.SETITEM, [window, Plain(...), *value], {}, tail=True))
 
 
-_REQUIRES_GRAD = _C.class_entry(torch._C.TensorBase, "requires_grad")
+_REQUIRES_GRAD = _C.class_entry(torch_compat.TensorBase, "requires_grad")

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from magpy_nb import torch_compat
 
 BUILT_IN = ("inductor", "eager", "script")
@@ -48,6 +50,11 @@ def resolve_backend(backend: str | Callable[..., Any], cuda_graphs: bool = False
 
 def _find_backend(backend: str | Callable[..., Any]) -> Backend:
     if isinstance(backend, str):
+        if backend in BUILT_IN and backend not in _our_names():
+            raise ValueError(
+                f"the script backend needs torch.jit.trace, which torch {torch.__version__} "
+                f"no longer has; choose from {', '.join(_our_names())}"
+            )
         if backend in BUILT_IN or backend in torch_compat.registered_backends(debugging=True):
             return Backend(backend)
         raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(backend_names())}")
@@ -59,4 +66,8 @@ def _find_backend(backend: str | Callable[..., Any]) -> Backend:
 def backend_names() -> list[str]:
     """Ours, then those that `torch.compile` lists. The first call imports TorchDynamo."""
     registered = torch_compat.registered_backends(debugging=False)
-    return [*BUILT_IN, *(name for name in registered if name not in BUILT_IN)]
+    return [*_our_names(), *(name for name in registered if name not in BUILT_IN)]
+
+
+def _our_names() -> list[str]:
+    return [name for name in BUILT_IN if name != "script" or torch_compat.script_trace]

@@ -115,6 +115,7 @@ def _random_state_kept(graph: Graph) -> Iterator[None]:
 
 def _script(module: fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
     """TorchScript by tracing, which is exact here: a graph has no control flow."""
+    torch_compat.required(torch_compat.script_optimiser)
     for node in list(module.graph.nodes):
         if node.target in (torch.tensor, torch.as_tensor, "new_tensor", "new"):
             _copy_literal(node)
@@ -137,8 +138,7 @@ def _script(module: fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..
     ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trace: Any = torch.jit.trace
-        traced = trace(tensors_of, tuple(distinct), check_trace=False)
+        traced = torch_compat.script_trace(tensors_of, tuple(distinct), check_trace=False)
     count = len(outputs)
 
     def run(*inputs: torch.Tensor) -> Any:

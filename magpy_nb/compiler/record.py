@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.compiler.passes.branches import fold_branches, keep_gradients_for_exits
 from magpy_nb.compiler.passes.graphs import Extracted, extract_graph
 from magpy_nb.compiler.passes.guards import merge_guards
@@ -18,9 +18,7 @@ from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.sizes import WrongSizeError
 from magpy_nb.trace.steps import Kind, Step, TensorStep, Trace, extent_of, gpu_of
 
-_TORCH: Any = torch._C
-_DATA = _C.class_entry(_TORCH.TensorBase, "data")
-_VERSION = _C.class_entry(_TORCH.TensorBase, "_version")
+_DATA = _C.class_entry(torch_compat.TensorBase, "data")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +53,8 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
         step.kind is Kind.TENSOR and step.function.namespace != "mode" for step in trace.steps
     )
     extracted = extract_graph(trace, tensors) if has_graph else None
+    if extracted is not None and extracted.graph.numbers:
+        torch_compat.NUMBERS.require()
 
     _check_settings(writer, trace)
     for step in steps:
@@ -139,7 +139,7 @@ def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:
         return
     ranges: list[Any] = []
     for index in sorted(range(len(inputs)), key=lambda index: index not in graph.mutated):
-        address = Step(Kind.HOST, _TORCH.TensorBase.data_ptr, (inputs[index],))
+        address = Step(Kind.HOST, torch_compat.TensorBase.data_ptr, (inputs[index],))
         ranges += address, extent_of(inputs[index])
     writer.check(_C.are_disjoint, len(graph.mutated), *ranges)
 
@@ -148,7 +148,7 @@ def _check_sizes(writer: ProgramWriter, extracted: Extracted, wrong: set[Any]) -
     graph, inputs, _ = extracted
     if graph.free_numbers:
         numbers = tuple(
-            Step(Kind.HOST, getattr(_TORCH.TensorBase, method), (inputs[index], dim))
+            Step(Kind.HOST, getattr(torch_compat.TensorBase, method), (inputs[index], dim))
             for index, method, dim in graph.free_numbers
         )
         is_wrong = Step(
@@ -164,8 +164,12 @@ def _back_up(
     graph, inputs, _ = extracted
     first = len(writer.steps)
     for step in (inputs[index] for index in graph.mutated):
-        values = writer.call(_TORCH.TensorBase.clone, writer.call(_C.field, step, _DATA))
-        version = None if tensors[step].is_inference() else writer.call(_C.field, step, _VERSION)
+        values = writer.call(torch_compat.TensorBase.clone, writer.call(_C.field, step, _DATA))
+        version = (
+            None
+            if tensors[step].is_inference()
+            else writer.call(_C.field, step, torch_compat.VERSION_FIELD)
+        )
         writer.on_failure(_restore, step, values, version)
     backups = writer.steps[first:]
     for device in graph.random_devices:
@@ -179,7 +183,7 @@ def _restore(tensor: torch.Tensor, values: torch.Tensor, version: int | None) ->
     once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
     tensor.data[once] = values[once]
     if version is not None:
-        _TORCH._autograd._unsafe_set_version_counter((tensor,), (version,))
+        torch_compat.set_version_counters((tensor,), (version,))
 
 
 def _default_generator(device: torch.device) -> torch.Generator:
@@ -193,10 +197,10 @@ def _run_graph(writer: ProgramWriter, extracted: Extracted, grad_enabled: bool) 
     graph, inputs, outputs = extracted
     switches = graph.grad_enabled != grad_enabled
     if switches:
-        writer.on_failure(_TORCH._set_grad_enabled, grad_enabled)
-        writer.call(_TORCH._set_grad_enabled, graph.grad_enabled)
+        writer.on_failure(torch_compat.set_grad_enabled, grad_enabled)
+        writer.call(torch_compat.set_grad_enabled, graph.grad_enabled)
     results = writer.call(writer.graph_function, *inputs)
     if switches:
-        writer.call(_TORCH._set_grad_enabled, grad_enabled)
+        writer.call(torch_compat.set_grad_enabled, grad_enabled)
     for position, step in enumerate(outputs):
         writer.alias(step, writer.call(_C.item_at, results, position))

@@ -21,6 +21,7 @@ from magpy_nb.notebook.runner import CellRunner, enclosing
 from magpy_nb.notebook.summary import Summaries
 from magpy_nb.notebook.ticker import Ticker
 from magpy_nb.notebook.views.report import Report
+from magpy_nb.requirements import mention_untested_torch
 from magpy_nb.runtime.labels import cell_namers
 from magpy_nb.runtime.session import session
 from magpy_nb.runtime.stats import snapshot
@@ -70,8 +71,9 @@ class MagpyMagics(Magics):
           %%magpy [--backend NAME] [--wait] [--quiet] [--fullgraph] [--dynamic] [--verify]
                   [--cuda-graphs]
 
-        --backend NAME  inductor (the default), eager, script, a name registered with
-                        torch.compile, or a variable that holds a name or a callable
+        --backend NAME  inductor (the default), eager, script (before torch 2.16), a name
+                        registered with torch.compile, or a variable that holds a name or a
+                        callable
         --wait          compile each graph as soon as it is captured, and always run the
                         compiled code; by default compiling happens in the background
         --quiet         show no summary under the cell
@@ -241,6 +243,7 @@ def _complete(shell: InteractiveShell, event: Any) -> list[str]:
 
 
 def load(shell: InteractiveShell) -> None:
+    mention_untested_torch()
     MagpyMagics(shell).install()
 
 

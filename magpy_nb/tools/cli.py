@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from magpy_nb.requirements import mention_untested_torch
 from magpy_nb.tools.command import BAD_INPUT, FINE, BadInput, Outcome
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments, variables)`.
@@ -117,6 +118,7 @@ def _main(words: Sequence[str]) -> int:
             print(overview())
             return FINE
         case [name, *rest] if name in TOOLS:
+            mention_untested_torch()
             result = run(name, rest, {})
         case [name, *_] if name in MAGICS:
             raise CommandLineError(f"{PROGRAM}: {name} needs a notebook: run {MAGIC} {name} there")

@@ -16,6 +16,7 @@ Nothing here imports the rest of the package, but for `interrupts`.
 from magpy_nb.torch_compat.autograd import *
 from magpy_nb.torch_compat.backends import *
 from magpy_nb.torch_compat.lookup import *
+from magpy_nb.torch_compat.modelled import *
 from magpy_nb.torch_compat.modes import *
 from magpy_nb.torch_compat.operators import *
 from magpy_nb.torch_compat.tensors import *

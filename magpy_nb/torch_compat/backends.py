@@ -18,8 +18,10 @@ script_optimiser: Callable[[bool], AbstractContextManager[None]] = find("jit.opt
 
 def registered_backends(*, debugging: bool) -> list[str]:
     hidden = () if debugging else ("debug", "experimental")
-    import_slow_module("torch._dynamo")
-    return list(load("compiler", "list_backends")(hidden))
+    try:
+        return list(import_slow_module("torch._dynamo").list_backends(hidden))
+    except (ImportError, AttributeError):
+        return []
 
 
 def registered_backend(name: str) -> Callable[..., Any]:

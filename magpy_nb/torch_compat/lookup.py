@@ -45,6 +45,7 @@ NUMBERS = Feature()  # A region that passes a changing number to an op runs as p
 COMPILING = Feature()  # Graphs stay uncompiled.
 INDUCTOR = Feature()  # Graphs stay uncompiled under Inductor.
 HISTORY = Feature()  # Under Inductor, graphs whose results have a history stay uncompiled.
+CUDA_GRAPHS = Feature()  # With `cuda_graphs`, graphs on a GPU stay uncompiled.
 
 # Every path that `find` has been asked for.
 PATHS: list[str] = []
@@ -60,6 +61,13 @@ def find(path: str, *needed_by: Feature) -> Any:
     for feature in needed_by:
         feature.missing.append(missing.__name__)
     return missing
+
+
+def required(found: Any) -> Any:
+    """For a name that is about to become a step of a record, where it would fail too late."""
+    if isinstance(found, Missing):
+        raise MissingError(found.__name__)
+    return found
 
 
 def torch_module(name: str) -> Any:

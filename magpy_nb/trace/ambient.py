@@ -12,49 +12,47 @@ from typing import Any
 
 import torch
 
-_C: Any = torch._C
-_CUDA: Any = torch.cuda
-_FORWARD_AD: Any = torch.autograd.forward_ad
-_is_any_autocast_enabled = _C._is_any_autocast_enabled
+from magpy_nb import torch_compat
+
+_is_any_autocast_enabled = torch_compat.is_any_autocast_enabled
+_default_device_type = torch_compat.default_device_type
 
 # They run on every hit. Torch takes longer to parse a device's name than to answer most of them.
 SETTINGS: dict[str, Callable[[], Any]] = {
     "inference mode": torch.is_inference_mode_enabled,
     "default dtype": torch.get_default_dtype,
     "number of threads": torch.get_num_threads,
-    "deterministic algorithms": _C._get_deterministic_algorithms,
-    "mkldnn": _C._get_mkldnn_enabled,
-    "mkldnn matmul precision": partial(_C._get_fp32_precision_getter, "mkldnn", "matmul"),
+    "deterministic algorithms": torch_compat.are_algorithms_deterministic,
+    "mkldnn": torch_compat.is_mkldnn_enabled,
+    "mkldnn matmul precision": partial(torch_compat.fp32_precision, "mkldnn", "matmul"),
     "cpu autocast": lambda: _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"),
     "cpu autocast dtype": partial(torch.get_autocast_dtype, "cpu"),
 }
 CUDA_SETTINGS: dict[str, Callable[[], Any]] = {
     "cuda autocast": partial(torch.is_autocast_enabled, "cuda"),
     "cuda autocast dtype": partial(torch.get_autocast_dtype, "cuda"),
-    "cuda matmul precision": partial(_C._get_fp32_precision_getter, "cuda", "matmul"),
-    "cuda conv precision": partial(_C._get_fp32_precision_getter, "cuda", "conv"),
-    "cudnn": _C._get_cudnn_enabled,
-    "flash attention": _C._get_flash_sdp_enabled,
-    "efficient attention": _C._get_mem_efficient_sdp_enabled,
-    "cudnn attention": _C._get_cudnn_sdp_enabled,
-    "math attention": _C._get_math_sdp_enabled,
+    "cuda matmul precision": partial(torch_compat.fp32_precision, "cuda", "matmul"),
+    "cuda conv precision": partial(torch_compat.fp32_precision, "cuda", "conv"),
+    "cudnn": torch_compat.is_cudnn_enabled,
+    "flash attention": torch_compat.is_flash_attention_enabled,
+    "efficient attention": torch_compat.is_efficient_attention_enabled,
+    "cudnn attention": torch_compat.is_cudnn_attention_enabled,
+    "math attention": torch_compat.is_math_attention_enabled,
     "current cuda device": lambda: torch.cuda.current_device(),
 }
 
 # While any of these is on, torch runs or records more than the operators that a graph holds.
 INTERCEPTORS: dict[str, Callable[[], Any]] = {
-    "a torch function mode": _C._len_torch_function_stack,
-    "a torch dispatch mode": _C._len_torch_dispatch_stack,
-    "a torch.func transform": _C._are_functorch_transforms_active,
-    "torch.jit.trace": _C._is_tracing,
-    "the profiler": _C._autograd._profiler_enabled,
+    "a torch function mode": torch_compat.function_mode_count,
+    "a torch dispatch mode": torch_compat.dispatch_mode_count,
+    "a torch.func transform": torch_compat.is_transform_active,
+    "torch.jit.trace": torch_compat.is_script_tracing,
+    "the profiler": torch_compat.is_profiler_enabled,
     "anomaly detection": torch.is_anomaly_enabled,
-    "forward-mode autograd": lambda: _FORWARD_AD._current_level >= 0,
-    "a saved-tensor hook": partial(_C._autograd._top_saved_tensors_default_hooks, True),
-    "a default tensor type on a GPU": lambda: _C._get_default_device() != "cpu",
-    "the capture of a CUDA graph": lambda: (
-        _CUDA._initialized and _C._cuda_isCurrentStreamCapturing()
-    ),
+    "forward-mode autograd": torch_compat.is_forward_ad_active,
+    "a saved-tensor hook": partial(torch_compat.saved_tensor_hooks, True),
+    "a default tensor type on a GPU": lambda: _default_device_type() != "cpu",
+    "the capture of a CUDA graph": torch_compat.is_capturing_cuda_graph,
 }
 
 

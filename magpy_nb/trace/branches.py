@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from magpy_nb import torch_compat
+
 MESSAGE = "the branch goes the other way"
 
 
@@ -14,6 +16,6 @@ class WrongBranchError(RuntimeError):
 def expect(condition: torch.Tensor, outcome: bool) -> None:
     if type(condition) is not torch.Tensor:
         # It is being traced. Lowering folds this into the graph's flag, so no device asserts.
-        torch._assert_async((condition != 0) if outcome else (condition == 0), MESSAGE)
+        torch_compat.assert_async((condition != 0) if outcome else (condition == 0), MESSAGE)
     elif bool(condition) is not outcome:
         raise WrongBranchError

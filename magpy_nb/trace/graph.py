@@ -16,24 +16,21 @@ from typing import Any
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.trace import branches, gradients, sizes
 from magpy_nb.trace.reasons import Origin
 from magpy_nb.trace.specs import TensorSpec
 
 # Where operators are looked up by name. "method" and "attribute" apply to their first argument.
 NAMESPACES: dict[str, Any] = {
-    "torch": torch._C._VariableFunctions,
-    "nn": torch._C._nn,
-    "fft": torch._C._fft,  # type: ignore[attr-defined]
-    "linalg": torch._C._linalg,  # type: ignore[attr-defined]
-    "special": torch._C._special,  # type: ignore[attr-defined]
-    "method": torch._C.TensorBase,
-    "attribute": torch._C.TensorBase,
+    **torch_compat.NATIVE_NAMESPACES,
+    "method": torch_compat.TensorBase,
+    "attribute": torch_compat.TensorBase,
     "operator": operator,
     "autograd": gradients,
     "branch": branches,
     "size": sizes,
-    "mode": torch._C,  # the switches of autocast
+    "mode": torch,  # the switches of autocast
     "aten": torch.ops.aten,  # with an overload, as in "add.Tensor"; never captured
 }
 

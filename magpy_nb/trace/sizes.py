@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.trace.specs import TensorSpec
 
 # Torch treats a size of 0 or 1 apart, as in broadcasting. So each is a constant.
@@ -54,8 +55,8 @@ def expect_same(result: Any, operand: Any) -> None:
 
 
 def expect_view(result: torch.Tensor, operands: Sequence[torch.Tensor], is_view: bool) -> None:
-    memory = result.untyped_storage()._cdata
-    expect(any(operand.untyped_storage()._cdata == memory for operand in operands), is_view)
+    memory = torch_compat.storage_id(result)
+    expect(any(torch_compat.storage_id(operand) == memory for operand in operands), is_view)
 
 
 def carry(size: int) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import pytest
 from harness import Pair, check
+from versions import needs_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -61,6 +62,7 @@ def test_what_is_left_to_torchscript(source, call, mode):
     Pair(scripted(source, call, mode)).run().expect(hits=2, graphs=2, breaks=1)
 
 
+@needs_script
 def test_a_module_is_read_at_each_replay():
     pair = Pair("""
         _net = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())).eval()
@@ -72,6 +74,7 @@ def test_a_module_is_read_at_each_replay():
     pair.change("_net.train()").run().change("mean = getattr(_net, '1').running_mean.tolist()")
 
 
+@needs_script
 def test_running_statistics_are_updated_once():
     Pair("""
         _norm = torch.jit.script(nn.InstanceNorm1d(1, track_running_stats=True))

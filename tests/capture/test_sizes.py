@@ -2,6 +2,7 @@
 
 import pytest
 from harness import Pair, counts, explanations
+from versions import SCRIPT
 
 import magpy_nb
 
@@ -256,7 +257,7 @@ def test_a_tensor_that_holds_a_size_is_that_size():
     """)
 
 
-@pytest.mark.parametrize("backend", ["script", "aot_eager"])
+@pytest.mark.parametrize("backend", [SCRIPT, "aot_eager"])
 def test_a_backend_that_traces_gets_constant_sizes(backend):
     source = "def run(): return x.view(len(x) * 3) / len(x)"
     at_sizes(source, (2, 3, 4, 5, 6, 5, 6), backend=backend)

@@ -5,6 +5,7 @@ import torch
 from compiler.comparing import build, cause, check, compiled
 from compiler.programs import PROGRAMS
 from compiler.recording import record
+from versions import OUR_BACKENDS, SCRIPT, needs_script
 
 from magpy_nb.compiler.backends import backend_names, resolve_backend
 from magpy_nb.trace.reasons import Reason
@@ -19,7 +20,7 @@ def runs_it_first(module, example_inputs):
     return module.forward
 
 
-@pytest.mark.parametrize("backend", ["eager", "script", as_it_is])
+@pytest.mark.parametrize("backend", ["eager", SCRIPT, as_it_is])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_same_as_eager(own_compiler, name, backend):
     check(own_compiler, *PROGRAMS[name](), backend=backend)
@@ -32,7 +33,7 @@ def test_a_backend_of_torch_compile(own_compiler, name):
     check(own_compiler, *PROGRAMS[name](), backend="aot_eager", exact=exact)
 
 
-@pytest.mark.parametrize("backend", ["eager", "script", "aot_eager", as_it_is])
+@pytest.mark.parametrize("backend", ["eager", SCRIPT, "aot_eager", as_it_is])
 def test_gradients_flow(own_compiler, backend):
     x = torch.randn(4, requires_grad=True)
     (y,) = compiled(own_compiler, lambda x: x.sin().sum(), x, backend=backend)(x)
@@ -42,7 +43,7 @@ def test_gradients_flow(own_compiler, backend):
 
 def test_names_start_with_ours():
     names = backend_names()
-    assert names[:3] == ["inductor", "eager", "script"]
+    assert names[: len(OUR_BACKENDS)] == OUR_BACKENDS
     assert len(set(names)) == len(names)
     assert "cudagraphs" in names
 
@@ -60,7 +61,7 @@ def test_a_name_registered_later_is_found(own_compiler):
 
 
 def test_an_unknown_name_lists_the_choices():
-    with pytest.raises(ValueError, match="'inducter'; choose from inductor, eager, script"):
+    with pytest.raises(ValueError, match=f"'inducter'; choose from {', '.join(OUR_BACKENDS)}"):
         resolve_backend("inducter")
 
 
@@ -84,7 +85,7 @@ def test_callables_are_told_apart_by_identity():
     assert len(set(map(resolve_backend, choices))) == 5
 
 
-@pytest.mark.parametrize("backend", ["script", runs_it_first])
+@pytest.mark.parametrize("backend", [SCRIPT, runs_it_first])
 def test_compiling_leaves_no_mark(own_compiler, backend):
     x = torch.ones(3)
     graph, inputs = record(lambda x: x.add_(torch.rand(3)).sum(), x)
@@ -123,6 +124,7 @@ def test_shared_and_misplaced_results_are_copied(own_compiler):
     check(own_compiler, lambda x: (x * 1, x + 0, x - 0), torch.randn(2, 3), backend=careless)
 
 
+@needs_script
 def test_script_declines_a_switch_of_grad_mode(own_compiler):
     def run(x):
         with torch.no_grad():

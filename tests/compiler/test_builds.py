@@ -90,7 +90,7 @@ def test_equal_graphs_share_a_build(compiler, worker):
 def test_constants_and_backends_tell_builds_apart(compiler):
     done = []
     for function in (lambda x: x + 1, lambda x: x + 1.0, lambda x: x + True):
-        for backend in ("eager", "script"):
+        for backend in ("eager", lambda module, _: module):
             request(compiler, function, done, backend)
     assert len(set(done)) == 6
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from compiler.comparing import build, cause, check
 from compiler.recording import record
+from versions import SCRIPT
 
 from magpy_nb.compiler.declined import summary
 from magpy_nb.trace.reasons import Reason
@@ -21,7 +22,7 @@ def test_a_write_that_autograd_records(compiler):
     assert build(compiler, graph, inputs).cause.reason is Reason.NEEDS_AUTOGRAD
 
 
-@pytest.mark.parametrize("backend", ["inductor", "script", "aot_eager"])
+@pytest.mark.parametrize("backend", ["inductor", SCRIPT, "aot_eager"])
 def test_overlapping_writes(compiler, backend):
     graph, inputs = record(torch.Tensor.add_, torch.zeros(3), torch.ones(3))
     graph = dataclasses.replace(graph, overlapping=True)
@@ -57,7 +58,7 @@ def test_no_cpp_compiler(own_compiler, monkeypatch, tmp_path):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert cause(own_compiler, torch.sin, torch.randn(3)).reason is Reason.NO_COMPILER
-    check(own_compiler, torch.sin, torch.randn(3), backend="script")
+    check(own_compiler, torch.sin, torch.randn(3), backend="aot_eager")
 
 
 def test_a_cpp_error_is_summed_up_by_its_complaint():

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from compiler.comparing import build
+from versions import needs_script
 
 from magpy_nb.compiler.fx_module import to_module, uncompiled
 from magpy_nb.compiler.inductor.tracing import trace
@@ -136,6 +137,7 @@ def test_no_value_is_compiled_in(compiler, backend, dtype):
     assert outcome(made.function, inputs_for(dtype, True, 1e300)) is None
 
 
+@needs_script
 def test_script_declines_them(own_compiler):
     inputs = inputs_for(torch.float32, True, 0.5)
     made = build(own_compiler, graph_of(CALLS[:1], inputs), inputs, "script")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from compiler.training import Trainers
+from versions import needs_script
 
 OPTIMISERS = {
     "SGD": "momentum=0.9, dampening=0.1, weight_decay=0.01",
@@ -127,6 +128,7 @@ def test_a_backend_that_runs_the_module_as_it_is():
     Trainers(regression("foreach=True"), lambda module, _: module).train(10, rtol=0, atol=1e-12)
 
 
+@needs_script
 def test_script_declines_a_backward_pass():
     trainers = Trainers(PENALTY, "script")
     trainers.train(5, reason="TorchScript can't trace a backward pass")
@@ -147,6 +149,7 @@ UPDATE = """
 @pytest.mark.parametrize(
     ("form", "reason"), [("foreach", None), ("fused", "TorchScript would leave out a fused update")]
 )
+@needs_script
 def test_script_with_an_update_by_itself(form, reason):
     Trainers(UPDATE.replace("FORM", form), "script").train(5, reason)
 

@@ -73,7 +73,7 @@ def test_the_default_target_is_the_graphs_own_device():
 
 def test_each_graph_is_listed_once_until_a_reset():
     assert magpy_nb.graphs() == []
-    for backend in ("eager", "script"):
+    for backend in ("eager", lambda module, _: module):
         for function in (lambda x: x.sin(), lambda x: x.cos()):
             step = magpy_nb.compile(function, backend=backend, wait=True)
             step(torch.ones(2)), step(torch.ones(2))

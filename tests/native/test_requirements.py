@@ -1,10 +1,12 @@
-"""An interpreter that the extension can't run on is refused in plain words."""
+"""An unsupported interpreter is refused in plain words, and an untested torch is mentioned."""
 
 import sysconfig
 
 import pytest
+import torch
 
-from magpy_nb.requirements import check_requirements
+import magpy_nb
+from magpy_nb.requirements import check_requirements, mention_untested_torch
 
 
 def test_free_threaded_build_is_refused(monkeypatch):
@@ -12,3 +14,15 @@ def test_free_threaded_build_is_refused(monkeypatch):
     monkeypatch.setattr(sysconfig, "get_config_var", lambda name: name == "Py_GIL_DISABLED")
     with pytest.raises(ImportError, match="with the GIL, and this one is free-threaded"):
         check_requirements()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("version", "lines"), [("2.16.1+cpu", 0), ("2.17.0a0", 1), ("3.0.0", 1)])
+def test_an_untested_torch_is_mentioned_once(version, lines, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "__version__", version)
+    mention_untested_torch.cache_clear()
+    check_requirements()
+    for _ in range(2):
+        magpy_nb.compile(torch.sin)
+    printed = capsys.readouterr().err
+    assert printed.count("\n") == printed.count(f"and this is {version}.") == lines

@@ -3,8 +3,11 @@
 import pytest
 from IPython.core.completer import provisionalcompleter
 from IPython.core.error import UsageError
+from versions import OUR_BACKENDS
 
 import magpy_nb
+from magpy_nb import torch_compat
+from magpy_nb.notebook.flags import completions
 
 COUNTING_BACKEND = """
 runs = []
@@ -18,9 +21,9 @@ def counting(graph, inputs):
     [
         ("%%magpy --fast", "--backend, --wait, --quiet, --fullgraph"),
         ("%%magpy --wait=no", "--backend, --wait"),
-        ("%%magpy --backend nope", "inductor, eager, script"),
-        ("%%magpy --backend x", "inductor, eager, script"),
-        ("%%magpy --backend", "inductor, eager, script"),
+        ("%%magpy --backend nope", ", ".join(OUR_BACKENDS)),
+        ("%%magpy --backend x", ", ".join(OUR_BACKENDS)),
+        ("%%magpy --backend", ", ".join(OUR_BACKENDS)),
         ("%%magpy --backend 'eager", "No closing quotation"),
         ("%%time\n%%magpy --fast", "--backend, --wait"),
         ("%magpy on --fast", "--backend, --wait"),
@@ -118,6 +121,17 @@ def test_completion(notebook, line, expected):
     with provisionalcompleter():
         found = list(notebook.shell.Completer.completions(line, len(line)))
     assert expected in [line[: each.start] + each.text for each in found]
+
+
+def test_script_is_refused_and_not_offered_without_torchscript(notebook, monkeypatch):
+    monkeypatch.setattr(torch_compat, "script_trace", torch_compat.Missing("torch.jit.trace"))
+    outcome = notebook.attempt("%%magpy --backend script\nran = True")
+    assert isinstance(outcome.shown_error, UsageError) and "ran" not in notebook.variables
+    assert "needs torch.jit.trace" in outcome.stderr
+    with pytest.raises(ValueError, match=r"needs torch\.jit\.trace"):
+        magpy_nb.compile(abs, backend="script")
+    for line in ("%%magpy --backend ", "%magpy validate here --backend "):
+        assert {"eager", "script"} & set(completions(line)) == {"eager"}
 
 
 def test_unload_leaves_nothing(notebook):

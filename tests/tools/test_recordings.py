@@ -45,7 +45,8 @@ PROGRAMS = {
     " return h.conj().imag * 2, z.clone(memory_format=torch.contiguous_format), e.long() << 2",
     "other namespaces": "def run():\n"
     " return torch.fft.rfft(x, norm='ortho'), torch.linalg.norm(x), torch.special.erf(x)",
-    "script": "f = torch.jit.trace(lambda a: a.relu() + 1, x)\ndef run():\n return f(x)",
+    "script": "f = torch.jit.CompilationUnit('def f(a): return a.relu() + 1\\n').f\n"
+    "def run():\n return f(x)",
 }
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from versions import needs_script
 
 import magpy_nb
 from magpy_nb.compiler import builds
@@ -152,7 +153,7 @@ def test_symbolic_sizes_are_varied(save):
     recording = save(lambda x: x.sin(), X, dynamic=True)
     finding = check(recording, backend=":wrong_when_longer")
     assert (finding.verdict, finding.checks) == ("wrong answer", 2)
-    assert check(recording, backend="script").verdict == "pass"  # at fixed sizes
+    assert check(recording, backend="aot_eager").verdict == "pass"  # at fixed sizes
 
 
 def test_the_seed_decides_the_inputs(save):
@@ -161,12 +162,16 @@ def test_the_seed_decides_the_inputs(save):
     assert details[0] == details[1] != details[2]
 
 
-def test_a_backend_that_raises_and_one_that_declines(save):
+def test_a_backend_that_raises_and_one_that_refuses(save):
     recording = save(layers, X, W)
     raised, refused = (check(recording, backend=name) for name in (":raising", ":refusing"))
     assert raised.verdict == refused.verdict == "exception"
     assert raised.detail == "while running the compiled code, ArithmeticError: no kernel"
     assert "NotImplementedError: not today" in refused.detail
+
+
+@needs_script
+def test_a_backend_that_declines(save):
     declined = check(save(*training(), calls=3), backend="script")
     assert declined.verdict == "skipped" and "can't trace a backward pass" in declined.detail
 

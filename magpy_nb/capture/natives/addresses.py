@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import host, layouts, operators, scalars, tensor_values
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
@@ -18,7 +16,7 @@ from magpy_nb.trace.steps import Kind, Step
 if TYPE_CHECKING:
     from magpy_nb.capture.escape import Escape
 
-_DATA_PTR: Any = torch._C.TensorBase.data_ptr
+_DATA_PTR: Any = torch_compat.TensorBase.data_ptr
 
 
 class _Address(Transient):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import host, tensors
 from magpy_nb.capture.natives import folding
 from magpy_nb.capture.natives.folding import Array, is_array
@@ -105,7 +105,7 @@ for _native in (torch.from_numpy, torch.as_tensor, torch.tensor):
 
 
 def _model_indexing(name: str) -> None:
-    @models(vars(torch._C.TensorBase)[name])
+    @models(vars(torch_compat.TensorBase)[name])
     def _index(
         r: Recorder, tensor: Shadow, index: Shadow, /, *value: Shadow, _tail: bool
     ) -> Run[Shadow]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.capture import (
     attributes,
     calls,
@@ -131,7 +132,7 @@ def _copy_tensor(r: Recorder, tensor: Shadow, memo: Shadow, /, *, _tail: bool) -
     entries.set(r, key, made)
     assert isinstance(made.node, TensorStep)
     copied = yield from tensors.follow(made)
-    made.node.version = 0 if made.tensor.is_inference() else made.tensor._version
+    made.node.version = 0 if made.tensor.is_inference() else torch_compat.version(made.tensor)
     return copied
 
 

@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.capture import host
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import FALSE, Cut, Shadow, Transient
 from magpy_nb.trace.reasons import Reason
 
-_TORCH: Any = torch._C
-
 
 class _CurrentStream(Transient):
     __slots__ = ()
 
 
-@models(_TORCH._accelerator_getStream)
+@models(torch_compat.accelerator_stream)
 def _current_stream(r: Recorder, index: Shadow, /) -> Shadow:
-    if r.pin(index) != r.pin(host.read_state(r, _TORCH._accelerator_getDeviceIndex, (), {})):
+    current_index = torch_compat.required(torch_compat.accelerator_index)
+    if r.pin(index) != r.pin(host.read_state(r, current_index, (), {})):
         raise Cut(Reason.UNKNOWN_CALL, "current_stream() of another device")
     return _CurrentStream(torch.Stream, r.frame.checkpoint())
 

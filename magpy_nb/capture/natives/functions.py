@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import attributes, calls, classes, operators, tensor_values, tensors
 from magpy_nb.capture.natives import reshaping, unseen
 from magpy_nb.capture.natives.objects import boolean, new_instance
@@ -30,17 +29,16 @@ from magpy_nb.capture.stores import entries_of, items_of, new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 
-_TORCH: Any = torch._C
 _NO_SETUP = torch.autograd.Function.setup_context
 
 
-@models(_TORCH._FunctionBase.__new__)
+@models(torch_compat.new_function)
 def _new(r: Recorder, cls: Shadow, /, *args: Shadow, **kwargs: Shadow) -> Shadow:
     """Old code calls `apply` on an instance."""
     return new_instance(r, cls)
 
 
-@models(_TORCH._functorch.unwrap_if_dead)
+@models(torch_compat.unwrap_if_dead)
 def _unwrap_if_dead(r: Recorder, tensor: Shadow, /) -> Shadow:
     """What `torch.func` has wrapped has no storage, so its shadow is no `Tensor`."""
     if not isinstance(tensor, Tensor):
@@ -49,8 +47,9 @@ def _unwrap_if_dead(r: Recorder, tensor: Shadow, /) -> Shadow:
     return tensor
 
 
-@models(vars(_TORCH._FunctionBase)["apply"])
+@models(torch_compat.apply_function)
 def _apply(r: Recorder, cls: Shadow, /, *args: Shadow, _tail: bool, **named: Shadow) -> Run[Shadow]:
+    torch_compat.FUNCTIONS.require()
     forward = yield from attributes.get(r, cls, "forward")
     setup = yield from attributes.get(r, cls, "setup_context")
     if setup.real is _NO_SETUP:
@@ -65,7 +64,7 @@ def _apply(r: Recorder, cls: Shadow, /, *args: Shadow, _tail: bool, **named: Sha
     if r.grad_mode and any(needs):
         raise Cut(Reason.CUSTOM_FUNCTION)
 
-    context_class = yield from attributes.get(r, cls, "_backward_cls")
+    context_class = yield from attributes.get(r, cls, torch_compat.CONTEXT_CLASS)
     context = Transient(r.layout_of(context_class), r.frame.checkpoint(), context_class)
     context.fields["needs_input_grad"] = new_sequence(tuple, map(boolean, needs))
     grad_mode = r.grad_mode
@@ -102,7 +101,7 @@ def _with_defaults(
 def _requires_grad(r: Recorder, value: Shadow) -> bool:
     if isinstance(value, Tensor):
         return tensor_values.guarded(r, value).requires_grad
-    if r.kind(value) is _TORCH.TensorBase:
+    if r.kind(value) is torch_compat.TensorBase:
         raise unmodelled("a Function of this tensor")
     return False
 
@@ -151,7 +150,7 @@ def _output(r: Recorder, value: Shadow, inputs: list[Shadow], dirty: list[Shadow
         return any(isinstance(one, Tensor) and operators.identical(r, value, one) for one in group)
 
     if not is_among(inputs):
-        if requires_grad and not (value.is_new and value.tensor._is_view()):
+        if requires_grad and not (value.is_new and torch_compat.is_view(value.tensor)):
             raise unmodelled("a Function's result that autograd detaches in place")
         return value
     if requires_grad:

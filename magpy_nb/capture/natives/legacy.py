@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.autograd import Variable
 
+from magpy_nb import torch_compat
 from magpy_nb.capture import nodes, tensor_values, tensors
 from magpy_nb.capture.natives import conversions, parameters, unseen
 from magpy_nb.capture.natives.objects import boolean
@@ -38,7 +39,7 @@ def _is_of_type(r: Recorder, cls: Shadow, value: Shadow, /) -> Shadow:
     """A class such as `FloatTensor` stands for a device, a dtype and a layout."""
     if isinstance(value, Tensor):
         return boolean(isinstance(tensor_values.guarded(r, value), r.pin(cls)))
-    if r.kind(value) is torch._C.TensorBase:
+    if r.kind(value) is torch_compat.TensorBase:
         raise Cut(Reason.TENSOR_OP, "isinstance() of this tensor")
     return FALSE
 

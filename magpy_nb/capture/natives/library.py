@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import attributes, calls, classes, iteration, tensor_values
 from magpy_nb.capture.natives.mappings import update
 from magpy_nb.capture.natives.table import models
@@ -28,10 +28,8 @@ from magpy_nb.capture.shadows import (
 from magpy_nb.capture.stores import entries_of, items_of, new_dict, new_sequence
 from magpy_nb.trace.reasons import Reason
 
-_TORCH: Any = torch._C
 
-
-@models(_TORCH._has_torch_function_unary, _TORCH._has_torch_function_variadic)
+@models(torch_compat.has_torch_function_unary, torch_compat.has_torch_function_variadic)
 def _has_torch_function(r: Recorder, *values: Shadow) -> Shadow:
     """Every record is guarded on there being no mode."""
     for value in values:
@@ -42,17 +40,17 @@ def _has_torch_function(r: Recorder, *values: Shadow) -> Shadow:
     return FALSE
 
 
-@models(_TORCH._has_torch_function)
+@models(torch_compat.has_torch_function)
 def _any_has_torch_function(r: Recorder, values: Shadow, /) -> Run[Shadow]:
     return _has_torch_function(r, *(yield from iteration.unpack(r, values, True)))
 
 
-@models(_TORCH._log_api_usage_once)
+@models(torch_compat.log_api_usage)
 def _log_usage(r: Recorder, event: Shadow, /) -> None:
-    r.push(r.calls, (_TORCH._log_api_usage_once, r.pin(event)))
+    r.push(r.calls, (torch_compat.log_api_usage, r.pin(event)))
 
 
-@models(_TORCH._group_tensors_by_device_and_dtype)
+@models(torch_compat.group_tensors)
 def _group_tensors(r: Recorder, lists: Shadow, with_indices: Shadow, /) -> Shadow:
     """The groups depend on metadata alone, so the real function is asked for them."""
     shadows: dict[int, Shadow] = {}
@@ -72,7 +70,7 @@ def _group_tensors(r: Recorder, lists: Shadow, with_indices: Shadow, /) -> Shado
 
     arguments = real(lists), r.pin(with_indices)
     try:
-        groups = _TORCH._group_tensors_by_device_and_dtype(*arguments)
+        groups = torch_compat.group_tensors(*arguments)
     except Exception:
         raise Cut(Reason.RAISES, "grouping tensors") from None
     return new_dict(r, [(shadow(key), shadow(group)) for key, group in groups.items()])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.profiler import record_function
 
+from magpy_nb import torch_compat
 from magpy_nb.capture import attributes, host, operators
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
@@ -19,15 +20,13 @@ from magpy_nb.trace.steps import Step, TensorStep
 if TYPE_CHECKING:
     from magpy_nb.capture.escape import Escape
 
-_TORCH: Any = torch._C
-
 
 @models(torch.is_grad_enabled)
 def _is_grad_enabled(r: Recorder) -> Shadow:
     return boolean(r.grad_mode)
 
 
-@models(_TORCH._set_grad_enabled)
+@models(torch_compat.set_grad_enabled)
 def _set_grad_enabled(r: Recorder, mode: Shadow, /) -> None:
     if r.kind(mode) is not bool:
         raise Cut(Reason.RAISES, "set_grad_enabled()")
@@ -68,11 +67,11 @@ _model_setting(torch.get_autocast_dtype, torch.set_autocast_dtype, 1)
 _model_setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, 0)
 
 
-@models(_TORCH._is_any_autocast_enabled)
+@models(torch_compat.is_any_autocast_enabled)
 def _is_any_enabled(r: Recorder) -> Shadow:
     if r.autocast.changes:
         raise Cut(Reason.UNKNOWN_CALL, "_is_any_autocast_enabled()")
-    return host.read_state(r, _TORCH._is_any_autocast_enabled, (), {})
+    return host.read_state(r, torch_compat.is_any_autocast_enabled, (), {})
 
 
 def _nesting() -> int:
@@ -128,11 +127,12 @@ class _Range(Transient):
         self.label = label
 
     def rebuild(self, escape: Escape) -> Step:
-        return escape.build(torch.ops.profiler._record_function_enter_new, escape(self.label), None)
+        return escape.build(torch_compat.enter_profiler_range, escape(self.label), None)
 
 
 @models(record_function.__enter__)
 def _enter_range(r: Recorder, manager: Shadow, /) -> Run[Shadow]:
+    torch_compat.required(torch_compat.enter_profiler_range)
     label = yield from attributes.get(r, manager, "name")
     yield from attributes.put_generically(r, manager, "record", _Range(r, label))
     r.frame.is_tolerant = True
@@ -146,9 +146,9 @@ def _exit_range(r: Recorder, manager: Obj, /, *exception: Shadow) -> Run[None]:
     r.frame.is_tolerant = True
 
 
-@models(_TORCH._dynamo.eval_frame.set_eval_frame)
+@models(torch_compat.set_dynamo_callback)
 def _set_eval_frame(r: Recorder, callback: Shadow, /) -> None:
     """Optimisers turn TorchDynamo off, which does nothing while it is off."""
-    present = host.read_state(r, _TORCH._dynamo.eval_frame.get_eval_frame_callback, (), {})
+    present = host.read_state(r, torch_compat.required(torch_compat.dynamo_callback), (), {})
     if not (operators.identical(r, callback, NONE) and operators.identical(r, present, NONE)):
         raise Cut(Reason.UNKNOWN_CALL, "torch.compile")

@@ -8,9 +8,7 @@ import types
 import weakref
 from typing import Any
 
-import torch
-
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import attributes, calls, cells, classes, operators
 from magpy_nb.capture.natives.table import methods, models
 from magpy_nb.capture.recorder import Recorder, name_of_type
@@ -335,7 +333,7 @@ def _str(r: Recorder, value: Shadow, /) -> Run[Shadow]:
 
 @models(object.__format__)
 def _format(r: Recorder, value: Shadow, spec: Shadow, /) -> Run[Shadow]:
-    if r.pin(spec) != "" or r.kind(value) is torch._C.TensorBase:
+    if r.pin(spec) != "" or r.kind(value) is torch_compat.TensorBase:
         raise unmodelled(f"formatting a {name_of_type(value)}")
     return (yield from calls.call_special(r, value, "__str__"))
 

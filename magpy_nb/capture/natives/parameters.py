@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import tensor_values, tensors
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
@@ -16,7 +16,6 @@ from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 
 _CLASS = Plain(_C.class_entry(object, "__class__"))
-_TORCH: Any = torch._C
 
 
 def new_leaf(r: Recorder, data: Shadow, requires_grad: Shadow, tail: bool) -> Run[Shadow]:
@@ -41,9 +40,9 @@ def _parameter(r: Recorder, data: Shadow, requires_grad: Any = TRUE, *, _tail: b
     return made
 
 
-@models(_TORCH._VariableFunctions._has_compatible_shallow_copy_type)
+@models(torch_compat.can_take_data)
 def _can_take_data(r: Recorder, tensor: Shadow, data: Shadow, /) -> Shadow:
     if not isinstance(tensor, Tensor) or not isinstance(data, Tensor):
         raise Cut(Reason.TENSOR_OP, "moving this parameter")
     reals = tensor_values.guarded(r, tensor), tensor_values.guarded(r, data)
-    return boolean(torch._has_compatible_shallow_copy_type(*reals))
+    return boolean(torch_compat.can_take_data(*reals))

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import sizes, tensor_values, tensors
 from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.table import models
@@ -17,7 +13,6 @@ from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
 
-_TORCH: Any = torch._C
 _DATA = Op("attribute", "data")
 
 
@@ -34,7 +29,8 @@ def count_write(r: Recorder, tensor: Tensor) -> None:
     if isinstance(owner, TensorStep):
         r.assign(owner, "version", owner.version + 1)
     else:
-        r.push(r.calls, (_TORCH._increment_version, Step(Kind.HOST, _C.make_tuple, (owner,))))
+        bump = torch_compat.required(torch_compat.bump_versions)
+        r.push(r.calls, (bump, Step(Kind.HOST, _C.make_tuple, (owner,))))
 
 
 def _own(r: Recorder, tensor: Shadow, name: str) -> Tensor:
@@ -62,11 +58,11 @@ def _become(r: Recorder, tensor: Tensor, result: Shadow) -> Tensor:
 
 
 def _model_view(name: str) -> None:
-    @models(vars(_TORCH.TensorBase)[f"{name}_"])
+    @models(vars(torch_compat.TensorBase)[f"{name}_"])
     def _reshape(r: Recorder, value: Shadow, /, *args: Shadow, **kwargs: Shadow) -> Shadow:
         tensor = _own(r, value, f"{name}_")
         result = view = unseen.run(r, Op("method", name), [tensor, *args], kwargs)
-        if not tensor.tensor._is_view():  # So it has to leave the trace as no view.
+        if not torch_compat.is_view(tensor.tensor):  # So it has to leave the trace as no view.
             result = unseen.run(r, Op("method", "detach"), [view], {})
             unseen.forget([view])
         return _become(r, tensor, result)
@@ -86,20 +82,20 @@ def _allocate(r: Recorder, value: Shadow, size: Shadow) -> Run[Shadow]:
     return _become(r, tensor, unseen.run(r, Op("method", "new_empty"), [tensor, size], {}))
 
 
-@models(_TORCH.TensorBase.resize_)
+@models(torch_compat.TensorBase.resize_)
 def _resize(r: Recorder, tensor: Shadow, first: Shadow, /, *others: Shadow) -> Run[Shadow]:
     is_sequence = not others and issubclass(r.kind(first), tuple | list)
     size = first if is_sequence else new_sequence(tuple, [first, *others])
     return (yield from _allocate(r, tensor, size))
 
 
-@models(_TORCH.TensorBase.resize_as_)
+@models(torch_compat.TensorBase.resize_as_)
 def _resize_as(r: Recorder, tensor: Shadow, other: Shadow, /) -> Run[Shadow]:
     size = yield from tensors.get_field(r, other, "shape", False)
     return (yield from _allocate(r, tensor, size))
 
 
-@models(_TORCH.TensorBase.detach_)
+@models(torch_compat.TensorBase.detach_)
 def _detach(r: Recorder, tensor: Shadow, /) -> Shadow:
     if not isinstance(tensor, Tensor) or not tensor.is_new or tensor.tensor.requires_grad:
         raise Cut(Reason.TENSOR_OP, "detach_()")

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import tensor_values, tensors
 from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.folding import attempt
@@ -27,8 +27,7 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.specs import TensorSpec
 from magpy_nb.trace.steps import Kind, Step, TensorStep
 
-_TORCH: Any = torch._C
-CALLABLES = (_TORCH.ScriptFunction, _TORCH.ScriptMethod)
+CALLABLES = (torch_compat.ScriptFunction, torch_compat.ScriptMethod)
 _NUMBERS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
 _SIZES = {"aten::size": "size", "aten::dim": "dim", "aten::numel": "numel", "aten::len": "__len__"}
 _FIELDS = ("prim::dtype", "prim::device")
@@ -60,12 +59,12 @@ class _Module:
 def call(
     r: Recorder, script: Obj, args: Sequence[Shadow], kwargs: Mapping[str, Shadow], tail: bool
 ) -> Run[Shadow]:
-    if not tail or _TORCH._is_any_autocast_enabled():
+    if not tail or torch_compat.is_any_autocast_enabled():
         raise _left_to_torchscript("this call")
     r.guard(_C.is_equal, Step(Kind.HOST, _text_of, (script.step,)), _text_of(script.real))
     follower = _Follower(r, script)
     parameters = script.real.schema.arguments
-    inputs: list[Any] = [_Module(())] if script.base is _TORCH.ScriptMethod else []
+    inputs: list[Any] = [_Module(())] if script.base is torch_compat.ScriptMethod else []
     inputs += _bind(r, parameters[len(inputs) :], args, kwargs)
     (result,) = yield from follower.block(script.real.inlined_graph, inputs)
     shadow = follower.tied(result, (yield WAIT))
@@ -101,7 +100,7 @@ class _Follower:
         elif value.is_new and value.node in self.made and self._is_alike(value, real):
             unseen.tie(value, real)
             if self._is_own(value) and isinstance(owner := value.node.owner, TensorStep):
-                owner.version = 0 if real.is_inference() else real._version
+                owner.version = 0 if real.is_inference() else torch_compat.version(real)
             return value
         raise _left_to_torchscript("this result")
 
@@ -147,9 +146,9 @@ class _Follower:
         if kind in _ON_LISTS and type(arguments[0]) is list:
             answer = attempt(_ON_LISTS[kind], (), *arguments)
             return [arguments[0] if kind == "aten::append" else answer]
-        if not kind.startswith("aten::") and kind not in _FIELDS:
+        if not (kind.startswith("aten::") or kind in _FIELDS) or not torch_compat.parse_schema:
             raise _left_to_torchscript(kind)
-        return (yield from self._operate(kind, _TORCH.parse_schema(node.schema()), arguments))
+        return (yield from self._operate(kind, torch_compat.parse_schema(node.schema()), arguments))
 
     def _loop(self, body: Any, most: int, goes_on: bool, *carried: Any) -> Run[list[Any]]:
         values, turn = list(carried), 0

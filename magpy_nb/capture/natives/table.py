@@ -14,20 +14,22 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
     DATA_TYPES,
     DESCRIPTORS,
     NONE,
     NUMPY_SCALARS,
+    Cut,
     Run,
     Shadow,
     unmodelled,
 )
 from magpy_nb.trace import ambient
+from magpy_nb.trace.reasons import Reason
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_TORCH: Any = torch._C
 
 
 class Model:
@@ -45,15 +47,21 @@ class Model:
         self, r: Recorder, args: Sequence[Shadow], kwargs: Mapping[str, Any], tail: bool
     ) -> Run[Shadow]:
         try:
-            result = self.function(r, *args, **kwargs, **{"_tail": tail} if self.wants_tail else {})
+            result = self._start(r, args, {**kwargs, "_tail": tail} if self.wants_tail else kwargs)
+            if type(result) is types.GeneratorType:
+                result = yield from result
+        except torch_compat.MissingError as error:
+            raise Cut(Reason.MISSING, str(error)) from None
+        return result or NONE
+
+    def _start(self, r: Recorder, args: Sequence[Shadow], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            return self.function(r, *args, **kwargs)
         except TypeError as error:
             assert error.__traceback__ is not None
             if error.__traceback__.tb_next is not None:
                 raise
             raise unmodelled(f"{self.name}() with these arguments") from None
-        if type(result) is types.GeneratorType:
-            result = yield from result
-        return result or NONE
 
 
 MODELS: dict[Any, Model] = {}
@@ -79,7 +87,7 @@ _PURE = {
     *(range, complex, bytes, divmod, round, pow, chr, ord, bin, hex, oct, ascii),
     *(bisect.bisect_left, bisect.bisect_right),
     *(operator.concat, operator.countOf, operator.indexOf),
-    *(torch.device, torch.finfo, torch.iinfo, _TORCH._nn._parse_to),
+    *(torch.device, torch.finfo, torch.iinfo, torch_compat.parse_to),
     *(torch.promote_types, torch.can_cast, *NUMPY_SCALARS),
     *(
         function
@@ -92,19 +100,11 @@ _PURE = {
 # They read the state of the process, which only a call that ends the trace can change.
 READERS = {
     *(getter for getter in ambient.SETTINGS.values() if type(getter) is types.BuiltinFunctionType),
-    *(_TORCH._is_autocast_available, _TORCH._get_default_device),
-    *(_TORCH._get_tracing_state, _TORCH._is_tracing, _TORCH._get_cudnn_enabled),
-    *(_TORCH._are_functorch_transforms_active, _TORCH._is_torch_function_mode_enabled),
-    *(_TORCH._len_torch_function_stack, _TORCH._len_torch_dispatch_stack),
-    *(_TORCH._get_deterministic_algorithms_warn_only, _TORCH._get_privateuse1_backend_name),
+    *(torch_compat.default_device_type, torch_compat.is_cudnn_enabled),
+    *(torch_compat.is_script_tracing, torch_compat.is_transform_active),
+    *(torch_compat.function_mode_count, torch_compat.dispatch_mode_count),
+    *(torch_compat.accelerator_index, *torch_compat.STATE_READERS),
     sys.getrecursionlimit,
-    *(
-        getattr(_TORCH, name)
-        for name in "_accelerator_getAccelerator _cuda_getDeviceCount _xpu_getDeviceCount "
-        "_cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing _cuda_getDevice "
-        "_accelerator_getDeviceIndex _cuda_isInBadFork".split()
-        if hasattr(_TORCH, name)
-    ),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.torch_version import TorchVersion
 
-from magpy_nb import _C
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture import classes, host
 from magpy_nb.capture.natives.folding import attempt
 from magpy_nb.capture.natives.table import models
@@ -73,7 +73,7 @@ for _function in (
     _model_pure(_function)
 
 
-@models(TorchVersion._cmp_wrapper)
+@models(torch_compat.compare_versions)
 def _compare_versions(r: Recorder, version: Shadow, other: Shadow, method: Shadow, /) -> Shadow:
     cls = r.class_of(version)
     if cls.real is not TorchVersion or classes.is_class(r, other):
@@ -81,4 +81,4 @@ def _compare_versions(r: Recorder, version: Shadow, other: Shadow, method: Shado
     r.guard(_C.is_same, cls.step, TorchVersion)
     r.frame.is_tolerant = True
     text, *rest = _constants(r, [version, other, method])
-    return constant(r, attempt(TorchVersion._cmp_wrapper, (), TorchVersion(text), *rest))
+    return constant(r, attempt(torch_compat.compare_versions, (), TorchVersion(text), *rest))

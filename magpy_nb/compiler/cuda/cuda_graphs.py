@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.compiler.outputs import empty_like_spec, may_be_a_seed
 from magpy_nb.torch_compat import torch_module
 from magpy_nb.trace.graph import Graph
@@ -45,6 +46,7 @@ class Recordings:
     """Takes the place of `call`, and puts stand-ins for its partitions into its module."""
 
     def __init__(self, module: Any, signatures: Mapping[str, Signature], graph: Graph) -> None:
+        torch_compat.CUDA_GRAPHS.require()
         self._call: Call = module.call
         self._specs = specs = graph.output_specs
         on_gpu = [at for at, spec in enumerate(specs) if spec.device.type == "cuda"]
@@ -70,7 +72,7 @@ class Recordings:
         copies = [empty_like_spec(self._specs[at]) for at in self._fixed]
         results = list(self._call(inputs))
         if copies:
-            torch._foreach_copy_(copies, [results[at] for at in self._fixed])
+            torch_compat.copy_each(copies, [results[at] for at in self._fixed])
         for at, copy in zip(self._fixed, copies, strict=True):
             results[at] = copy
         for at in self._others:

@@ -1,0 +1,56 @@
+"""The private callables that torch's own Python calls, and that capture has models of.
+
+A model of a missing one is never used. Whatever torch calls in its place is unknown, and a break.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from magpy_nb.torch_compat.lookup import FUNCTIONS, Missing, find
+
+has_torch_function = find("_C._has_torch_function")
+has_torch_function_unary = find("_C._has_torch_function_unary")
+has_torch_function_variadic = find("_C._has_torch_function_variadic")
+log_api_usage = find("_C._log_api_usage_once")
+group_tensors = find("_C._group_tensors_by_device_and_dtype")
+can_take_data = find("_has_compatible_shallow_copy_type")
+parse_to = find("_C._nn._parse_to")
+compare_versions = find("torch_version.TorchVersion._cmp_wrapper")
+enter_profiler_range = find("ops.profiler._record_function_enter_new")
+set_dynamo_callback = find("_C._dynamo.eval_frame.set_eval_frame")
+dynamo_callback = find("_C._dynamo.eval_frame.get_eval_frame_callback")
+accelerator_stream = find("_C._accelerator_getStream")
+accelerator_index = find("_C._accelerator_getDeviceIndex")
+
+# They read the state of the process. Not every build has those for devices.
+STATE_READERS = [
+    find(f"_C.{name}")
+    for name in (
+        "_is_autocast_available _get_tracing_state _is_torch_function_mode_enabled "
+        "_get_deterministic_algorithms_warn_only _get_privateuse1_backend_name "
+        "_accelerator_getAccelerator _cuda_getDeviceCount _xpu_getDeviceCount _cuda_getDevice "
+        "_cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing _cuda_isInBadFork"
+    ).split()
+]
+
+# Custom Functions.
+
+FunctionBase = find("_C._FunctionBase")
+new_function: Any = vars(FunctionBase).get("__new__") or Missing("torch._C._FunctionBase")
+apply_function: Any = vars(FunctionBase).get("apply") or Missing("torch._C._FunctionBase")
+unwrap_if_dead = find("_C._functorch.unwrap_if_dead")
+# The attribute of a Function that holds the class of its contexts.
+CONTEXT_CLASS = "_backward_cls"
+find(f"autograd.Function.{CONTEXT_CLASS}", FUNCTIONS)
+
+# TorchScript.
+
+ScriptFunction = find("_C.ScriptFunction")
+ScriptMethod = find("_C.ScriptMethod")
+parse_schema = find("_C.parse_schema")
+
+# The module that defines a tensor's operators in Python.
+TENSOR_MODULE = torch.Tensor.__rsub__.__module__
