@@ -152,6 +152,7 @@ def _trace(
     if r.must_be_distinct and len(r.distinct) > 1:
         r.guard(_C.are_distinct, *(outside.step for outside in r.distinct))
     specs = [step.spec for step in (*r.steps, *r.inputs) if step.spec is not None]
+    op_names = (step.function.name for step in r.steps if step.kind is Kind.TENSOR)
     is_whole = exit is None or (
         exit.frame.caller is None and loops.turns_at(exit.frame.routine, exit.position)
     )
@@ -168,7 +169,7 @@ def _trace(
         returns=exit is None,
         is_whole=is_whole,
         origin=origin,
-        ambient=ambient.read(any(spec.device.type == "cuda" for spec in specs)),
+        ambient=ambient.read(any(spec.device.type == "cuda" for spec in specs), op_names),
         grad_enabled=r.entry_grad_mode,
         operations=r.operations,
         instructions=r.instructions if exit is None else exit.time,

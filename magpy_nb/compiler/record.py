@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,6 +58,9 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
         torch_compat.NUMBERS.require()
 
     _check_settings(writer, trace)
+    if _may_make_nodes(trace, tensors):
+        for name, is_off in ambient.AUTOGRAD_INTERCEPTORS.items():
+            writer.check(_C.is_equal, Step(Kind.HOST, is_off, (), name), True)
     for step in steps:
         if not step.late:
             writer.add(step)
@@ -122,6 +126,12 @@ def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
         *settings,
     ]:
         writer.check(_C.is_equal, Step(Kind.HOST, getter, (), name), value)
+
+
+def _may_make_nodes(trace: Trace, inputs: Iterable[Step]) -> bool:
+    nodes = [step for step in trace.steps if isinstance(step, TensorStep)]
+    specs = (step.spec for step in (*inputs, *nodes) if step.spec is not None)
+    return any(node.grad_enabled for node in nodes) and any(spec.requires_grad for spec in specs)
 
 
 def _may_autocast(trace: Trace) -> bool:

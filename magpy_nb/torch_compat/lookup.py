@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 from typing import Any, NoReturn
@@ -57,10 +58,23 @@ def find(path: str, *needed_by: Feature) -> Any:
     try:
         return functools.reduce(getattr, path.split("."), torch)
     except AttributeError:
-        missing = Missing(f"torch.{path}")
+        return _missing(f"torch.{path}", needed_by)
+
+
+def find_in_library(symbol: str, result: type[Any], *needed_by: Feature) -> Any:
+    """A C++ function with no arguments, for state that torch doesn't show to Python."""
+    try:
+        function = ctypes.PyDLL(torch._C.__file__)[symbol]
+    except (AttributeError, OSError):
+        return _missing(symbol, needed_by)
+    function.restype = result
+    return function
+
+
+def _missing(name: str, needed_by: tuple[Feature, ...]) -> Missing:
     for feature in needed_by:
-        feature.missing.append(missing.__name__)
-    return missing
+        feature.missing.append(name)
+    return Missing(name)
 
 
 def required(found: Any) -> Any:

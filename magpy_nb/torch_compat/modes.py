@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import COMPILING, HISTORY, INDUCTOR, REPLAY, find, load
+from magpy_nb.torch_compat.lookup import (
+    COMPILING,
+    HISTORY,
+    INDUCTOR,
+    REPLAY,
+    find,
+    find_in_library,
+    load,
+)
 
 _Switch = Callable[[], AbstractContextManager[None]]
 
@@ -23,7 +32,7 @@ below_autograd: _Switch = find("_C._AutoDispatchBelowADInplaceOrView", COMPILING
 are_algorithms_deterministic = find("_C._get_deterministic_algorithms", REPLAY)
 is_mkldnn_enabled = find("_C._get_mkldnn_enabled", REPLAY)
 fp32_precision = find("_C._get_fp32_precision_getter", REPLAY)
-# These are read only for a trace on a GPU, which ends in a `MissingError` if one is missing.
+# Only a trace on a GPU, or with attention, reads these. It ends in a `MissingError` without one.
 is_cudnn_enabled = find("_C._get_cudnn_enabled")
 is_flash_attention_enabled = find("_C._get_flash_sdp_enabled")
 is_efficient_attention_enabled = find("_C._get_mem_efficient_sdp_enabled")
@@ -45,6 +54,15 @@ is_script_tracing = find("_C._is_tracing", REPLAY)
 is_profiler_enabled = find("_C._autograd._profiler_enabled", REPLAY)
 saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks", REPLAY)
 default_device_type = find("_C._get_default_device", REPLAY)
+
+# Each is None in a version of torch that doesn't have the feature at all.
+has_no_node_hooks = is_grad_layout_enforced = None
+if hasattr(torch.autograd.graph, "node_creation_hook"):
+    # It is at::impl::NodeCreationHooks::empty().
+    _symbol = "_ZN2at4impl17NodeCreationHooks5emptyEv"
+    has_no_node_hooks = find_in_library(_symbol, ctypes.c_bool, REPLAY)
+if hasattr(torch.autograd, "enforce_grad_layout_policy"):
+    is_grad_layout_enforced = find("_C._is_grad_layout_enforcement_enabled", REPLAY)
 
 # These two are variables, so they are read anew each time.
 find("autograd.forward_ad._current_level", REPLAY)

@@ -6,7 +6,7 @@ process can compile it under the same ones. Grad mode is apart: it may change fr
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,11 @@ SETTINGS: dict[str, Callable[[], Any]] = {
     "mkldnn matmul precision": partial(torch_compat.fp32_precision, "mkldnn", "matmul"),
     "cpu autocast": lambda: _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"),
     "cpu autocast dtype": partial(torch.get_autocast_dtype, "cpu"),
+}
+# These choose attention's kernel on the CPU too, and with it the strides of its result.
+ATTENTION_SETTINGS: dict[str, Callable[[], Any]] = {
+    "flash attention": torch_compat.is_flash_attention_enabled,
+    "math attention": torch_compat.is_math_attention_enabled,
 }
 CUDA_SETTINGS: dict[str, Callable[[], Any]] = {
     "cuda autocast": partial(torch.is_autocast_enabled, "cuda"),
@@ -54,14 +59,26 @@ INTERCEPTORS: dict[str, Callable[[], Any]] = {
     "a default tensor type on a GPU": lambda: _default_device_type() != "cpu",
     "the capture of a CUDA graph": torch_compat.is_capturing_cuda_graph,
 }
+# The same, for code that autograd records. Here it is a false answer that says that one is on.
+AUTOGRAD_INTERCEPTORS: dict[str, Callable[[], Any]] = {
+    name: is_off
+    for name, is_off in {
+        "a node creation hook": torch_compat.has_no_node_hooks,
+        "enforce_grad_layout_policy(False)": torch_compat.is_grad_layout_enforced,
+    }.items()
+    if is_off is not None
+}
 
 
 def getters(uses_cuda: bool) -> dict[str, Callable[[], Any]]:
     return SETTINGS | CUDA_SETTINGS if uses_cuda else SETTINGS
 
 
-def read(uses_cuda: bool = False) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, getter()) for name, getter in getters(uses_cuda).items())
+def read(uses_cuda: bool = False, op_names: Iterable[str] = ()) -> tuple[tuple[str, Any], ...]:
+    wanted = getters(uses_cuda)
+    if any("attention" in name for name in op_names):
+        wanted = wanted | ATTENTION_SETTINGS
+    return tuple((name, getter()) for name, getter in wanted.items())
 
 
 def has_autocast(settings: tuple[tuple[str, Any], ...]) -> bool:
@@ -69,4 +86,6 @@ def has_autocast(settings: tuple[tuple[str, Any], ...]) -> bool:
 
 
 def active_interceptor() -> str | None:
-    return next((name for name, is_on in INTERCEPTORS.items() if is_on()), None)
+    active = [name for name, is_on in INTERCEPTORS.items() if is_on()]
+    active += [name for name, is_off in AUTOGRAD_INTERCEPTORS.items() if not is_off()]
+    return active[0] if active else None
