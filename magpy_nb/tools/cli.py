@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from magpy_nb.requirements import mention_untested_torch
 from magpy_nb.tools.command import BAD_INPUT, FINE, BadInput, Outcome
+from magpy_nb.torch_compat import MissingError
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments, variables)`.
 TOOLS = {
@@ -91,6 +92,11 @@ def run(
         outcome = _tool(name).run(arguments, variables)
     except BadInput as problem:
         outcome = Outcome([], "", BAD_INPUT, [problem])
+    except MissingError as name:
+        lack = BadInput(
+            name.args[0], "this version of torch doesn't have it, and the tool needs it"
+        )
+        outcome = Outcome([], "", BAD_INPUT, [lack])
     return Result(outcome, arguments.json)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.torch_compat.lookup import find, load
 
@@ -22,6 +24,15 @@ def registered_backends(*, debugging: bool) -> list[str]:
         return list(import_slow_module("torch._dynamo").list_backends(hidden))
     except (ImportError, AttributeError):
         return []
+
+
+def module_under_dynamo(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What `torch.compile` was given, if this is what it returned."""
+    return dict(module.named_children()).get("_orig_mod")
+
+
+def is_dynamo_wrapper(function: Any) -> bool:
+    return bool(function.__globals__.get("__name__") == "torch._dynamo.eval_frame")
 
 
 def registered_backend(name: str) -> Callable[..., Any]:

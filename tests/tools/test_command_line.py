@@ -4,9 +4,11 @@ import io
 import json
 import math
 import sys
+from pathlib import Path
 
 import pytest
 
+from magpy_nb import torch_compat
 from magpy_nb.tools import cli
 from magpy_nb.tools.command import BadInput, Outcome
 from magpy_nb.tools.display import Progress
@@ -47,6 +49,13 @@ def test_bad_usage_is_one_line(words, message, capsys):
     assert cli.main(words.split()) == 2
     printed = capsys.readouterr()
     assert message in printed.err and printed.err.count("\n") == 1 and not printed.out
+
+
+def test_a_private_name_that_a_tool_needs_is_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(torch_compat, "aten_schemas", torch_compat.Missing("torch._C._gone"))
+    assert cli.main(["replay", str(Path(__file__).with_name("version_1"))]) == 2
+    printed = capsys.readouterr().err
+    assert printed.startswith("torch._C._gone: this version of torch") and printed.count("\n") == 1
 
 
 def test_json_is_strict():

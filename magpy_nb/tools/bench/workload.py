@@ -36,12 +36,13 @@ def without_jit(target: Any) -> Any:
     if isinstance(target, CompiledModule):
         return without_jit(target._magpy_module)
     if isinstance(target, nn.Module):
-        return without_jit(target._orig_mod) if "_orig_mod" in target._modules else target
+        original = torch_compat.module_under_dynamo(target)
+        return target if original is None else without_jit(original)
     if not inspect.isfunction(target) or not hasattr(target, "__wrapped__"):
         return target
     is_ours = target.__code__ in compiled_function.__code__.co_consts
     # A decorator on top of torch's copies its attributes, but is written elsewhere.
-    is_torchs = target.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    is_torchs = torch_compat.is_dynamo_wrapper(target)
     if not (is_ours or is_torchs):
         return target
     original = without_jit(target.__wrapped__)
