@@ -1,9 +1,16 @@
 """Every test runs strictly, with an empty session and a cache folder that is not the user's."""
 
+import contextlib
 import itertools
+import os
+import pickle
 import sys
+from pathlib import Path
 
 import pytest
+
+from magpy_nb.compiler.builds import Build, Compiler
+from magpy_nb.trace.reasons import Cause
 
 _numbers = itertools.count()
 
@@ -12,9 +19,9 @@ _numbers = itertools.count()
 def strict_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MAGPY_STRICT", "1")
-        patch.setenv("MAGPY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MAGPY_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
         patch.setenv("IPYTHONDIR", str(tmp_path_factory.mktemp("ipython")))
-        yield
+        yield folder
         if module := sys.modules.get("magpy_nb.runtime.session"):
             module.session.close()
 
@@ -33,4 +40,36 @@ def empty_session(strict_environment, tmp_path_factory):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Inductor's code is used as it is, for tests that look for its faults themselves."""
-    monkeypatch.setattr("magpy_nb.compiler.builds.Compiler.checks_code", False)
+    monkeypatch.setattr(Compiler, "checks_code", False)
+
+
+@pytest.fixture(autouse=True)
+def dropped(strict_environment, empty_session):
+    """Why the check has dropped code. That hides a miscompile, so it fails the test.
+
+    A test that expects some takes them out of this list.
+    """
+    causes, seen, note_verdict = [], set(), Build.note_verdict
+
+    def note(build, entry, cause):
+        if cause is not None:
+            causes.append(cause)
+            seen.add(cause)
+        note_verdict(build, entry, cause)
+
+    # Kernels and other subprocesses leave their verdicts in these.
+    folders = Path(os.environ["MAGPY_CACHE_DIR"]), strict_environment
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Build, "note_verdict", note)
+        yield causes
+    causes += [cause for folder in folders for cause in _take_verdicts(folder) if cause not in seen]
+    assert not causes, f"compiled code was dropped: {[cause.message for cause in causes]}"
+
+
+def _take_verdicts(folder):
+    for path in folder.glob("code-*/*.graph"):
+        with contextlib.suppress(Exception):  # Some tests damage entries.
+            content = pickle.loads(path.read_bytes()[32:]) if path.is_file() else None
+            if isinstance(content, Cause):
+                path.unlink()
+                yield content

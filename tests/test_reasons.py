@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from compiler.stand_ins import sine_artifact
 from harness import Pair
 from safety.test_threads import racing
 
@@ -11,6 +12,7 @@ import magpy_nb
 from magpy_nb import torch_compat
 from magpy_nb.capture import instructions, loops
 from magpy_nb.capture.monitor import Monitor
+from magpy_nb.compiler.checking import gate
 from magpy_nb.compiler.inductor.client import Worker
 from magpy_nb.runtime import capturing
 from magpy_nb.runtime.records import Record
@@ -135,6 +137,15 @@ def wrong_answer(monkeypatch):
         repeat(lambda x: x * 2, torch.ones(2), backend=backend, verify=True)
 
 
+def unchecked_code(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Worker, "compile", lambda *_: sine_artifact())
+    monkeypatch.setattr(gate, "Rehearsal", fail)
+    repeat(lambda x: x.sin(), torch.rand(3), times=gate.MAX_CALLS + 1)
+
+
 def cache_full(monkeypatch):
     monkeypatch.setattr(capturing, "MAX_GRAPHS", 0)
     repeat(lambda x: x * 2, torch.ones(2), backend="eager")
@@ -164,6 +175,7 @@ OTHERS = {
     Reason.NOT_COMPILABLE: not_compilable,
     Reason.WORKER_DIED: worker_died,
     Reason.WRONG_ANSWER: wrong_answer,
+    Reason.UNCHECKED: unchecked_code,
     Reason.NO_GPU_MEMORY: no_gpu_memory,
 }
 
@@ -184,7 +196,7 @@ SILENT = {Reason.LOOP: long_loop, Reason.MEMORY: freeing_step}
 
 
 @pytest.mark.parametrize("reason", Reason, ids=lambda reason: reason.name)
-def test_it_is_provoked(reason, monkeypatch):
+def test_it_is_provoked(reason, monkeypatch, dropped):
     if reason in SILENT:
         cuts, cut = [], Monitor._cut
         monkeypatch.setattr(Monitor, "_cut", lambda *a: (cuts.append(a[2].reason), cut(*a)))
@@ -196,3 +208,5 @@ def test_it_is_provoked(reason, monkeypatch):
     else:
         OTHERS[reason](monkeypatch)
     assert reason in reasons()
+    if reason is Reason.UNCHECKED:
+        dropped.pop()

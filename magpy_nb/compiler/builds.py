@@ -15,6 +15,7 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.compiler.backends import Backend
+from magpy_nb.compiler.checking.gate import Code, Gate
 from magpy_nb.compiler.declined import cause_of, is_out_of_memory, summary
 from magpy_nb.compiler.disk_cache import Entry
 from magpy_nb.compiler.fx_module import GraphFunction, free_numbers_reader, uncompiled
@@ -45,8 +46,15 @@ Listener = Callable[["Build"], None]
 class Build:
     """One graph under one backend. In the end it has either a function or a cause."""
 
+    # Inductor's code is behind a `Gate` here, until it has passed the check or been dropped.
     function: GraphFunction | None = None
     cause: Cause | None = None
+    # The same with no gate, for a caller that checks each run itself.
+    unchecked: GraphFunction | None = None
+    # Why the code of its stages' backward graphs has been dropped.
+    backward_causes: tuple[Cause, ...] = ()
+    # They are told of each verdict on its code, and on that of those graphs.
+    watchers: dict[Listener, None] = field(default_factory=dict)
     seconds: float = 0.0
     # Whether the function serves these free numbers.
     fits: Callable[[Sequence[int]], bool] = lambda numbers: True
@@ -63,6 +71,33 @@ class Build:
     @property
     def is_done(self) -> bool:
         return self.function is not None or self.cause is not None
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.function is not None and not isinstance(self.function, Gate)
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.cause is not None and self.cause.reason is Reason.WRONG_ANSWER
+
+    def note_verdict(self, entry: Entry, cause: Cause | None) -> None:
+        if cause is None:
+            self.function = self.unchecked
+        else:
+            self.cause = cause
+            self.function = self.unchecked = None
+            if self.is_dropped:
+                entry.write(cause)
+        self._tell_watchers()
+
+    def note_backward_verdict(self, backward: Build) -> None:
+        if backward.cause is not None and backward.cause not in self.backward_causes:
+            self.backward_causes += (backward.cause,)
+            self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
+        for watcher in self.watchers.copy():
+            watcher(self)
 
     def note_error(self, error: BaseException) -> None:
         self.last_error = time.monotonic(), is_out_of_memory(error)
@@ -204,7 +239,7 @@ class _Crew:
         return next((work for work in pending if (work[1].entry is not None) is is_missing), None)
 
     def _run(
-        self, step: Callable[[Build, _Job], GraphFunction | None], work: tuple[Build, _Job]
+        self, step: Callable[[Build, _Job], GraphFunction | Cause | None], work: tuple[Build, _Job]
     ) -> None:
         build, job = work
         outcome: GraphFunction | Cause | None
@@ -222,11 +257,14 @@ class _Crew:
         else:
             self._finish(build, job, outcome)
 
-    def _load(self, build: Build, job: _Job) -> GraphFunction | None:
+    def _load(self, build: Build, job: _Job) -> GraphFunction | Cause | None:
         entry = Entry(job.graph, job.cuda_graphs)
-        if (artifact := entry.read()) is not None:
+        found = entry.read()
+        if isinstance(found, Cause):
+            return found
+        if found is not None:
             with contextlib.suppress(Exception):  # That costs a compile, which replaces the entry.
-                function = self._function(artifact, build, job.graph)
+                function = self._function(found, build, job, entry)
                 build.is_from_disk = True
                 return function
         admit(job.graph)
@@ -244,18 +282,23 @@ class _Crew:
             for on_setback in filter(None, job.listeners.copy().values()):
                 on_setback(build)
             return None
-        function = self._function(artifact, build, job.graph)
+        function = self._function(artifact, build, job, job.entry)
         job.entry.write(artifact)
         build.cache_problem = job.entry.problem
         return function
 
-    def _function(self, artifact: Artifact, build: Build, graph: Graph) -> GraphFunction:
-        build.fits = artifact.size_test()
-        if artifact.plan is None:
-            return artifact.load(graph, build.note_error)
-        forward = artifact.load(artifact.plan.forward, build.note_error)
-        backward_for = partial(_BackwardFunction, self._compiler)
-        return with_history(graph, artifact.plan, forward, backward_for)
+    def _function(self, artifact: Artifact, build: Build, job: _Job, entry: Entry) -> GraphFunction:
+        """The one place where Inductor's code enters the session."""
+        build.fits, plan = artifact.size_test(), artifact.plan
+        graph = job.graph if plan is None else plan.forward
+        whole = generated = Code(graph, artifact.load(graph, build.note_error))
+        if plan is not None:
+            backward_for = partial(_BackwardFunction, self._compiler, build)
+            whole = Code(job.graph, with_history(job.graph, plan, generated.function, backward_for))
+        build.unchecked = whole.function
+        if not self._compiler.checks_code:
+            return whole.function
+        return Gate(whole, generated, job.cuda_graphs, partial(build.note_verdict, entry))
 
     def _finish(self, build: Build, job: _Job, outcome: GraphFunction | Cause) -> None:
         if not self._is_wanted(build):
@@ -278,7 +321,7 @@ class _Crew:
 class _BackwardFunction:
     """A stage's backward graph: uncompiled, until compiled code has arrived and proved faster."""
 
-    def __init__(self, compiler: Compiler, graph: Graph) -> None:
+    def __init__(self, compiler: Compiler, forward: Build, graph: Graph) -> None:
         self._compiler, self._graph = compiler, graph
         self._uncompiled = uncompiled(graph)
         self._chosen: GraphFunction | None = None
@@ -287,16 +330,25 @@ class _BackwardFunction:
         if len(graph.nodes) < MIN_BACKWARD_NODES:
             self._chosen = self._uncompiled
         else:
-            self._build = compiler.request(graph, Backend("inductor"), [], lambda _: None)
+
+            def note_old_verdict(build: Build) -> None:
+                if build.is_dropped:
+                    forward.note_backward_verdict(build)
+
+            self._build = compiler.request(graph, Backend("inductor"), [], note_old_verdict)
+            self._build.watchers[forward.note_backward_verdict] = None
+            note_old_verdict(self._build)
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
-        if self._chosen is None and passes_being_checked:
+        function = self._chosen
+        if passes_being_checked and function is not self._uncompiled:
             self._compiler.wait(self._build)
+            function = self._build.unchecked or self._uncompiled
             self._chosen = self._build.function or self._uncompiled
         if self._graph.is_dynamic and not self._fits(inputs):
             return self._uncompiled(*inputs)
         try:
-            return self._chosen(*inputs) if self._chosen else self._choose(inputs)
+            return function(*inputs) if function else self._choose(inputs)
         except Exception as error:
             results = self._uncompiled(*inputs)  # It writes to nothing, so it can run again.
             self._chosen = self._uncompiled
@@ -309,9 +361,10 @@ class _BackwardFunction:
         return build.function is not None and build.fits(self._read_numbers(*inputs))
 
     def _choose(self, inputs: Sequence[torch.Tensor]) -> Any:
-        if self._build.function is None:
-            return self._uncompiled(*inputs)
-        self._race = self._race or Race(self._graph, self._build.function, self._uncompiled)
+        is_trusted, function = self._build.is_trusted, self._build.function
+        if function is None or not is_trusted:
+            return (function or self._uncompiled)(*inputs)
+        self._race = self._race or Race(self._graph, function, self._uncompiled)
         results = self._race.run(inputs)
         self._chosen = self._race.winner
         return results

@@ -29,6 +29,7 @@ from magpy_nb.compiler.inductor.folders import (
 )
 from magpy_nb.compiler.inductor.messages import encode
 from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.reasons import Cause
 
 MAX_BYTES = 512 << 20
 # After this long, a draft or a worker's folder is taken to be from a process that was killed.
@@ -53,7 +54,8 @@ class Entry:
         except Exception as error:
             self.problem = _describe(error)
 
-    def read(self) -> Artifact | None:
+    def read(self) -> Artifact | Cause | None:
+        """The code, or why it has been dropped."""
         if self._path is None:
             return None
         try:
@@ -61,21 +63,22 @@ class Entry:
             digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
             if digest != _digest(self._path, payload):
                 return None
-            artifact: Artifact = pickle.loads(payload)
+            found: Artifact | Cause = pickle.loads(payload)
         except Exception:
             return None
         with contextlib.suppress(OSError):
             os.utime(self._path)  # Its time says when it was last used.
-        return artifact
+        return found
 
-    def write(self, artifact: Artifact) -> None:
+    def write(self, content: Artifact | Cause) -> None:
+        """A cause takes the place of wrong code, since compiling again would give the same."""
         if self._path is None:
             return
         try:
-            if artifact.made_with != self._made_with:
+            if isinstance(content, Artifact) and content.made_with != self._made_with:
                 self.problem = "magpy_nb or its settings have changed under this kernel"
                 return
-            folder, payload = private_folder(self._path.parent), encode(artifact)
+            folder, payload = private_folder(self._path.parent), encode(content)
             _write_whole(self._path, _digest(self._path, payload) + payload)
             _evict(folder)
         except FileNotFoundError:  # Another kernel has just cleared the cache.

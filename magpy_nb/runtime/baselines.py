@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from magpy_nb.compiler.checking.observations import without_warnings
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.in_process import trial_inputs, trying_out
 from magpy_nb.runtime.events import RegionLog
@@ -18,7 +17,6 @@ from magpy_nb.trace.graph import Graph
 MAX_COPIED_BYTES = 16 << 20
 # Where sizes vary, a hit that is this much shorter or longer is other work than was timed.
 MAX_DRIFT = 3
-_IGNORE_ALL = ("ignore", None, Warning, None, 0)
 RUNS, ENOUGH_SECONDS = 5, 0.2
 
 
@@ -58,18 +56,13 @@ def time_on_copies(
     if graph.gpu or graph.is_dynamic or graph.overlapping or copied > MAX_COPIED_BYTES:
         return None
     runs: list[float] = []
-    # `catch_warnings` would make Python forget which warnings it has shown.
-    filters: Any = warnings.filters
-    filters.insert(0, _IGNORE_ALL)
     try:
         while len(runs) < RUNS and sum(runs[1:]) < ENOUGH_SECONDS:
-            with trying_out(graph):
+            with without_warnings(), trying_out(graph):
                 torch.set_grad_enabled(graph.grad_enabled)
                 copies, start = trial_inputs(graph, inputs), time.perf_counter()
                 function(*copies)
                 runs.append(time.perf_counter() - start)
     except Exception:
         return None
-    finally:
-        filters.remove(_IGNORE_ALL)
     return min(runs)

@@ -106,11 +106,14 @@ class GraphLog:
     setbacks: tuple[Cause, ...] = ()
     # Why its code is not kept on disk.
     cache_problem: str = ""
+    # Why the code of some backward passes through its results has been dropped.
+    backward_causes: tuple[Cause, ...] = ()
 
     @property
     def notes(self) -> list[str]:
         """What went wrong without leaving it uncompiled."""
         notes = [f"tried again: {cause.message}" for cause in dict.fromkeys(self.setbacks)]
+        notes += [f"backward pass uncompiled: {cause.message}" for cause in self.backward_causes]
         return notes + [f"not kept on disk: {self.cache_problem}"] * bool(self.cache_problem)
 
 

@@ -56,6 +56,11 @@ class SharedGraph:
         return self.build.function if self.build and self.log.state == "compiled" else None
 
     @property
+    def is_being_checked(self) -> bool:
+        """Whether its compiled code still takes longer than it will, and so is not to be timed."""
+        return self.compiled is not None and not any(one.is_trusted for one in list(self._reported))
+
+    @property
     def is_settled(self) -> bool:
         return self.log.state in ("compiled", "uncompiled")
 
@@ -118,6 +123,7 @@ class SharedGraph:
     def _count(self, build: Build) -> None:
         """It may be called again for the same build."""
         self._reported[build] = None
+        build.watchers[self._note_verdict] = None
         log, builds = self.log, list(self._reported)
         before, log.compile_seconds = log.compile_seconds, sum(one.seconds for one in builds)
         if self.region is not None:
@@ -127,6 +133,14 @@ class SharedGraph:
         log.compiles = len(usable) - log.loads
         log.setbacks = tuple(cause for one in builds for cause in one.setbacks)
         log.cache_problem = build.cache_problem or log.cache_problem
+        if build.is_dropped and build is not self.build:  # A variant, whose verdict was on disk.
+            self._note_verdict(build)
+
+    def _note_verdict(self, build: Build) -> None:
+        causes = (cause for one in list(self._reported) for cause in one.backward_causes)
+        self.log.backward_causes = tuple(dict.fromkeys(causes))
+        if build.cause is not None:  # One wrong variant discredits the others.
+            self.drop(build.cause)
 
 
 class NoVariantError(RuntimeError):
@@ -161,8 +175,9 @@ class DynamicGraph(SharedGraph):
         if len(self._chosen) >= MAX_REMEMBERED_SIZES:
             self._chosen.clear()
         for build in filter(None, (self.build, *self._variants)):
-            if build.function is not None and build.fits(numbers):
-                return self._chosen.setdefault(numbers, build.function)
+            is_trusted, function = build.is_trusted, build.function
+            if function is not None and build.fits(numbers):
+                return self._chosen.setdefault(numbers, function) if is_trusted else function
         return None
 
     def request_variant(
@@ -177,6 +192,8 @@ class DynamicGraph(SharedGraph):
         compiler, graph = self._graphs.compiler, self.graph.at(inputs, outputs)
         build = compiler.request(graph, self.backend, inputs, self._count, self._count)
         self._variants.append(build)
+        if build.is_done:
+            self._count(build)
         if wait:
             compiler.wait(build)
 

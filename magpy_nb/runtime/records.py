@@ -23,7 +23,7 @@ from magpy_nb.trace.steps import Kind, TensorStep, Trace
 
 # An uncompiled graph needs copies of what it writes to, such as all of an optimiser's state.
 MAX_BACKUP_BYTES = 1 << 20
-_NOT_ABOUT_SIZES = (Reason.NO_COMPILER, Reason.WRONG_ANSWER)
+_NOT_ABOUT_SIZES = (Reason.NO_COMPILER, Reason.WRONG_ANSWER, Reason.UNCHECKED)
 
 
 class Record:
@@ -101,10 +101,20 @@ class Record:
         self.awaited = None
         self.note_outcome(shared)
         if shared.compiled is not None:
-            self.run_with(shared.compiled)
-            self.ran_compiled = True
-            self.eager_seconds = 0.0  # Only plain Python can say whether it gains.
+            # Only plain Python can say whether it gains.
+            self.adopt(shared, shared.compiled, eager_seconds=0.0)
         return False
+
+    def adopt(
+        self, shared: SharedGraph, compiled: GraphFunction, eager_seconds: float | None
+    ) -> None:
+        """Run the compiled code with no race. A contest has to wait for the end of its check."""
+        self.ran_compiled = True
+        if shared.is_being_checked:
+            self.run_with(_FirstRuns(self, shared, compiled, eager_seconds))
+        else:
+            self.run_with(compiled)
+            self.eager_seconds = eager_seconds
 
     @property
     def is_compiled_for_ranges(self) -> bool:
@@ -171,6 +181,30 @@ class _SecondAttempt:
         return outputs
 
 
+class _FirstRuns:
+    """Runs a record's compiled code for as long as that is being checked."""
+
+    def __init__(
+        self,
+        record: Record,
+        shared: SharedGraph,
+        compiled: GraphFunction,
+        eager_seconds: float | None,
+    ) -> None:
+        self._record, self._shared, self._compiled = record, shared, compiled
+        self._eager_seconds = eager_seconds
+        self.is_atomic = getattr(compiled, "is_atomic", False)
+        self.has_variants = getattr(compiled, "has_variants", False)
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        record, shared = self._record, self._shared
+        if shared.is_being_checked:
+            return self._compiled(*inputs)
+        if record.function is self and (compiled := shared.compiled) is not None:
+            record.adopt(shared, compiled, self._eager_seconds)
+        return self._compiled(*inputs)
+
+
 class _Warmup:
     """Runs a record's graph until its compiled code has arrived, and has been timed."""
 
@@ -189,9 +223,13 @@ class _Warmup:
             if self._options.verify and function is not shared.uncompiled:
                 function = Verified(shared, function)
             self._settle(function)
+            if shared.is_being_checked and not self._options.verify:
+                self._record.adopt(shared, function, eager_seconds=None)
             return function(*inputs)
         if not shared.is_settled:
             return shared.uncompiled(*inputs)
+        if (compiled := shared.compiled) is not None and shared.is_being_checked:
+            return compiled(*inputs)
 
         self._race = self._race or Race(shared.graph, shared.compiled, shared.uncompiled)
         outputs = self._race.run(inputs)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.compiler.checking.comparison import Comparison, Difference
+from magpy_nb.compiler.checking.comparison import Comparison
+from magpy_nb.compiler.checking.differences import Difference
 from magpy_nb.compiler.checking.observations import GRADIENT, left_behind, set_random_state
 from magpy_nb.compiler.declined import summary
 from magpy_nb.compiler.fx_module import GraphFunction
@@ -42,6 +43,8 @@ class Verified:
         if any(name.kind == GRADIENT for name in comparison.expected.results):
             # A backward pass through the user's own tensors would call their hooks.
             rehearsal = comparison.run(self._compiled)
+            if self._was_dropped():
+                return shared.uncompiled(*inputs)
             if rehearsal.backward_error is not None:
                 self._fail(f"its backward pass raised {summary(rehearsal.backward_error)}")
                 return shared.uncompiled(*inputs)
@@ -53,6 +56,8 @@ class Verified:
 
         versions = [None if one.is_inference() else torch_compat.version(one) for one in inputs]
         outputs = self._compiled(*inputs)
+        if self._was_dropped():
+            return outputs
         with self._own_work():
             actual = left_behind(shared.graph, inputs, outputs)
             difference = comparison.difference(actual, with_gradients=False)
@@ -71,9 +76,19 @@ class Verified:
         return difference.described(f"({node.op.name} in {place})")
 
     def _fail(self, detail: str) -> None:
-        origin = self._shared.log.origin
-        cause = Cause(Reason.WRONG_ANSWER, detail, origin)
+        cause = Cause(Reason.WRONG_ANSWER, detail, self._shared.log.origin)
         self._shared.drop(cause)
+        self._warn(cause)
+
+    def _was_dropped(self) -> bool:
+        """By the check of its first runs, which then gives eager's results."""
+        cause = self._shared.log.cause
+        if cause is not None and cause.reason is Reason.WRONG_ANSWER:
+            self._warn(cause)
+        return cause is not None
+
+    def _warn(self, cause: Cause) -> None:
+        origin = self._shared.log.origin
         # A script has no line under a cell, and a quiet cell shows none.
         message = f"magpy_nb: a graph now runs uncompiled, since {cause.message}"
         with contextlib.suppress(RuntimeWarning):  # As an error, it would pass for the graph's.

@@ -51,6 +51,7 @@ class Reason(enum.Enum):
     NEEDS_AUTOGRAD = "autograd must see its ops: {}", "For inference, use torch.no_grad()."
     NOT_COMPILABLE = "the backend can't compile it: {}", "Try another backend."
     WRONG_ANSWER = "it failed verification: {}", "Run %magpy save and validate, to find the op."
+    UNCHECKED = "its code could not be checked: {}", "Free some memory or disk space."
     NO_GPU_MEMORY = "the compile worker got no GPU memory", "Try torch.cuda.empty_cache()."
     WORKER_DIED = "the compile worker stopped: {}", "Check the machine's free memory."
 

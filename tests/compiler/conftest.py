@@ -20,7 +20,8 @@ def own_compiler():
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(unchecked):
+    """These tests compare compiled code with eager themselves."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         yield

@@ -6,11 +6,13 @@ import warnings
 
 import pytest
 import torch
+from compiler.stand_ins import sine_artifact
 from harness import Pair
 from torch.autograd import grad
 
 import magpy_nb
 from magpy_nb.compiler.inductor.artifact import Artifact
+from magpy_nb.compiler.inductor.client import Worker
 from magpy_nb.runtime import verifying
 
 
@@ -187,6 +189,13 @@ def test_clones_stand_for_any_input(case):
     infer = "def infer(f):\n with torch.inference_mode(): return f()"
     Pair(f"{infer}\n{setup}\ndef run(): return {expression}", verify=True).run(4)
     assert graphs().verified.sum() >= 2 and set(graphs().state) == {"compiled"}
+
+
+def test_inductors_first_run_warns_too(monkeypatch, dropped):
+    wrong = sine_artifact(source="def call(inputs): return [inputs[0].cos()]")
+    monkeypatch.setattr(Worker, "compile", lambda *_: wrong)
+    caught(Pair("def run(): return x.sin()", "inductor", verify=True), "output 0 .*is off")
+    assert dropped.pop() and list(graphs().verified) == [0]
 
 
 def test_a_module_keeps_the_flag():

@@ -30,7 +30,7 @@ def clones(
 ) -> list[Tensor]:
     """Those that are not among `copied`, nor overlap one, keep their memory. None copies all."""
     reads_storage = any(node.op.name in STORAGE_OPS for node in graph.nodes)
-    tensors = [tensor.detach() for tensor in inputs]
+    tensors = [tensor.data for tensor in inputs]  # with version counters of their own
     for group in _overlapping(inputs, reads_storage):
         if copied is None or any(span.input in copied for span in group):
             for index, copy in _copies(inputs, group, reads_storage):
@@ -42,6 +42,16 @@ def clones(
         firsts.setdefault(id(original), tensor.requires_grad_(original.requires_grad))
         for original, tensor in zip(inputs, tensors, strict=True)
     ]
+
+
+def smallest_inputs(inputs: Sequence[Tensor], budget: int) -> set[int]:
+    """As many as can be copied within so many bytes."""
+    groups = _overlapping(inputs, whole_storage=False)
+    chosen = set[int]()
+    for size, group in sorted((max(one.end for one in g) - g[0].start, g) for g in groups):
+        if (budget := budget - size) >= 0:
+            chosen.update(span.input for span in group)
+    return chosen
 
 
 def _overlapping(inputs: Sequence[Tensor], whole_storage: bool) -> list[list[_Span]]:

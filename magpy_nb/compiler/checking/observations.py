@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from magpy_nb.trace.graph import Graph
 OUTPUT, INPUT, GRADIENT, RANDOM_STATE = "output", "input", "gradient of input", "random state"
 
 RandomState = dict[torch.device, Tensor]
+
+_IGNORE_ALL = ("ignore", None, Warning, None, 0)
 
 
 class Name(NamedTuple):
@@ -56,6 +59,17 @@ def set_random_state(states: RandomState) -> None:
             torch.set_rng_state(state)
         else:
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """`catch_warnings` would make Python forget which warnings it has shown."""
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_ALL)
+    try:
+        yield
+    finally:
+        filters.remove(_IGNORE_ALL)
 
 
 def left_behind(graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Observation:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler.checking.comparison import gaps_between, typical_size
+from magpy_nb.compiler.checking.suspects import gaps_between, typical_size
 from magpy_nb.tools.bench.plan import GRADIENT, Case
 from magpy_nb.tools.command import shortened
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from magpy_nb.compiler.builds import Build
-from magpy_nb.compiler.checking.comparison import Comparison, Difference
+from magpy_nb.compiler.checking.comparison import Comparison
+from magpy_nb.compiler.checking.differences import Difference
 from magpy_nb.compiler.declined import summary
 from magpy_nb.compiler.fx_module import free_numbers_reader, uncompiled
 from magpy_nb.tools.command import BadInput

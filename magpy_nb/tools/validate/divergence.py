@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from magpy_nb.compiler.checking.clones import clones
-from magpy_nb.compiler.checking.comparison import Difference
+from magpy_nb.compiler.checking.differences import Difference
 from magpy_nb.compiler.fx_module import uncompiled
 from magpy_nb.compiler.in_process import trying_out
 from magpy_nb.trace.graph import PART, Graph, History, Node, Op, Ref, refs_in

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from magpy_nb.compiler.backends import Backend, resolve_backend
 from magpy_nb.compiler.builds import Build, Compiler
-from magpy_nb.compiler.checking.comparison import Comparison, Difference, Standard
+from magpy_nb.compiler.checking.comparison import Comparison, Standard
+from magpy_nb.compiler.checking.differences import Difference
 from magpy_nb.compiler.declined import summary
 from magpy_nb.compiler.fx_module import uncompiled
 from magpy_nb.compiler.inductor import settings
