@@ -11,6 +11,7 @@ from harness import Pair
 from torch import nn
 
 import magpy_nb
+from magpy_nb.compiler.builds import Compiler
 from magpy_nb.compiler.inductor import eager_call
 
 STEPS = 200
@@ -132,6 +133,7 @@ def survives_backward(source, monkeypatch):
         finally:
             survived.append(old() is not None)
 
+    monkeypatch.setattr(Compiler, "checks_code", False)  # Its runs would be watched too.
     monkeypatch.setitem(eager_call.OWN_OPS, "magpy_nb.release.default", watched)
     exec(source + "run()", names)
     step = magpy_nb.compile(names["run"], wait=True)
