@@ -34,9 +34,10 @@ def digest(*parts: object) -> str:
 def source_digest(package: Path) -> str:
     """Of the code that writes and reads entries, which includes their format."""
     found = hashlib.sha256()
-    for folder in ("compiler", "trace"):
-        for path in sorted((package / folder).rglob("[!.]*.py")):
-            found.update(path.read_bytes())
+    for folder in ("compiler", "torch_compat", "trace"):
+        for path in sorted((package / folder).rglob("[!.]*")):
+            if path.suffix in (".py", ".h"):
+                found.update(path.read_bytes())
     return found.hexdigest()
 
 

@@ -7,42 +7,23 @@ condition under which the compiled code is right.
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.outputs import empty_like_spec
-from magpy_nb.torch_compat import torch_module
+from magpy_nb.torch_compat import fakes, torch_module
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 
 
-@functools.cache
-def _mend_fake_attention() -> None:
-    """Torch 2.11 predicts float32 for what the CPU's attention saves, even in float64."""
-    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    sample = torch.empty(1, 1, 1, 1, dtype=torch.float64, device="meta")
-    if op(sample, sample, sample)[1].dtype is torch.float64:
-        return
-    predict = torch_module("_decomp").meta_table[op]
-
-    def mended(mode: Any, _: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        with mode:
-            result, saved = predict(query, *args, **kwargs)
-            return result, saved.to(torch.promote_types(saved.dtype, query.dtype))
-
-    torch_module("_subclasses.fake_impls").register_op_impl(op)(mended)
-
-
 class Symbols:
     def __init__(self, graph: Graph) -> None:
-        _mend_fake_attention()
+        fakes.mend()
         self._shapes = torch_module("fx.experimental.symbolic_shapes")
         self._environment = self._shapes.ShapeEnv() if graph.is_dynamic else None
         self.mode = torch_module("_subclasses").FakeTensorMode(shape_env=self._environment)
@@ -68,32 +49,23 @@ class Symbols:
         pairs = zip(self.fakes(specs), specs, strict=True)
         return [fake.requires_grad_(spec.requires_grad) for fake, spec in pairs]
 
-    def trace(self, function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> fx.GraphModule:
+    def trace(self, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> fx.GraphModule:
         make_fx = torch_module("fx.experimental.proxy_tensor").make_fx
         mode = "fake" if self._environment is None else "symbolic"
         with self.with_any_convolution():
-            module: fx.GraphModule = make_fx(function, tracing_mode=mode)(*fakes)
+            module: fx.GraphModule = make_fx(function, tracing_mode=mode)(*inputs)
         return module
 
     def with_symbolic_shapes(self) -> contextlib.AbstractContextManager[Any]:
-        """For fake ops outside `trace`. Before torch 2.13, native shape functions fix sizes."""
-        if self._environment is None or torch.__version__ >= "2.13":
+        """For fake ops outside `trace`."""
+        if self._environment is None:
             return contextlib.nullcontext()
-        python = torch_module("_dispatch.python")
-        enabled: contextlib.AbstractContextManager[Any] = python.enable_python_dispatcher()
-        return enabled
+        return fakes.with_symbolic_shapes()
 
     def with_any_convolution(self) -> contextlib.AbstractContextManager[Any]:
-        """Torch chooses one of its convolutions by size. All are right, so that is no condition."""
-        environment, select = self._environment, torch._C._select_conv_backend
-        if environment is None:
+        if self._environment is None:
             return contextlib.nullcontext()
-
-        def select_freely(*args: Any, **kwargs: Any) -> Any:
-            with environment.suppress_guards():
-                return select(*args, **kwargs)
-
-        return mock.patch.object(torch._C, "_select_conv_backend", select_freely)
+        return fakes.with_any_convolution(self._environment)
 
     def at_example(self, expression: Any) -> Any:
         return expression.xreplace(self._examples)
@@ -129,6 +101,12 @@ def declining_unknown_sizes() -> Iterator[None]:
         yield
     except torch_module("fx.experimental.symbolic_shapes").GuardOnDataDependentSymNode as error:
         raise DeclinedError("it needs to know a size that depends on data") from error
+
+
+def is_contiguous(fake: torch.Tensor) -> bool:
+    """In the graph's example, which assumes nothing."""
+    shape, stride = ([example_of(n, 2) for n in part] for part in (fake.shape, fake.stride()))
+    return torch.empty_strided(shape, stride, device="meta").is_contiguous()
 
 
 def is_symbolic(*numbers: Any) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -101,3 +103,20 @@ def load(module: str, path: str) -> Any:
         return functools.reduce(getattr, path.split("."), found)
     except AttributeError:
         raise MissingError(f"torch.{module}.{path}") from None
+
+
+@contextlib.contextmanager
+def replaced(module: str, path: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Within this, what `load` would give is what `wrap` makes of it."""
+    original = load(module, path)
+    outer, _, name = path.rpartition(".")
+    owner = load(module, outer) if outer else torch_module(module)
+    own = vars(owner).get(name)
+    setattr(owner, name, wrap(original))
+    try:
+        yield
+    finally:
+        if own is None:  # It was inherited.
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

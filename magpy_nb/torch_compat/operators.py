@@ -42,8 +42,19 @@ def aten_schemas(name: str) -> list[torch.FunctionSchema]:
     return list(_schemas_of(f"aten::{name}"))
 
 
+def op_family(op: Any) -> str:
+    """The name that an op shares with its overloads and its in-place form."""
+    return str(op.overloadpacket.__name__).removesuffix("_")
+
+
 def parameters(op: Any) -> list[torch.Argument]:
     return list(op._schema.arguments)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call, defaults included."""
+    defaults = {parameter.name: parameter.default_value for parameter in parameters(op)}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

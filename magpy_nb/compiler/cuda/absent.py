@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from magpy_nb.compiler.cuda.engine import run_backward
-from magpy_nb.compiler.inductor.internals import loaded_libraries
 from magpy_nb.torch_compat import torch_module
+from magpy_nb.torch_compat.inductor import loaded_libraries
 
 # By compute capability, for the A100, the H100 and the B200. Other chips get the first's figure.
 PROCESSORS = {80: 108, 90: 132, 100: 148}

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler.inductor.internals import Task
 from magpy_nb.compiler.inductor.passes import nodes
+from magpy_nb.torch_compat.inductor_scheduler import Task
 
 # As generated code spells it.
 COMMIT_OP = "torch.ops.magpy_nb.commit.default"

@@ -29,6 +29,8 @@ class EagerCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: tuple[TensorSpec, ...]
+    # Which of the tensors that the op returns are wanted. They come first in the results.
+    picked: tuple[int, ...]
     # The inputs that the op writes to. It gets copies, which come last in the results.
     written: tuple[int, ...]
     results: tuple[TensorSpec, ...]
@@ -59,10 +61,10 @@ class EagerCall:
             given, made = self.specs_at(sizes)
             # Which element gets which random number depends on the strides.
             tensors = list(map(_laid_out, tensors, given, copies))
-            results = _new_tensors(call(*tensors, *sizes), tensors)
+            returned = call(*tensors, *sizes)
+            parts = [returned] if type(returned) is torch.Tensor else torch_compat.leaves(returned)
+            results = [_own(parts[at], tensors) for at in self.picked]
             results += map(tensors.__getitem__, self.written)
-            if len(results) != len(self.results):
-                raise TypeError(f"compiled code expects {len(self.results)} results of {self.op}")
             return list(map(_laid_out, results, made))
 
         return run
@@ -95,11 +97,10 @@ def new_token(device: torch.device) -> torch.Tensor:
     return torch.zeros(1, dtype=torch.bool, device=device)
 
 
-def _new_tensors(returned: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors in an op's result, without the arguments that an in-place op hands back."""
-    found = [returned] if type(returned) is torch.Tensor else torch_compat.leaves(returned)
-    given = set(map(id, arguments))
-    return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and id(leaf) not in given]
+def _own(result: torch.Tensor, arguments: list[torch.Tensor]) -> torch.Tensor:
+    """Compiled code reuses a result's memory. Some ops return an argument with nothing to do."""
+    is_shared = torch_compat.storage_id(result) in map(torch_compat.storage_id, arguments)
+    return result.clone() if is_shared else result
 
 
 def _laid_out(tensor: torch.Tensor, spec: TensorSpec, copy: bool = False) -> torch.Tensor:

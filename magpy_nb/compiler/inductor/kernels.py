@@ -11,11 +11,16 @@ from string import Template
 from unittest import mock
 
 from magpy_nb.compiler.declined import blaming_the_backend
-from magpy_nb.compiler.inductor import internals, products
+from magpy_nb.compiler.inductor import products
 from magpy_nb.compiler.inductor.folders import has_room, private_folder
+from magpy_nb.torch_compat import inductor
 
 HEADER_BYTES = 1 << 30
 INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
+
+# Our versions of the inexact functions, and their names.
+MATH, MATH_NAMESPACE = Path(__file__).with_name("vector_math.h").read_text(), "magpy"
+MATH_FUNCTIONS = re.findall(r"^MAGPY_FUNCTION\((\w+)\)", MATH, re.MULTILINE)
 
 LIBRARY = Template("""
 $includes
@@ -24,6 +29,7 @@ $includes
 
 namespace {
 
+$math
 $support
 $kernels
 
@@ -89,6 +95,7 @@ def build_library(kernels: Sequence[str], folder: Path) -> bytes:
     support = products.SUPPORT if any(products.CALL in kernel for kernel in kernels) else ""
     library = LIBRARY.substitute(
         includes="\n".join(dict.fromkeys(INCLUDE.findall("\n".join([*kernels, support])))),
+        math=MATH if any(f"{MATH_NAMESPACE}::" in kernel for kernel in kernels) else "",
         support=_local(support),
         kernels="\n".join(f"namespace {name} {{{_local(code)}}}" for name, code in named.items()),
         methods="\n".join(METHOD.substitute(name=name) for name in named),
@@ -97,19 +104,21 @@ def build_library(kernels: Sequence[str], folder: Path) -> bytes:
     # Only for this step: Triton's cache stays where the kernel's process will look for it.
     places = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), str(folder))
     with (
-        internals.inductor_options(options),
+        inductor.configured(options),
         mock.patch.dict(os.environ, places),
         blaming_the_backend(),
     ):
-        return Path(internals.build_extension(library)).read_bytes()
+        return Path(inductor.build_extension(library)).read_bytes()
 
 
 def _may_share_header() -> bool:
     """Inductor keeps a precompiled header in the temporary folder, where anyone may come first."""
+    folder = inductor.header_folder()
+    # Inductor hashes the header with this program.
+    if folder is None or shutil.which("openssl") is None:
+        return False
     try:
-        folder = private_folder(internals.header_folder())
-        # Inductor hashes the header with this program.
-        return has_room(folder, HEADER_BYTES) and shutil.which("openssl") is not None
+        return has_room(private_folder(folder), HEADER_BYTES)
     except OSError:
         return False
 

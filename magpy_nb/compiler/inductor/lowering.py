@@ -13,11 +13,11 @@ from magpy_nb.compiler import cache_keys
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import to_module
 from magpy_nb.compiler.history.split import split
-from magpy_nb.compiler.inductor import internals, loop_tuning, settings
+from magpy_nb.compiler.inductor import kernels, loop_tuning, settings
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.commit import add_commit, tasks_after_commit
 from magpy_nb.compiler.inductor.eager_call import EagerCall
-from magpy_nb.compiler.inductor.kernels import build_library
+from magpy_nb.compiler.inductor.formulas import FORMULAS
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.broadcasts import (
     store_broadcast_masks,
@@ -27,6 +27,10 @@ from magpy_nb.compiler.inductor.passes.checks import assert_one_hot_classes, fol
 from magpy_nb.compiler.inductor.passes.conjugates import reject_lazy_conjugates
 from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
 from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
+from magpy_nb.compiler.inductor.passes.extremes import (
+    follow_gelu_at_infinity,
+    leave_overflowing_norms_to_eager,
+)
 from magpy_nb.compiler.inductor.passes.fused_ops import spell_out_fused_ops
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.passes.norms import unroll_norms
@@ -48,6 +52,7 @@ from magpy_nb.compiler.inductor.steps import UNWATCHED, Steps
 from magpy_nb.compiler.inductor.tracing import trace
 from magpy_nb.compiler.inductor.wrapper import Wrapper, trim
 from magpy_nb.compiler.symbols import Symbols, declining_unknown_sizes
+from magpy_nb.torch_compat import inductor, inductor_cpp
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 
@@ -59,6 +64,13 @@ OPTIONS: dict[str, Any] = {
     "fallback_random": True,
     "emulate_precision_casts": True,
     "freezing": False,
+    "use_fast_math": False,
+    "cpp.enable_unsafe_math_opt_flag": False,
+    "cpp.enable_floating_point_contract_flag": "off",
+    # These rewrites take floats and narrow integers for real numbers, or overlook an argument.
+    "pattern_matcher": False,
+    "joint_graph_constant_folding": False,
+    "constant_and_index_propagation": False,
     # The passes have checked every index, and a failing assertion would abort the process.
     "assert_indirect_indexing": False,
     # A plain Python `call`, whatever the environment asks of torch.compile.
@@ -77,7 +89,6 @@ OPTIONS: dict[str, Any] = {
 # None of these may run a kernel. In the worker that would take the GPU's memory from the user, and
 # in the kernel the user would wait for it.
 GPU_OPTIONS: dict[str, Any] = {
-    "joint_graph_constant_folding": False,
     "shape_padding": False,
     "triton.autotune_pointwise": False,
     "dynamic_scale_rblock": False,
@@ -97,7 +108,7 @@ CUDA_GRAPH_OPTIONS: dict[str, Any] = {
 class Lowered:
     """Source code for any device. Nothing has been built yet."""
 
-    code: internals.GeneratedCode
+    code: inductor.GeneratedCode
     wrapper: Wrapper
     literals: tuple[torch.Tensor, ...]
     eager_calls: tuple[EagerCall, ...]
@@ -110,10 +121,10 @@ def compile_graph(graph: Graph, folder: Path, cuda_graphs: bool = False) -> Arti
         return _compile_with_history(graph, folder, cuda_graphs)
     lowered = lower(graph, cuda_graphs)
     wrapper = lowered.wrapper
-    with internals.inductor_options(OPTIONS):
+    with inductor.configured(OPTIONS):
         artifact = Artifact(
             source=wrapper.source,
-            library=build_library(wrapper.kernels, folder) if wrapper.kernels else None,
+            library=kernels.build_library(wrapper.kernels, folder) if wrapper.kernels else None,
             triton_kernels=wrapper.triton_kernels,
             partitions=wrapper.partitions,
             constants=lowered.code.constants,
@@ -171,6 +182,8 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     steps.run(unroll_norms, aten)
     steps.run(spell_out_single_draws, aten)
     steps.run(spread_pooled_gradients, aten)
+    steps.run(follow_gelu_at_infinity, aten)
+    steps.run(leave_overflowing_norms_to_eager, aten)
     steps.run(check_numbers_before_releases, aten)
     flags = steps.run(fold_checks_into_flags, aten)
     untested = 0 if steps.run(cancel_releases_before_checks, aten) else flags
@@ -197,15 +210,18 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     options |= CUDA_GRAPH_OPTIONS if cuda_graphs and len(gpus) == 1 else {}
     with (
         settings.applied(settings.without_autocast(graph.ambient)),
-        internals.inductor_options(options | {"post_grad_custom_post_pass": finish}),
+        inductor.configured(options | {"post_grad_custom_post_pass": finish}),
         symbols.with_any_convolution(),
         loop_tuning.for_any_length(symbols),
+        inductor_cpp.calling_functions_of(kernels.MATH_NAMESPACE, kernels.MATH_FUNCTIONS),
+        inductor_cpp.with_every_rounding(),
         torch.no_grad(),
         blaming_the_backend(),
     ):
-        code = internals.generate_code(
+        code = inductor.generate_code(
             traced.module,
             symbols.fakes(inputs),
+            FORMULAS,
             tasks_after_commit,
             torch.ops.magpy_nb.commit.default,
         )

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from magpy_nb.compiler.cuda.cuda_graphs import Signature
-from magpy_nb.compiler.inductor import internals, loop_tuning
+from magpy_nb.compiler.inductor import loop_tuning
 from magpy_nb.compiler.inductor.commit import COMMIT_OP
 from magpy_nb.compiler.inductor.eager_call import EagerCall
 from magpy_nb.compiler.inductor.passes.eager_ops import OPAQUE_OPS
@@ -23,6 +23,8 @@ from magpy_nb.compiler.inductor.polls import add_polls
 from magpy_nb.compiler.inductor.products import product_kernels
 from magpy_nb.compiler.inductor.shared_products import shared_kernels
 from magpy_nb.compiler.inductor.varying_products import varying_kernels
+from magpy_nb.torch_compat import inductor
+from magpy_nb.trace.specs import TensorSpec
 
 INPUT_NAME = re.compile(r"arg\d+_\d+")
 SIZE_NAME = re.compile(r"s_?\d+")
@@ -39,7 +41,7 @@ class Wrapper:
 
 
 def trim(
-    code: internals.GeneratedCode, has_own_products: bool, eager_calls: Sequence[EagerCall]
+    code: inductor.GeneratedCode, has_own_products: bool, eager_calls: Sequence[EagerCall]
 ) -> Wrapper:
     """`has_own_products` lets our kernels take the place of some matrix products."""
     rewriter = _Rewriter(code, has_own_products)
@@ -86,8 +88,12 @@ def _unpacked(function: ast.FunctionDef) -> list[str]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, code: internals.GeneratedCode, has_own_products: bool) -> None:
-        products = code.products if has_own_products else {}
+    def __init__(self, code: inductor.GeneratedCode, has_own_products: bool) -> None:
+        products = {
+            name: tuple(TensorSpec(*buffer, requires_grad=False) for buffer in buffers)
+            for name, buffers in code.products.items()
+            if has_own_products
+        }
         self.products = shared_kernels(products) | product_kernels(products)
         self.varying = varying_kernels(products)
         self.host_scalars = code.host_scalars
@@ -123,7 +129,7 @@ class _Rewriter(ast.NodeTransformer):
                 _expression(f"{name}.item()") if name in self.host_scalars else argument
                 for name, argument in zip(map(ast.unparse, node.args), node.args, strict=True)
             ]
-        if function in internals.PRODUCT_CALLS:
+        if function in inductor.PRODUCT_CALLS:
             options = {keyword.arg: ast.unparse(keyword.value) for keyword in node.keywords}
             out = options.pop("out", "")
             if out in self.products and set(options.values()) <= {"1"}:
@@ -146,7 +152,7 @@ class _Rewriter(ast.NodeTransformer):
         if text == COMMIT_OP:
             return _expression("commit")
         is_extern = text == f"extern_kernels.{node.attr}"
-        if is_extern and internals.extern_kernel(node.attr) is getattr(torch, node.attr, None):
+        if is_extern and inductor.extern_kernel(node.attr) is getattr(torch, node.attr, None):
             return _expression(f"torch.{node.attr}")
         return self.generic_visit(node)
 
@@ -263,8 +269,8 @@ def _needed_by_call(statements: list[ast.stmt], supplied: set[str]) -> list[ast.
         for statement in found:
             needed |= _names_in(statement) - supplied
     body = [statement for statement in statements if statement in kept]
-    if any("ops.prims.inductor" in ast.unparse(statement) for statement in body):
-        body[:0] = ast.parse("import torch._inductor.inductor_prims").body
+    if any(inductor.OWN_PRIMITIVES in ast.unparse(statement) for statement in body):
+        body[:0] = ast.parse(inductor.IMPORT_OF_PRIMITIVES).body
     return body
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from magpy_nb.compiler.inductor.internals import inductor_options
 from magpy_nb.tools.bench.tuning import Tuning
 from magpy_nb.torch_compat import torch_module
+from magpy_nb.torch_compat.inductor import configured
 
 # Code from these caches would come with its choices made, and without its assembly.
 WITHOUT_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
@@ -34,7 +34,7 @@ def dynamo_counts() -> tuple[int, int]:
 @contextlib.contextmanager
 def collecting_output_code(sources: list[str]) -> Iterator[None]:
     with (
-        inductor_options(WITHOUT_CACHES),
+        configured(WITHOUT_CACHES),
         mock.patch.object(
             torch_module("_inductor.graph").GraphLowering, "save_output_code", sources.append
         ),
@@ -58,7 +58,7 @@ def choosing_algorithms(tuning: Tuning) -> Iterator[None]:
         return {best: timings[best]}
 
     with (
-        inductor_options(WITHOUT_CACHES | WITHOUT_TIMED_FUSION),
+        configured(WITHOUT_CACHES | WITHOUT_TIMED_FUSION),
         mock.patch.object(selector, "lookup", lookup),
     ):
         yield

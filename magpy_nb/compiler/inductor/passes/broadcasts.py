@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler.inductor import internals
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.symbols import example_of
+from magpy_nb.torch_compat import inductor
 
 COSTLY = frozenset(
     "div reciprocal sqrt rsqrt pow exp expm1 log log1p sin cos tanh sigmoid erf".split()
@@ -26,11 +26,11 @@ torch.library.define("magpy_nb::stored", "(Tensor value) -> Tensor")
 torch.library.register_fake("magpy_nb::stored", lambda value: torch.empty_like(value))
 # Its argument, but Inductor has to keep that in memory.
 stored = torch.ops.magpy_nb.stored.default
-internals.lower_to_buffer(stored)
 
 
 def store_broadcast_operands(graph: fx.Graph) -> None:
     """Runs inside Inductor."""
+    inductor.lower_to_buffer(stored)
     costly: set[fx.Node] = set()
     for node in list(graph.nodes):
         size = _cpu_size(node)
@@ -49,6 +49,7 @@ def store_broadcast_operands(graph: fx.Graph) -> None:
 
 def store_broadcast_masks(graph: fx.Graph) -> None:
     """Runs inside Inductor. As numbers of the result's type, a mask needs no conversion to load."""
+    inductor.lower_to_buffer(stored)
     aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
     for node in graph.find_nodes(op="call_function", target=aten.where.self):
         mask: Any = node.args[0]

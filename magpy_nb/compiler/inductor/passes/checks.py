@@ -125,7 +125,7 @@ def _embedding_gradient(checks: _Checks, node: fx.Node, given: dict[str, Any]) -
 
 
 def _pooled_positions(checks: _Checks, node: fx.Node, given: dict[str, Any]) -> None:
-    """Only autograd calls these ops, with the positions that the pooling found."""
+    """Only autograd calls this op, with the positions that eager's own pooling has found."""
     node.meta[INDICES_CHECKED] = True
 
 

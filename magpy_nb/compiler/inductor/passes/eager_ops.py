@@ -1,4 +1,4 @@
-"""Hide from Inductor the ops that must run just as in eager: mainly random and fallible ones.
+"""Hide from Inductor the ops that it is not trusted with, and the random and fallible ones.
 
 Each becomes a call of one opaque op that takes a token and returns the next. The last token is an
 output, so Inductor can't drop, merge, reorder or decompose any of them.
@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from magpy_nb import torch_compat
+from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.inductor.eager_call import OWN_OPS, EagerCall, new_token
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.checks import INDICES_CHECKED
+from magpy_nb.compiler.inductor.trusted import is_trusted
 from magpy_nb.compiler.outputs import empty_like_spec
 from magpy_nb.trace.graph import Ref
 from magpy_nb.trace.specs import TensorSpec
@@ -39,6 +41,8 @@ INFALLIBLE_LINALG = frozenset({"linalg_vector_norm", "linalg_cross"})
 PLAIN_DRAWS = frozenset(
     "bernoulli exponential native_dropout rand rand_like randint randn randn_like uniform".split()
 )
+
+NUMBER_TYPES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # The calls of the graph that is being compiled, which the opaque op refers to by number.
 _calls: list[EagerCall] = []
@@ -62,7 +66,7 @@ def leave_ops_to_eager(graph: fx.Graph, gpu: torch.device | None) -> tuple[Eager
     token = None
     for node in nodes.aten_calls(graph):
         is_ours = str(node.target) in OWN_OPS
-        if is_ours or _is_random(node) or can_fail(node) or _floors_a_float(node):
+        if is_ours or _is_random(node) or can_fail(node) or not _is_for_inductor(node):
             token = token or nodes.call(graph, new_token, gpu or torch.device("cpu"))
             opaque, sizes = _opaque_version(node)
             pair = nodes.call(graph, opaque, token, sizes, *_tensor_operands(node))
@@ -80,11 +84,25 @@ def _is_random(node: fx.Node) -> bool:
     return is_tagged and nodes.arguments(node).get("dropout_p") != 0
 
 
-def _floors_a_float(node: fx.Node) -> bool:
-    """Inductor rounds the quotient first, which makes `1.0 // 0.1` ten, and not nine."""
-    name = nodes.family(node)
-    floors = name == "floor_divide" or nodes.arguments(node).get("rounding_mode") == "floor"
-    return floors and nodes.value_of(node).is_floating_point()
+def _is_for_inductor(node: fx.Node) -> bool:
+    op: Any = node.target
+    given = fx.node.map_arg(tuple(nodes.arguments(node).items()), nodes.value_of)
+    if is_trusted(op, dict(given), _used_result(node)):
+        return True
+    if op.is_view or torch.Tag.inplace_view in op.tags:
+        raise DeclinedError(f"{op} makes a view that we don't know")
+    # Inductor has no code for an op that makes a number, or a size from data. It calls eager's.
+    return "unbacked_bindings" in node.meta or isinstance(nodes.value_of(node), NUMBER_TYPES)
+
+
+def _used_result(node: fx.Node) -> Any:
+    """With None for the parts that nothing reads. Fake tensors mispredict many of those."""
+    result = nodes.value_of(node)
+    if not isinstance(result, tuple | list):
+        return result
+    used = {part.args[1] for part in node.users if part.users and part.target is operator.getitem}
+    is_taken_whole = any(user.target is not operator.getitem for user in node.users)
+    return [one if is_taken_whole or at in used else None for at, one in enumerate(result)]
 
 
 def can_fail(node: fx.Node) -> bool:
@@ -116,12 +134,12 @@ def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], l
     written = _written_operands(node)
     # An in-place op returns its argument, which shows only in the storage that they share.
     returned_operands = {torch_compat.storage_id(fakes[index]): index for index in written}
-    result = nodes.value_of(node)
+    result = _used_result(node)
 
     def is_new(leaf: Any) -> bool:
         return isinstance(leaf, Tensor) and torch_compat.storage_id(leaf) not in returned_operands
 
-    new = [leaf for leaf in torch_compat.leaves(result) if is_new(leaf)]
+    new = {at: leaf for at, leaf in enumerate(torch_compat.leaves(result)) if is_new(leaf)}
     refs: dict[fx.Node, Any] = {operand: Ref(index) for index, operand in enumerate(operands)}
     symbolic: dict[str, Any] = {}
 
@@ -141,9 +159,11 @@ def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], l
 
     args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), refer)
     specs = tuple(map(spec_of, fakes))
-    results = (*map(spec_of, new), *(specs[index] for index in written))
+    results = (*map(spec_of, new.values()), *(specs[index] for index in written))
     number, name = len(_calls), str(node.target)
-    _calls.append(EagerCall(name, args, dict(kwargs), specs, written, results, len(symbolic)))
+    _calls.append(
+        EagerCall(name, args, dict(kwargs), specs, tuple(new), written, results, len(symbolic))
+    )
     is_on_gpu = all(spec.device.type == "cuda" for spec in (*specs, *results))
     is_plain = is_on_gpu and nodes.family(node) in PLAIN_DRAWS
     op = torch.ops.magpy_nb.eager_draw if is_plain else torch.ops.magpy_nb.eager_call
@@ -168,6 +188,8 @@ def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], l
 
 def _written_operands(node: fx.Node) -> tuple[int, ...]:
     written = nodes.written_arguments(node)
+    if "batch_norm" in nodes.family(node):  # Its schema doesn't say so.
+        written += map(nodes.arguments(node).get, ("running_mean", "running_var"))
     return tuple(
         index for index, operand in enumerate(_tensor_operands(node)) if operand in written
     )

@@ -23,16 +23,11 @@ def aten_calls(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def family(node: fx.Node) -> str:
-    """The name that an op shares with its overloads and its in-place form."""
-    op: Any = node.target
-    return str(op.overloadpacket.__name__).removesuffix("_")
+    return torch_compat.op_family(node.target)
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    """Every argument by name, defaults included."""
-    parameters = torch_compat.parameters(node.target)
-    defaults = {parameter.name: parameter.default_value for parameter in parameters}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    return torch_compat.named_arguments(node.target, node.args, node.kwargs)
 
 
 def written_arguments(node: fx.Node) -> list[Any]:

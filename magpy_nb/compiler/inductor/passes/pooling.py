@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from magpy_nb.compiler.inductor.internals import stored_contiguously
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.symbols import is_symbolic
+from magpy_nb.torch_compat.inductor import stored_contiguously
 
 MAX_WINDOW = 16
 Window = tuple[int, int]

@@ -1,0 +1,127 @@
+"""Our own decompositions, for ops that are worth fusing and whose stock formula is not eager's.
+
+One that returns `NotImplemented` leaves the op to Inductor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magpy_nb import torch_compat
+
+aten = torch.ops.aten
+Dims = Sequence[int] | None
+MEAN = 1  # ATen's number for `reduction="mean"`
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _moments(values: Tensor, dim: Dims, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """In two passes. Inductor's single one loses digits far from zero, and makes NaN of inf."""
+    dims = list(dim or range(values.dim()))
+    count = math.prod(values.shape[at] for at in dims) if values.dim() else 1
+    mean = values.sum(dims, keepdim=True) / count
+    deviations = values - mean
+    freedom = count - (1 if correction is None else correction)
+    variance = (deviations * deviations).sum(dims, keepdim=keepdim) / freedom
+    return variance, mean.view(variance.shape)
+
+
+def _var_mean(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """Only the decompositions of norms call this."""
+    if not x.is_cpu:
+        return NotImplemented
+    return tuple(one.to(x.dtype) for one in _moments(_wide(x), dim, correction, keepdim))
+
+
+def _var(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
+    return _precise_variance(x, dim, correction, keepdim).to(x.dtype)
+
+
+def _std(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
+    return _precise_variance(x, dim, correction, keepdim).sqrt().to(x.dtype)
+
+
+def _precise_variance(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> Tensor:
+    """Eager adds up in float64 on the CPU."""
+    return _moments(x.double() if x.is_cpu else _wide(x), dim, correction, keepdim)[0]
+
+
+def _smooth_l1_loss_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    """The stock formula takes the sign of a NaN, which is zero."""
+    gap = _wide(x) - _wide(target)
+    slope = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
+    return (slope * _wide(gradient) / (gap.numel() if reduction == MEAN else 1)).to(x.dtype)
+
+
+def _nll_loss_backward(
+    gradient: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """The stock formula scatters, which doesn't fuse, and spreads an infinity over its row."""
+    shape = (-1, 1) if x.dim() == 2 else ()
+    target = target.long().reshape(shape)
+    share = -_wide(gradient).reshape(shape if gradient.dim() else ())
+    if reduction == MEAN:
+        share = share / _wide(total_weight)
+    if weight is not None:
+        share = share * _wide(weight)
+    classes = torch.arange(x.shape[-1], device=x.device)
+    return torch.where((classes == target) & (target != ignore_index), share, 0).to(x.dtype)
+
+
+def _power(base: Tensor, exponent: Any) -> Any:
+    """Eager takes a root here, which differs from the power at -0.0 and -inf."""
+    is_root = type(exponent) is float and exponent == -0.5
+    return base.rsqrt() if is_root else NotImplemented
+
+
+def _add_combined(
+    combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, a: Tensor, b: Tensor, value: Any = 1
+) -> Any:
+    """On the CPU, eager scales the first operand and not the product, which may overflow."""
+    if not x.is_cpu:
+        return NotImplemented
+    wide, result = torch_compat.promoted_types([x, a, b], to_float=False)
+    scaled = a.to(wide) if value == 1 else a.to(wide) * value
+    return (x.to(wide) + combine(scaled, b.to(wide))).to(result)
+
+
+def _on_each(op: Any, *lists: Any) -> Any:
+    """On the CPU, a `_foreach` op is a loop over this one."""
+    if not all(tensor.is_cpu for tensor in lists[0]):
+        return NotImplemented
+    factor = lists[3] if len(lists) > 3 else 1
+    factors = factor if isinstance(factor, list | tuple) else [factor] * len(lists[0])
+    return [op(x, a, b, value=value) for x, a, b, value in zip(*lists[:3], factors, strict=True)]
+
+
+FORMULAS: dict[Any, Callable[..., Any]] = {
+    aten._foreach_addcdiv.Scalar: partial(_on_each, torch.addcdiv),
+    aten._foreach_addcdiv.ScalarList: partial(_on_each, torch.addcdiv),
+    aten._foreach_addcmul.Scalar: partial(_on_each, torch.addcmul),
+    aten._foreach_addcmul.ScalarList: partial(_on_each, torch.addcmul),
+    aten.addcdiv.default: partial(_add_combined, torch.div),
+    aten.addcmul.default: partial(_add_combined, torch.mul),
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.pow.Tensor_Scalar: _power,
+    aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
+    aten.std.correction: _std,
+    aten.var.correction: _var,
+    aten.var_mean.correction: _var_mean,
+}

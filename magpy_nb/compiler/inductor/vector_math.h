@@ -1,0 +1,119 @@
+// The inexact functions in C++ kernels.
+//
+// Inductor may compute one value in several loops, some on vectors and some on scalars. The
+// gradient of a maximum, for one, then asks whether two of those are equal. So a function here
+// gives the same bits for a number wherever it stands: alone, or in any lane beside any others.
+
+namespace magpy {
+
+#if INDUCTOR_USE_VECTOR_TYPES()
+
+using at::vec::Vectorized;
+using at::vec::VectorizedN;
+
+#define MAGPY_AS_TORCH(name) \
+    template <typename T> \
+    inline Vectorized<T> name(const Vectorized<T>& x) { return x.name(); }
+
+MAGPY_AS_TORCH(exp)
+MAGPY_AS_TORCH(exp2)
+MAGPY_AS_TORCH(expm1)
+MAGPY_AS_TORCH(log)
+MAGPY_AS_TORCH(log1p)
+MAGPY_AS_TORCH(log2)
+MAGPY_AS_TORCH(tanh)
+
+template <typename T>
+inline Vectorized<T> sigmoid(const Vectorized<T>& x) {
+    return Vectorized<T>(1) / (Vectorized<T>(1) + x.neg().exp());
+}
+
+template <typename T>
+inline Vectorized<T> pow(const Vectorized<T>& x, const Vectorized<T>& y) { return x.pow(y); }
+
+inline Vectorized<double> erf(const Vectorized<double>& x) { return x.erf(); }
+
+// Torch's formula is right to 1e-7, which near zero is no digit at all. Taylor's series serves there.
+inline Vectorized<float> erf(const Vectorized<float>& x) {
+    using V = Vectorized<float>;
+    const V square = x * x;
+    V series(-1.f / 1320);
+    for (float coefficient : {1.f / 216, -1.f / 42, 1.f / 10, -1.f / 3, 1.f}) {
+        series = at::vec::fmadd(series, square, V(coefficient));
+    }
+    return V::blendv(x.erf(), series * x * V(M_2_SQRTPI), square < V(0.25f));
+}
+
+// Once any lane is this large, Sleef reduces all angles in float32 in another way.
+constexpr float LARGE_ANGLE = 125;
+
+template <typename Function>
+inline Vectorized<float> periodic(const Vectorized<float>& x, Function function) {
+    using V = Vectorized<float>;
+    const V is_small = x.abs() < V(LARGE_ANGLE);
+    if (C10_LIKELY((is_small & V(1)).zero_mask() == 0)) {
+        return function(x);
+    }
+    const VectorizedN<double, 2> wide = function(at::vec::convert<double, 2, float, 1>(x));
+    return V::blendv(at::vec::convert<float, 1, double, 2>(wide), function(x & is_small), is_small);
+}
+
+#define MAGPY_PERIODIC(name) \
+    inline Vectorized<double> name(const Vectorized<double>& x) { return x.name(); } \
+    inline Vectorized<float> name(const Vectorized<float>& x) { \
+        return periodic(x, [](const auto& angles) { return angles.name(); }); \
+    }
+
+MAGPY_PERIODIC(sin)
+MAGPY_PERIODIC(cos)
+
+template <typename T>
+inline T first_lane(const Vectorized<T>& vector) {
+    T lanes[Vectorized<T>::size()];
+    vector.store(lanes);
+    return lanes[0];
+}
+
+// The same function, on one number and on several registers.
+#define MAGPY_FUNCTION(name) \
+    template <typename... Rest> \
+    inline float name(float x, Rest... rest) { \
+        return first_lane(name(Vectorized<float>(x), Vectorized<float>(rest)...)); \
+    } \
+    template <typename... Rest> \
+    inline double name(double x, Rest... rest) { \
+        return first_lane(name(Vectorized<double>(x), Vectorized<double>(rest)...)); \
+    } \
+    template <typename T, int N, typename... Rest> \
+    inline VectorizedN<T, N> name(const VectorizedN<T, N>& x, const Rest&... rest) { \
+        VectorizedN<T, N> result; \
+        for (int at = 0; at < N; at++) { \
+            result[at] = name(x[at], VectorizedN<T, N>(rest)[at]...); \
+        } \
+        return result; \
+    }
+
+MAGPY_FUNCTION(cos)
+MAGPY_FUNCTION(erf)
+MAGPY_FUNCTION(exp)
+MAGPY_FUNCTION(exp2)
+MAGPY_FUNCTION(expm1)
+MAGPY_FUNCTION(log)
+MAGPY_FUNCTION(log1p)
+MAGPY_FUNCTION(log2)
+MAGPY_FUNCTION(pow)
+MAGPY_FUNCTION(sigmoid)
+MAGPY_FUNCTION(sin)
+MAGPY_FUNCTION(tanh)
+
+#else  // All loops are on scalars.
+
+using std::cos, std::erf, std::exp, std::exp2, std::expm1, std::log, std::log1p, std::log2;
+using std::pow, std::sin, std::tanh;
+
+template <typename T>
+inline T sigmoid(T x) { return 1 / (1 + std::exp(-x)); }
+
+#endif
+
+}

@@ -1,0 +1,191 @@
+"""Running Inductor as far as source code, and building C++ with its flags."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from magpy_nb.torch_compat import inductor_scheduler
+from magpy_nb.torch_compat.lookup import MissingError, load, replaced, torch_module
+
+PRODUCT_CALLS = ("extern_kernels.mm", "extern_kernels.addmm", "extern_kernels.bmm")
+# Generated code that has the first in it needs the second.
+OWN_PRIMITIVES, IMPORT_OF_PRIMITIVES = "ops.prims.inductor", "import torch._inductor.inductor_prims"
+
+
+class Buffer(NamedTuple):
+    """A size or stride that is symbolic is text."""
+
+    shape: tuple[Any, ...]
+    stride: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True, slots=True)
+class GeneratedCode:
+    """A Python module that defines `call`, with its kernels' sources in strings."""
+
+    source: str
+    constants: dict[str, torch.Tensor]
+    inputs: int
+    outputs: int
+    # The inputs that are written to only after the last call into torch.
+    written_last: frozenset[int]
+    # For each of `PRODUCT_CALLS`, by the name of its `out`: the operands, then the result.
+    products: dict[str, tuple[Buffer, ...]]
+    # The inputs that are 0-d tensors on the CPU, which a Triton kernel takes as numbers.
+    host_scalars: frozenset[str]
+
+
+class _Generated(BaseException):
+    """Stops Inductor before it builds anything. Inductor would wrap an `Exception`."""
+
+
+def generate_code(
+    module: fx.GraphModule,
+    fakes: Sequence[torch.Tensor],
+    formulas: Mapping[Any, Callable[..., Any]],
+    choose_last: inductor_scheduler.ChooseLast,
+    divider: Any,
+) -> GeneratedCode:
+    """Functionalise and decompose `module`, and run Inductor as far as source code.
+
+    `formulas` take the place of Inductor's decompositions. A call of the op `divider` goes between
+    the tasks that `choose_last` picks and the others.
+    """
+    decompositions = {**load("_inductor.decomposition", "select_decomp_table")(), **formulas}
+    compile_fx = load("_inductor.compile_fx", "compile_fx")
+    try:
+        with (
+            # Without this, a graph that computes nothing would never reach code generation.
+            replaced("_dynamo.utils", "count_calls", lambda _: lambda graph: 1),
+            replaced("_inductor.graph", "GraphLowering.compile_to_module", lambda _: _stop),
+            _host_scalars_kept(),
+            inductor_scheduler.second_writes_unfused(),
+            inductor_scheduler.divided(choose_last, divider),
+        ):
+            compile_fx(module, list(fakes), decompositions=decompositions)
+    except _Generated as generated:
+        code: GeneratedCode = generated.args[0]
+        return code
+    raise RuntimeError("Inductor generated no code")
+
+
+def _stop(lowering: Any) -> None:
+    source = lowering.codegen()[0].value
+    tensor_class = load("_inductor.ir", "TensorBox")
+    tensors = [name for name, one in lowering.graph_inputs.items() if isinstance(one, tensor_class)]
+    raise _Generated(
+        GeneratedCode(
+            source=source,
+            constants=dict(lowering.constants),
+            inputs=len(lowering.graph_input_names),
+            outputs=len(lowering.graph_outputs),
+            written_last=inductor_scheduler.written_last(lowering),
+            products=_products(lowering),
+            host_scalars=frozenset(filter(lowering.is_unspec_arg, tensors)),
+        )
+    )
+
+
+def _products(lowering: Any) -> dict[str, tuple[Buffer, ...]]:
+    def number(size: Any) -> Any:
+        simple = lowering.sizevars.simplify(size)
+        return int(simple) if getattr(simple, "is_number", True) else str(simple)
+
+    def described(buffer: Any) -> Buffer:
+        shape, stride = (
+            tuple(map(number, one)) for one in (buffer.get_size(), buffer.get_stride())
+        )
+        return Buffer(shape, stride, buffer.get_dtype(), buffer.get_device())
+
+    return {
+        call.get_name(): tuple(map(described, (*call.inputs, call)))
+        for call in lowering.operations
+        if getattr(call, "python_kernel_name", "") in PRODUCT_CALLS
+    }
+
+
+def stored_contiguously(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, which Inductor has to keep in memory, and in this order."""
+    tensor = tensor.contiguous()
+    force = load("_inductor.inductor_prims", "force_stride_order")
+    result: torch.Tensor = force(tensor, tensor.stride())
+    return result
+
+
+def lower_to_buffer(op: Any) -> None:
+    """Make `op` mean its argument, computed into memory and not inlined."""
+
+    def realized(value: Any) -> Any:
+        value.realize()
+        return value
+
+    load("_inductor.lowering", "lowerings")[op] = realized
+
+
+def _host_scalars_kept() -> AbstractContextManager[Any]:
+    """For CUDA graphs, Inductor would move 0-d inputs and results from the CPU to the GPU."""
+
+    def only_constructors(move: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
+        def move_only_constructors(graph: fx.Graph) -> None:
+            with configured({"triton.cudagraphs": False}):
+                move(graph)
+
+        return move_only_constructors
+
+    return replaced("_inductor.fx_passes.post_grad", "move_constructors_to_gpu", only_constructors)
+
+
+def configured(options: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """An option that is gone may have kept results right, so it is no option to leave out."""
+    for name in options:
+        load("_inductor.config", name)
+    patch: AbstractContextManager[None] = torch_module("_inductor.config").patch(dict(options))
+    return patch
+
+
+def extern_kernel(name: str) -> object:
+    """What generated code means by `extern_kernels.name`."""
+    return load("_inductor.select_algorithm", f"extern_kernels.{name}")
+
+
+def loaded_libraries(name: str) -> list[str]:
+    """The paths of this process's shared libraries whose file names start so."""
+    lines = Path("/proc/self/maps").read_text().splitlines() if sys.platform == "linux" else []
+    paths = {line.split(maxsplit=5)[-1] for line in lines}
+    return sorted(path for path in paths if Path(path).name.startswith(name))
+
+
+def header_folder() -> Path | None:
+    """Where Inductor keeps precompiled headers, whatever its cache folder is."""
+    with contextlib.suppress(MissingError):
+        return Path(load("_inductor.codecache", "_HEADER_DIR"))
+    return None
+
+
+def build_extension(source: str) -> str:
+    """Build C++ with the flags that Inductor's kernels need. It defines a module, `kernel`."""
+    # GCC 12.2, as in Debian 12, makes wrong code of a branch that sets two values (its bug 106590).
+    is_gcc = load("_inductor.cpp_builder", "is_gcc")()
+    flags: tuple[str, ...] = ("--param=max-rtl-if-conversion-insns=1",) if is_gcc else ()
+    # conda-forge's torch has its vector maths in a library of its own, which Inductor doesn't link.
+    for library in loaded_libraries("libsleef.so"):
+        flags += ("-Wl,--no-as-needed", library)
+    cache = load("_inductor.codecache", "CppPythonBindingsCodeCache")
+    with replaced("_inductor.cpp_builder", "_get_ffast_math_flags", _with_exact_arithmetic):
+        return str(cache.load_async(source, extra_flags=flags)().__file__)
+
+
+def _with_exact_arithmetic(get_flags: Callable[[], list[str]]) -> Callable[[], list[str]]:
+    """As in eager, a zero has a sign and an integer wraps. The precompiled header must agree."""
+    return lambda: [*get_flags(), "fsigned-zeros", "fwrapv"]
