@@ -25,6 +25,7 @@ from magpy_nb.compiler.in_process import compile_in_process
 from magpy_nb.compiler.inductor.admission import admit, check_graph
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.client import Worker, WorkerStoppedError
+from magpy_nb.compiler.inductor.eager_call import BadDataError
 from magpy_nb.compiler.lanes import Lane
 from magpy_nb.compiler.races import Race
 from magpy_nb.errors import InternalError, is_strict
@@ -65,6 +66,8 @@ class Build:
     setbacks: tuple[Cause, ...] = ()
     # When its code last raised, and whether that was for lack of memory.
     last_error: tuple[float, bool] = (0.0, False)
+    # Whether a check of values raised it. Those may be stricter than eager's.
+    refused_data: bool = False
     # What is still to do. It goes once the listeners have been told.
     job: _Job | None = None
 
@@ -101,6 +104,7 @@ class Build:
 
     def note_error(self, error: BaseException) -> None:
         self.last_error = time.monotonic(), is_out_of_memory(error)
+        self.refused_data = isinstance(error, BadDataError)
 
 
 @dataclass(slots=True, eq=False)

@@ -91,6 +91,12 @@ class SharedGraph:
         self._graphs.compiler.wait(self.build)
         self._raise_fault()
 
+    @property
+    def has_refused_data(self) -> bool:
+        """Whether its code last raised at values that it leaves to eager, which is no fault."""
+        latest = max(list(self._reported), key=lambda build: build.last_error, default=None)
+        return latest is not None and latest.refused_data
+
     def reject(self) -> None:
         if self.compiled is not None:
             # Only Inductor's code is ours to answer for.

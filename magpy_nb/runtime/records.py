@@ -148,7 +148,8 @@ class Record:
                 self._wrong_sizes.clear()
             self._wrong_sizes.add(attempt.wrong_sizes)
             return self.program.check(frames)
-        if not 0 <= failed <= self.graph_step and attempt.blames_compiled_code:
+        is_at_fault = attempt.blames_compiled_code and not shared.has_refused_data
+        if is_at_fault and not 0 <= failed <= self.graph_step:
             self.run_with(shared.uncompiled)
             self.ran_compiled = False
             shared.reject()

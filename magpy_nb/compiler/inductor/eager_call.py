@@ -19,7 +19,7 @@ RELEASE = "magpy_nb.release.default"
 
 
 class BadDataError(RuntimeError):
-    """The inputs hold values on which eager raises, such as an index out of range."""
+    """The inputs hold values that only eager can deal with, such as an index out of range."""
 
 
 @dataclass(frozen=True, slots=True)

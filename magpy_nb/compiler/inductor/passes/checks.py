@@ -4,7 +4,7 @@ A kernel that throws in a parallel loop aborts the process, a device assertion i
 some of Inductor's decompositions check nothing. So bad indices and divisors are swapped for
 harmless ones, and a flag among the outputs says whether that happened.
 
-A check may be stricter than eager's, which costs a run in plain Python. It is never looser.
+A check may be stricter than eager's, which costs an uncompiled run. It is never looser.
 """
 
 from __future__ import annotations
