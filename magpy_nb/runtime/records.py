@@ -86,8 +86,8 @@ class Record:
             self.contest = self.eager_seconds = None
             self.ran_compiled, self.next_sample = False, 0
             written = sum(self.graph.inputs[index].extent for index in self.graph.mutated)
-            is_in_background = options.backend.is_inductor and not options.wait
-            self.awaited = shared if is_in_background and written > MAX_BACKUP_BYTES else None
+            may_be_atomic = options.backend.is_inductor and not options.verify
+            self.awaited = shared if may_be_atomic and written > MAX_BACKUP_BYTES else None
         return shared
 
     def is_waiting(self, frames: list[Suspended]) -> bool:
@@ -96,13 +96,14 @@ class Record:
         if shared is None or self.program.check(frames)[0] >= 0:
             return False
         shared.request([])
+        waits = self.options is not None and self.options.wait
         if not shared.is_settled:
-            return True
+            return not waits  # Under `wait`, its `_Warmup` does the waiting.
         self.awaited = None
         self.note_outcome(shared)
         if shared.compiled is not None:
             # Only plain Python can say whether it gains.
-            self.adopt(shared, shared.compiled, eager_seconds=0.0)
+            self.adopt(shared, shared.compiled, eager_seconds=None if waits else 0.0)
         return False
 
     def adopt(

@@ -72,6 +72,24 @@ def test_a_gradient_that_cancels_inside_one_op(norm):
     assert compare(function, lambda x, b: other(x, b) + (b - b.detach())[0] * 0.01, *inputs)[0]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_loss_of_a_confident_model(dtype):
+    """Eager's kernel rounds a sum that is nearly 1, so its own error is most of the result."""
+    scores = torch.randn(64, 10)
+    scores[:, 0] += 9 if dtype is torch.bfloat16 else 15
+    loss = lambda x: -x.log_softmax(1)[:, 0].mean()
+    assert compare(loss, precisely(loss), scores.to(dtype)) == (None, True)
+    assert compare(loss, lambda x: loss(x) + 0.05, scores.to(dtype))[0] is not None
+
+
+def test_a_probability_of_nearly_one_spoils_no_trial():
+    def loss(x):
+        likely = (x[:, 0] * 0.1 + 15).sigmoid()
+        return F.binary_cross_entropy(likely, torch.ones_like(likely)) * 0 + x.sum(1).sign()
+
+    assert compare(loss, precisely(loss), cancelling()) == (None, True)
+
+
 def test_the_tail_of_gelu():
     spelled_out = lambda x: x * 0.5 * (1 + (x.double() / 2**0.5).erf()).float()
     assert compare(F.gelu, spelled_out, -4 - torch.rand(50)) == (None, True)

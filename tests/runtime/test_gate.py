@@ -15,7 +15,7 @@ from harness import Pair, define
 import magpy_nb
 from magpy_nb import _C
 from magpy_nb.compiler import disk_cache
-from magpy_nb.compiler.checking import gate, rehearsal, stash
+from magpy_nb.compiler.checking import gate, pieces, rehearsal, stash
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.client import Worker
 from magpy_nb.runtime import records
@@ -90,7 +90,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(records, "MAX_BACKUP_BYTES", 0)
     monkeypatch.setattr(rehearsal, "COPIED_BYTES", 0)
     monkeypatch.setattr(stash, "MEMORY_BYTES", 0)
-    monkeypatch.setattr(stash, "PIECE_VALUES", 7)
+    monkeypatch.setattr(pieces, "PIECE_VALUES", 7)
     monkeypatch.setattr("magpy_nb.capture.natives.autograd.EARLY_RELEASE_BYTES", 1)
 
 

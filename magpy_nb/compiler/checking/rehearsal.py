@@ -27,8 +27,9 @@ from magpy_nb.compiler.checking.observations import (
     set_random_state,
     without_warnings,
 )
+from magpy_nb.compiler.checking.pieces import pieces
 from magpy_nb.compiler.checking.rounding import other_rounding
-from magpy_nb.compiler.checking.stash import Stash, Stashed, pieces
+from magpy_nb.compiler.checking.stash import Stash, Stashed
 from magpy_nb.compiler.checking.suspects import ROUNDING_TRIALS, Suspect, tolerance
 from magpy_nb.compiler.declined import is_out_of_memory
 from magpy_nb.compiler.fx_module import GraphFunction, autocast_kept

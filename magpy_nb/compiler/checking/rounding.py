@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor
 
 from magpy_nb import torch_compat
+from magpy_nb.compiler.checking.pieces import PIECE_VALUES, pieces
+from magpy_nb.compiler.declined import is_out_of_memory
 from magpy_nb.compiler.outputs import copy_with_strides, overwrite
 
 # In units of a type's precision. A long sum in another order is off by many. Half types add up in
@@ -36,6 +40,11 @@ EXACT = frozenset(
 _BASIC = frozenset({"add", "div", "mul", "rsub", "sub"})
 # Their first operand times 1 + erf(x), which cancels in the left tail.
 _GELU = frozenset({"gelu", "gelu_backward"})
+# Their results are at most 1 in size, and a later op may insist on that.
+_BOUNDED = frozenset({"sigmoid", "tanh", "_softmax"})
+# From this trial on, each op also runs in higher precision, which shows what it loses inside.
+FIRST_THOROUGH_TRIAL = 2
+_WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 
 
 def family(op: Any) -> str:
@@ -63,7 +72,7 @@ class _Noise:
     def __init__(self, trial: int) -> None:
         self._trial = trial
         self._sign = -1 if trial % 2 else 1
-        self._generator = torch.Generator().manual_seed(trial // 2)
+        self._offsets = random.Random(trial // 2)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = family(op), kwargs or {}
@@ -88,9 +97,17 @@ class _Noise:
 
         is_basic = name in _BASIC and "alpha" not in kwargs
         operands = args if is_basic else torch_compat.map_leaves(operand, args)
-        result = op(*operands, **kwargs)
+        try:
+            result = op(*operands, **kwargs)
+        except RuntimeError as error:  # The noise may have taken a probability past 1.
+            if written or is_out_of_memory(error):
+                raise
+            result = op(*(operands := args), **kwargs)
         if id(result) in originals:  # It had nothing to do.
             return originals[id(result)]
+        is_repeatable = not written and torch.Tag.nondeterministic_seeded not in op.tags
+        if self._trial >= FIRST_THOROUGH_TRIAL and is_repeatable and not is_basic:
+            self._vary_inner_errors(op, operands, kwargs, result)
         made = {id(one): one for one in (*torch_compat.leaves(result), *written)}
         for tensor in filter(is_inexact, made.values()):
             self._disturb(tensor)
@@ -100,10 +117,36 @@ class _Noise:
             self._disturb_terms(result, op(self._scrambled(args[0]), *args[1:], **kwargs))
         elif name in _GELU:
             self._disturb_terms(result, args[0])
+        elif name == "_log_softmax":  # For a confident model, it is the logarithm of nearly 1.
+            self._disturb_terms(result, result.new_ones(()))
+        elif name in _BOUNDED and is_inexact(result) and not result.is_complex():
+            result.clamp_(-1, 1)
         return result
 
+    def _vary_inner_errors(self, op: Any, operands: Any, kwargs: Any, result: Any) -> None:
+        """Another formula may lack the error of eager's kernel, or have as much either way."""
+
+        def widened(value: Any) -> Any:
+            return value.to(_WIDER[value.dtype]) if is_inexact(value) else value
+
+        try:
+            precise = op(*torch_compat.map_leaves(widened, operands), **kwargs)
+        except (KeyError, RuntimeError) as error:  # There is no wider type, or none for this op.
+            if is_out_of_memory(error):
+                raise
+            return
+        for tensor, exact in zip(*map(torch_compat.leaves, (result, precise)), strict=True):
+            if is_inexact(tensor) and is_inexact(exact) and tensor.shape == exact.shape:
+                for piece in pieces(tensor.shape):
+                    part = tensor[piece]
+                    errors = (exact[piece].to(part.dtype) - part).nan_to_num(0, 0, 0)
+                    overwrite(part, part + errors * (1 + self._noise(part) * (2 * self._sign)))
+
     def _scrambled(self, gradient: Tensor) -> Tensor:
-        return gradient * self._noise(gradient).to(gradient.dtype)
+        scrambled = gradient.clone()
+        for piece in pieces(gradient.shape):
+            scrambled[piece].mul_(self._noise(scrambled[piece]))
+        return scrambled
 
     def _disturb_terms(self, result: Any, sizes: Any) -> None:
         """Terms of these sizes round inside the op, even where they cancel."""
@@ -111,22 +154,49 @@ class _Noise:
         for tensor, terms in pairs:
             if is_inexact(tensor):
                 precision = torch.finfo(torch.promote_types(tensor.dtype, torch.float32)).eps
-                errors = terms.nan_to_num(0, 0, 0) * self._noise(tensor) * (precision * ERROR)
-                overwrite(tensor, tensor + errors * self._sign)
+                for piece in pieces(tensor.shape):
+                    part, size = tensor[piece], terms.expand(tensor.shape)[piece]
+                    errors = size.nan_to_num(0, 0, 0) * self._noise(part) * (precision * ERROR)
+                    overwrite(part, part + errors * self._sign)
 
     def _noise(self, like: Tensor) -> Tensor:
-        noise = torch.rand(like.shape, generator=self._generator, device="cpu") * 2 - 1
-        return noise.to(like.device)
+        """For one piece of a tensor."""
+        start = self._offsets.randrange(PIECE_VALUES)
+        return _noise_pool(like.device)[start : start + like.numel()].view(like.shape)
 
     def _garbage(self, blank: Tensor) -> float:
         return math.inf if is_inexact(blank) else self._trial
 
     def _disturb(self, tensor: Tensor) -> Tensor:
+        for piece in pieces(tensor.shape):
+            self._disturb_piece(tensor[piece])
+        return tensor
+
+    def _disturb_piece(self, tensor: Tensor) -> None:
         precision = torch.finfo(tensor.dtype).eps
         error = self._sign * precision * (HALF_ERROR if tensor.itemsize == 2 else ERROR)
+        noise = self._noise(tensor)
+        if _holds_only_fractions(tensor):  # as weights and gradients do, which saves most work
+            tensor.addcmul_(tensor, noise, value=error)
+            return
         wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-        moved = wide + wide * (self._noise(tensor) * error)
+        moved = wide + wide * (noise * error)
         size = wide.abs()
         is_whole = (size == size.round()) & (size * precision <= WHOLE_LIMIT)
         is_kept = is_whole | ~moved.to(tensor.dtype).isfinite()
-        return overwrite(tensor, torch.where(is_kept, wide, moved))
+        overwrite(tensor, torch.where(is_kept, wide, moved))
+
+
+def _holds_only_fractions(tensor: Tensor) -> bool:
+    if tensor.is_complex() or tensor.is_meta or not (tensor.numel() and all(tensor.stride())):
+        return False
+    lowest, highest = tensor.aminmax()
+    return float(lowest) > -1 and float(highest) < 1
+
+
+@functools.cache
+def _noise_pool(device: torch.device) -> Tensor:
+    """Between -1 and 1. Drawing new noise for each op would take longer than the ops do."""
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.rand(2 * PIECE_VALUES, generator=generator, dtype=torch.float32, device="cpu")
+    return (noise * 2 - 1).to(device)

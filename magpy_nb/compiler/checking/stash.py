@@ -6,33 +6,20 @@ An optimiser's state is most of a training step's memory, so a copy of it would 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler.checking.suspects import Piece
+from magpy_nb.compiler.checking.pieces import PIECE_VALUES, Piece, pieces
 from magpy_nb.compiler.inductor.folders import cache_path, private_folder
 from magpy_nb.compiler.outputs import overwrite
 
 MEMORY_BYTES = 24 << 20
-# Work on a large tensor goes piece by piece, so that its temporaries stay small.
-PIECE_VALUES = 1 << 18
-
-
-def pieces(shape: Sequence[int]) -> Iterator[Piece]:
-    if math.prod(shape) <= PIECE_VALUES:
-        yield ()
-        return
-    rows = max(PIECE_VALUES // math.prod(shape[1:]), 1)
-    for start in range(0, shape[0], rows):
-        for inner in pieces(shape[1:]):
-            yield slice(start, start + rows), *inner
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from magpy_nb.compiler.checking.differences import Difference
 from magpy_nb.compiler.checking.observations import RANDOM_STATE, Name
+from magpy_nb.compiler.checking.pieces import Piece
 
 # Relative to a value's size plus a typical one's in its tensor.
 RELATIVE_TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5}
@@ -16,9 +17,6 @@ HALF_TOLERANCE_BITS = 2
 # A value may be this many times as far off as other rounding has moved it, in so many trials.
 ROUNDING_MARGIN, ROUNDING_TRIALS = 3, 32
 SAMPLE = 1024
-
-# A block of a tensor. The empty tuple is all of it.
-Piece = tuple[slice, ...]
 
 
 def tolerance(
