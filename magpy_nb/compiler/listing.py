@@ -35,6 +35,7 @@ from magpy_nb.compiler.inductor.lowering import Lowered, lower, traceable_module
 from magpy_nb.compiler.inductor.messages import encode
 from magpy_nb.compiler.inductor.steps import RecordedSteps, Version
 from magpy_nb.compiler.symbols import Symbols, example_of
+from magpy_nb.torch_compat.gpu import assemble_kernel
 from magpy_nb.trace.graph import Graph, Node, Op, Ref
 from magpy_nb.trace.specs import TensorSpec
 
@@ -88,7 +89,7 @@ def list_code(request: Request, is_for_gpu: bool) -> Listing:
         return Listing(parts, None, versions)
     with blaming_the_backend():
         kernels = lowered.wrapper.triton_kernels.items()
-        built = {name: Binary(*absent.build(name, code)) for name, code in kernels}
+        built = {name: Binary(*assemble_kernel(name, code)) for name, code in kernels}
     return Listing(parts, built, versions)
 
 

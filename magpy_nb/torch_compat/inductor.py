@@ -70,6 +70,7 @@ def generate_code(
             replaced("_dynamo.utils", "count_calls", lambda _: lambda graph: 1),
             replaced("_inductor.graph", "GraphLowering.compile_to_module", lambda _: _stop),
             _host_scalars_kept(),
+            _kernels_as_strings(),
             inductor_scheduler.second_writes_unfused(),
             inductor_scheduler.divided(choose_last, divider),
         ):
@@ -144,6 +145,14 @@ def _host_scalars_kept() -> AbstractContextManager[Any]:
         return move_only_constructors
 
     return replaced("_inductor.fx_passes.post_grad", "move_constructors_to_gpu", only_constructors)
+
+
+def _kernels_as_strings() -> AbstractContextManager[Any]:
+    """Torch 2.16 would write each Triton kernel as a `def` in the module. Older ones never do."""
+    module, question = "_inductor.codegen.wrapper", "defines_triton_kernels_as_code"
+    if not hasattr(load(module, "PythonWrapperCodegen"), question):
+        return contextlib.nullcontext()
+    return replaced(module, f"PythonWrapperCodegen.{question}", lambda _: lambda wrapper: False)
 
 
 def configured(options: Mapping[str, Any]) -> AbstractContextManager[None]:

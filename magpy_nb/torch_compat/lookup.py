@@ -111,12 +111,12 @@ def replaced(module: str, path: str, wrap: Callable[[Any], Any]) -> Iterator[Non
     original = load(module, path)
     outer, _, name = path.rpartition(".")
     owner = load(module, outer) if outer else torch_module(module)
-    own = vars(owner).get(name)
+    own = dict(vars(owner))
     setattr(owner, name, wrap(original))
     try:
         yield
     finally:
-        if own is None:  # It was inherited.
+        if name in own:
+            setattr(owner, name, own[name])
+        else:  # It was inherited.
             delattr(owner, name)
-        else:
-            setattr(owner, name, own)

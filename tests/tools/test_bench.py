@@ -14,11 +14,12 @@ from tools.benching import column, files_in, run
 
 import magpy_nb
 from magpy_nb.tools import cli
-from magpy_nb.tools.bench import contest, inductor_hooks, timers
+from magpy_nb.tools.bench import contest, timers
 from magpy_nb.tools.bench.agreement import compare
 from magpy_nb.tools.bench.plan import Case
 from magpy_nb.tools.bench.tuning import Tuning, read_choices, write_choices
 from magpy_nb.tools.bench.workload import without_jit
+from magpy_nb.torch_compat import tuning_hooks
 
 SOURCE = """
 def wave(x):
@@ -159,10 +160,20 @@ def test_a_side_that_raises_is_found_and_the_next_is_the_baseline(tmp_path):
     assert outcome.rows[2]["baseline"] == "eager"
 
 
+def mismatch():
+    """How torch's message starts differs between versions."""
+    with pytest.raises(RuntimeError) as raised:
+        torch.ones(2, 3) @ torch.ones(2, 3)
+    return str(raised.value).partition(" and ")[0]
+
+
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        ("{target: code.py:product, shapes: [[2x3, 2x3]]}", "fails on 2x3,2x3: RuntimeError: mat1"),
+        (
+            "{target: code.py:product, shapes: [[2x3, 2x3]]}",
+            f"fails on 2x3,2x3: RuntimeError: {mismatch()}",
+        ),
         ("{target: code.py:product, shapes: 2x3}", "can't take 2x3: TypeError: missing a required"),
         (
             "{target: code.py:Net, shapes: 2x3}",
@@ -286,7 +297,7 @@ def test_an_algorithm_is_recorded_and_replayed(tmp_path):
         choices = [Choice(name=name, description="BLOCK=1") for name in seconds]
         with (
             torch._inductor.config.patch(autotune_local_cache=False),
-            inductor_hooks.choosing_algorithms(tuning),
+            tuning_hooks.choosing_algorithms(tuning),
         ):
             timings = select_algorithm.AlgorithmSelectorCache().lookup(
                 choices, "mm", "[8, 8]", lambda given: {one: seconds[one.name] for one in given}

@@ -7,8 +7,9 @@ import pytest
 import torch
 from tools.benching import files_in, run
 
-from magpy_nb.tools.bench import dump, inductor_hooks
+from magpy_nb.tools.bench import dump
 from magpy_nb.tools.bench.tuning import Tuning
+from magpy_nb.torch_compat import tuning_hooks
 
 pytest.importorskip("triton")
 
@@ -53,7 +54,7 @@ def test_a_recorded_configuration_is_built_and_its_assembly_is_found(dumped, tmp
         kernel.launchers = [built.make_launcher() for built in kernel.compile_results]
 
         def launch(tuning):
-            with inductor_hooks.watching_launches(launched := [], tuning):
+            with tuning_hooks.watching_launches(launched := [], tuning):
                 kernel.run()
             return dump.of_launches(launched)[f"launched/00_{KERNEL}.ptx"]
 

@@ -7,7 +7,6 @@ and recorded at its second, on the caller's thread.
 
 from __future__ import annotations
 
-import collections
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.compiler.outputs import empty_like_spec, may_be_a_seed
-from magpy_nb.torch_compat import torch_module
+from magpy_nb.torch_compat.gpu import cuda_graph_trees
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 
@@ -25,15 +24,6 @@ MAX_RECORDINGS = 32
 
 # Inductor's entry point, or a part of it. It empties the list that it is given.
 Call = Callable[[list[Any]], Sequence[Any]]
-
-
-def _trees() -> Any:
-    trees = torch_module("_inductor.cudagraph_trees")
-    # Older releases set this up only for the thread that imported the module.
-    if not hasattr(trees.local, "tree_manager_containers"):
-        trees.local.tree_manager_containers = {}
-        trees.local.tree_manager_locks = collections.defaultdict(threading.Lock)
-    return trees
 
 
 class Signature(NamedTuple):
@@ -46,7 +36,6 @@ class Recordings:
     """Takes the place of `call`, and puts stand-ins for its partitions into its module."""
 
     def __init__(self, module: Any, signatures: Mapping[str, Signature], graph: Graph) -> None:
-        torch_compat.CUDA_GRAPHS.require()
         self._call: Call = module.call
         self._specs = specs = graph.output_specs
         on_gpu = [at for at, spec in enumerate(specs) if spec.device.type == "cuda"]
@@ -65,7 +54,7 @@ class Recordings:
             self._static.update(
                 at for at, one in enumerate(inputs) if isinstance(one, torch.nn.Parameter)
             )
-            self._begin_step = _trees().mark_step_begin
+            self._begin_step = cuda_graph_trees().mark_step_begin
         self._begin_step()
         # The next replay overwrites a recording's results, so the user gets copies. Their memory
         # is taken first, so that nothing can fail once the inputs have been written to.
@@ -103,7 +92,7 @@ class _Partition(threading.local):
             return self._replay(arguments)
         except BaseException:
             # Torch 2.11 would keep a warm-up that never ended, and fail on it in every later graph.
-            manager = _trees().get_manager(self._gpu.index, create_if_none_exists=False)
+            manager = cuda_graph_trees().get_manager(self._gpu.index, create_if_none_exists=False)
             if manager is not None and manager.in_warmup:
                 manager.current_node = None
             raise
@@ -120,7 +109,7 @@ class _Partition(threading.local):
         # A recording would keep the value of a scalar on the CPU.
         if any(one.device != gpu for one in arguments if isinstance(one, torch.Tensor)):
             return self._function
-        replay: Call = _trees().cudagraphify_impl(
+        replay: Call = cuda_graph_trees().cudagraphify_impl(
             self._record,
             arguments,
             [at for at, index in inputs if index in self._static],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from magpy_nb.torch_compat.gpu import input_layouts, sequence_number
 from magpy_nb.trace.autograd_nodes import history_of
 
 
@@ -34,7 +35,7 @@ def run_backward(
     def add(edge: tuple[Any, int], gradient: Tensor | None) -> None:
         node, position = edge
         if gradient is not None and (node in targets or node in useful):
-            layout = node._input_metadata[position]
+            layout = input_layouts(node)[position]
             gradient = gradient.sum_to_size(layout.shape).to(layout.dtype)
             totals[edge] = totals[edge] + gradient if edge in totals else gradient
 
@@ -42,7 +43,7 @@ def run_backward(
         for edge, seed in zip(roots, seeds, strict=True):
             add(edge, seed)
         for node in filter(useful.__contains__, reversed(nodes)):
-            given = [totals.get((node, at)) for at in range(len(node._input_metadata))]
+            given = [totals.get((node, at)) for at in range(len(input_layouts(node)))]
             made = getattr(node, "apply", node)(*given)
             made = made if isinstance(made, tuple) else (made,)
             for edge, gradient in zip(node.next_functions, made, strict=False):
@@ -57,4 +58,4 @@ def _edge(value: Tensor | GradientEdge) -> tuple[Any, int]:
 
 def _age(node: Any) -> int:
     """A leaf's node, which has no children, is numbered last."""
-    return int(node._sequence_nr()) if node.next_functions else -1
+    return sequence_number(node) if node.next_functions else -1

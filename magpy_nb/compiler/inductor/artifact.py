@@ -15,7 +15,6 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.compiler.cuda.cuda_graphs import Call, Recordings, Signature
-from magpy_nb.compiler.cuda.kernels import load_kernel
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.history.plan import Plan
@@ -23,6 +22,7 @@ from magpy_nb.compiler.inductor.eager_call import EagerCall, require
 from magpy_nb.compiler.inductor.folders import scratch_folders
 from magpy_nb.compiler.inductor.varying_products import multiply
 from magpy_nb.compiler.outputs import conforming, copy_with_strides, overwrite
+from magpy_nb.torch_compat.gpu import load_kernel
 from magpy_nb.trace import ambient, sizes
 from magpy_nb.trace.graph import Graph
 

@@ -53,6 +53,7 @@ from magpy_nb.compiler.inductor.tracing import trace
 from magpy_nb.compiler.inductor.wrapper import Wrapper, trim
 from magpy_nb.compiler.symbols import Symbols, declining_unknown_sizes
 from magpy_nb.torch_compat import inductor, inductor_cpp
+from magpy_nb.torch_compat.gpu import require_cuda_graphs
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 
@@ -207,7 +208,9 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     options = OPTIONS | (GPU_OPTIONS if graph.gpu else {})
     # Work on a second GPU would run while a graph is recorded, and never in its replays.
     gpus = {fake.device for node in aten.nodes for fake in nodes.tensors_of(node) if fake.is_cuda}
-    options |= CUDA_GRAPH_OPTIONS if cuda_graphs and len(gpus) == 1 else {}
+    if cuda_graphs and len(gpus) == 1:
+        require_cuda_graphs()
+        options |= CUDA_GRAPH_OPTIONS
     with (
         settings.applied(settings.without_autocast(graph.ambient)),
         inductor.configured(options | {"post_grad_custom_post_pass": finish}),

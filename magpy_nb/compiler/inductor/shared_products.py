@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from string import Template
+from typing import Any
 
 import torch
 
@@ -65,7 +66,8 @@ def shared_kernels(specs: Mapping[str, Sequence[TensorSpec]]) -> dict[str, str]:
 
 def outruns_blas() -> bool:
     is_amd = any("model name" in line and "AMD" in line for line in cache_keys.processor())
-    return is_amd and products.has_vector_units() and torch._C.has_mkl
+    mkl: Any = torch.backends.mkl
+    return is_amd and products.has_vector_units() and mkl.is_available()
 
 
 def _is_suited(*specs: TensorSpec) -> bool:

@@ -12,9 +12,9 @@ import magpy_nb
 from magpy_nb.compiler.export import export
 from magpy_nb.compiler.fx_module import to_module
 from magpy_nb.compiler.inductor.artifact import Artifact
-from magpy_nb.tools.bench import inductor_hooks
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.storage import cause_in
+from magpy_nb.torch_compat import tuning_hooks
 
 # By path, from a side's folder.
 Files = dict[str, str]
@@ -45,9 +45,9 @@ def of_captured_graphs() -> Files:
 def of_launches(kernels: Sequence[Any]) -> Files:
     files = {}
     for number, kernel in enumerate(kernels):
-        stem = f"launched/{number:02}_{file_name(inductor_hooks.kernel_name(kernel))}"
-        files[f"{stem}.json"] = json.dumps(inductor_hooks.configuration_of(kernel))
-        for suffix, text in inductor_hooks.assembly_of(kernel).items():
+        stem = f"launched/{number:02}_{file_name(tuning_hooks.kernel_name(kernel))}"
+        files[f"{stem}.json"] = json.dumps(tuning_hooks.configuration_of(kernel))
+        for suffix, text in tuning_hooks.assembly_of(kernel).items():
             files[f"{stem}.{suffix}"] = text
     return files
 

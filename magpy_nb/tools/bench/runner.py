@@ -17,12 +17,13 @@ import magpy_nb
 from magpy_nb import torch_compat
 from magpy_nb.compiler.backends import BUILT_IN
 from magpy_nb.compiler.declined import summary
-from magpy_nb.tools.bench import dump, inductor_hooks, timers, watching
+from magpy_nb.tools.bench import dump, timers, watching
 from magpy_nb.tools.bench.plan import EAGER, MAGPY, TORCH_COMPILE, Case, Place, Side
 from magpy_nb.tools.bench.tuning import Choice, Tuning
 from magpy_nb.tools.bench.workload import Workload, seed_all
 from magpy_nb.tools.command import counted
 from magpy_nb.tools.targets import TargetError, find_target
+from magpy_nb.torch_compat import tuning_hooks
 
 # The same for all sides, so that a target with state is compared at the same step. A backward
 # graph of ours is compiled later than its forward graph, and then races its uncompiled form.
@@ -114,7 +115,7 @@ class Runner:
         launched = self._launched
         if self._loaded:  # Code that has lost its race was launched only in the warm-up.
             names = {name for artifact in seen.artifacts for name in artifact.triton_kernels}
-            launched = [one for one in launched if inductor_hooks.kernel_name(one) in names]
+            launched = [one for one in launched if tuning_hooks.kernel_name(one) in names]
         files = dump.of_launches(launched) if dumps else {}
         if side.use == MAGPY:
             ran_as, notes = watching.judge(seen)
@@ -161,7 +162,7 @@ class Runner:
                 ours: Callable[..., Any] = magpy_nb.compile(target, wait=True, **arguments)
                 return ours
             self._lasting.callback(torch.compiler.reset)
-            self._counts_before = inductor_hooks.dynamo_counts()
+            self._counts_before = tuning_hooks.dynamo_counts()
             if self._job.dumps and backend != "inductor":
                 arguments["backend"] = self._noting_graphs(arguments["backend"])
             theirs: Callable[..., Any] = torch.compile(target, **arguments)
@@ -184,15 +185,15 @@ class Runner:
         job = self._job
         with contextlib.ExitStack() as stack:
             if job.side.use == TORCH_COMPILE and job.dumps:
-                stack.enter_context(inductor_hooks.collecting_output_code(self._sources))
+                stack.enter_context(tuning_hooks.collecting_output_code(self._sources))
             if job.side.use == TORCH_COMPILE and tuning is not None:
-                stack.enter_context(inductor_hooks.choosing_algorithms(tuning))
+                stack.enter_context(tuning_hooks.choosing_algorithms(tuning))
             if job.case.device != "cpu" and (job.dumps or tuning is not None):
-                stack.enter_context(inductor_hooks.watching_launches(self._launched, tuning))
+                stack.enter_context(tuning_hooks.watching_launches(self._launched, tuning))
             yield
 
     def _judge_torch(self) -> tuple[str, list[str]]:
-        now = inductor_hooks.dynamo_counts()
+        now = tuning_hooks.dynamo_counts()
         graphs, breaks = (a - b for a, b in zip(now, self._counts_before, strict=True))
         if not graphs:
             return watching.PLAIN, ["torch.compile made no graph"]

@@ -1,4 +1,4 @@
-"""Where Inductor chooses and launches kernels. All of this is private to torch.
+"""Where Inductor chooses and launches kernels, for the bench to record and replay its choices.
 
 It tunes in two places: among algorithms for a product or a convolution while it compiles, and among
 a Triton kernel's configurations at that kernel's first launch.
@@ -11,23 +11,28 @@ import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, Protocol
 
-from magpy_nb.tools.bench.tuning import Tuning
-from magpy_nb.torch_compat import torch_module
 from magpy_nb.torch_compat.inductor import configured
+from magpy_nb.torch_compat.lookup import load, replaced, torch_module
 
 # Code from these caches would come with its choices made, and without its assembly.
 WITHOUT_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-# Whether to fuse into a template would be timed too, in a place that has no hook.
-WITHOUT_TIMED_FUSION = {"benchmark_epilogue_fusion": False}
 ASSEMBLY = ("ttgir", "ptx")
+_HEURISTICS = "_inductor.runtime.triton_heuristics"
+
+
+class Tuning(Protocol):
+    """Choices by key: those to repeat, and those that are made."""
+
+    def find(self, key: str) -> str | dict[str, Any] | None: ...
+
+    def note(self, key: str, choice: str | dict[str, Any]) -> None: ...
 
 
 def dynamo_counts() -> tuple[int, int]:
     """The graphs that `torch.compile` has made in this process, and the breaks that it has met."""
-    counters = torch_module("_dynamo.utils").counters
+    counters = load("_dynamo.utils", "counters")
     return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
 
 
@@ -35,17 +40,15 @@ def dynamo_counts() -> tuple[int, int]:
 def collecting_output_code(sources: list[str]) -> Iterator[None]:
     with (
         configured(WITHOUT_CACHES),
-        mock.patch.object(
-            torch_module("_inductor.graph").GraphLowering, "save_output_code", sources.append
-        ),
+        replaced("_inductor.graph", "GraphLowering.save_output_code", lambda _: sources.append),
     ):
         yield
 
 
 @contextlib.contextmanager
 def choosing_algorithms(tuning: Tuning) -> Iterator[None]:
-    selector = torch_module("_inductor.select_algorithm").AlgorithmSelectorCache
-    time_all = selector.lookup
+    place = "_inductor.select_algorithm", "AlgorithmSelectorCache.lookup"
+    time_all = load(*place)
 
     def lookup(cache: Any, choices: list[Any], op: str, inputs: str, *args: Any, **kw: Any) -> Any:
         key = f"{op} {inputs}"
@@ -58,10 +61,16 @@ def choosing_algorithms(tuning: Tuning) -> Iterator[None]:
         return {best: timings[best]}
 
     with (
-        configured(WITHOUT_CACHES | WITHOUT_TIMED_FUSION),
-        mock.patch.object(selector, "lookup", lookup),
+        configured(WITHOUT_CACHES | _without_timed_fusion()),
+        replaced(*place, lambda _: lookup),
     ):
         yield
+
+
+def _without_timed_fusion() -> dict[str, bool]:
+    """Whether to fuse into a template would be timed too, in a place that has no hook."""
+    is_renamed = hasattr(torch_module("_inductor.config"), "benchmark_template_fusion")
+    return {"benchmark_template_fusion" if is_renamed else "benchmark_epilogue_fusion": False}
 
 
 def _algorithm_name(choice: Any) -> str:
@@ -72,8 +81,7 @@ def _algorithm_name(choice: Any) -> str:
 @contextlib.contextmanager
 def watching_launches(launched: list[Any], tuning: Tuning | None) -> Iterator[None]:
     """Lists each Triton kernel that is launched, and gives it its recorded configuration."""
-    autotuner = torch_module("_inductor.runtime.triton_heuristics").CachingAutotuner
-    launch = autotuner.run
+    launch = load(_HEURISTICS, "CachingAutotuner.run")
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if kernel in launched:
@@ -88,7 +96,7 @@ def watching_launches(launched: list[Any], tuning: Tuning | None) -> Iterator[No
         tuning.note(key, configuration_of(kernel))
         return result
 
-    with mock.patch.object(autotuner, "run", run):
+    with replaced(_HEURISTICS, "CachingAutotuner.run", lambda _: run):
         yield
 
 
@@ -107,23 +115,21 @@ def _kernel_key(kernel: Any) -> str:
 def configuration_of(kernel: Any) -> dict[str, Any]:
     """Under Triton's interpreter a kernel has no launchers, and runs its first configuration."""
     config = kernel.launchers[0].config if kernel.launchers else kernel.configs[0]
-    return dict(torch_module("_inductor.runtime.triton_heuristics").config_to_dict(config))
+    return dict(load(_HEURISTICS, "config_to_dict")(config))
 
 
 def _pin(kernel: Any, recorded: dict[str, Any]) -> None:
-    heuristics = torch_module("_inductor.runtime.triton_heuristics")
+    to_dict, from_dict = load(_HEURISTICS, "config_to_dict"), load(_HEURISTICS, "config_from_dict")
     if kernel.triton_interpret:
-        kernel.configs = [heuristics.config_from_dict(recorded)]
+        kernel.configs = [from_dict(recorded)]
         return
     if not kernel.launchers:
         kernel.precompile()
-    launchers = [
-        one for one in kernel.launchers if heuristics.config_to_dict(one.config) == recorded
-    ]
+    launchers = [one for one in kernel.launchers if to_dict(one.config) == recorded]
     if not launchers:
         if kernel.fn.fn is None:  # It was compiled in another process.
             kernel.fn = kernel._reload_kernel().fn
-        built = kernel._precompile_config(heuristics.config_from_dict(recorded))
+        built = kernel._precompile_config(from_dict(recorded))
         launchers = [built.make_launcher()]
     launchers[0].config.found_by_coordesc = True  # or that search would start from here
     kernel.launchers, kernel._cached_launcher = launchers[:1], None
@@ -133,7 +139,7 @@ def assembly_of(kernel: Any) -> dict[str, str]:
     """By suffix, for the configuration that was launched. Triton keeps these in its cache."""
     if not kernel.launchers:
         return {}
-    cache = torch_module("_inductor.runtime.cache_dir_utils").triton_cache_dir(
+    cache = load("_inductor.runtime.cache_dir_utils", "triton_cache_dir")(
         kernel.triton_meta.get("device", 0)
     )
     folder = Path(cache, kernel.launchers[0].cache_hash)
