@@ -354,11 +354,21 @@ FASTCALL_FUNCTION(are_disjoint)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(disjoint);
 }
 
-static int visit_owned(PyObject *object, void *budget);
+#define MAX_VISITS 256
+#define TALLIES (2 * MAX_VISITS)
 
-/* Looks at no more than `budget` of the objects that would be freed with it. */
+/* A walk over the objects that would be freed with one. */
+typedef struct {
+    int visits_left;
+    int has_tallies; /* Most walks need none, and so don't clear the table. */
+    PyObject *tallied[TALLIES];
+    short references[TALLIES];
+} Walk;
+
+static int visit_owned(PyObject *object, void *walk);
+
 static int
-runs_code_when_freed(PyObject *object, int *budget)
+runs_code_when_freed(PyObject *object, Walk *walk)
 {
     if (PyType_Check(object)) { /* Classes are never freed at once. */
         return 0;
@@ -372,22 +382,47 @@ runs_code_when_freed(PyObject *object, int *budget)
             return 1;
         }
     }
-    return PyObject_IS_GC(object) && Py_TYPE(object)->tp_traverse(object, visit_owned, budget) > 0;
+    return PyObject_IS_GC(object) && Py_TYPE(object)->tp_traverse(object, visit_owned, walk) > 0;
+}
+
+/* Counts one more reference from the objects that are freed. Gives whether it is the last. */
+static int
+is_last_reference(PyObject *object, Walk *walk)
+{
+    if (Py_REFCNT(object) == 1) {
+        return 1;
+    }
+    if (Py_REFCNT(object) > MAX_VISITS || PyType_Check(object) || PyUnicode_CheckExact(object)) {
+        return 0;
+    }
+    if (!walk->has_tallies) {
+        memset(walk->tallied, 0, sizeof(walk->tallied));
+        walk->has_tallies = 1;
+    }
+    size_t at = (size_t)(scramble(object) >> 32) % TALLIES;
+    while (walk->tallied[at] != NULL && walk->tallied[at] != object) {
+        at = (at + 1) % TALLIES;
+    }
+    walk->references[at] = walk->tallied[at] == NULL ? 1 : walk->references[at] + 1;
+    walk->tallied[at] = object;
+    return walk->references[at] == Py_REFCNT(object);
 }
 
 static int
-visit_owned(PyObject *object, void *budget)
+visit_owned(PyObject *object, void *walk)
 {
-    if (--*(int *)budget < 0) {
+    if (--((Walk *)walk)->visits_left < 0) {
         return -1;
     }
-    return Py_REFCNT(object) == 1 && runs_code_when_freed(object, budget);
+    return is_last_reference(object, walk) && runs_code_when_freed(object, walk);
 }
 
 FASTCALL_FUNCTION(dies_quietly)
 {
-    int budget = 256;
-    return expect_arguments(count, 1) ? PyBool_FromLong(!runs_code_when_freed(args[0], &budget))
+    Walk walk;
+    walk.visits_left = MAX_VISITS;
+    walk.has_tallies = 0;
+    return expect_arguments(count, 1) ? PyBool_FromLong(!runs_code_when_freed(args[0], &walk))
                                       : NULL;
 }
 

@@ -9,12 +9,13 @@ raises `MissingError` when it is called. The name also counts against each `Feat
 Code calls `INDUCTOR.require()` before it relies on the feature, at a point where it can still do
 without. A `MissingError` is a planned give-up, which the statistics show as `Reason.MISSING`.
 
-Nothing here imports the rest of the package, but for `interrupts`.
+Nothing here imports the rest of the package, but for `interrupts` and `_C`.
 """
 
 # ruff: noqa: F403
 from magpy_nb.torch_compat.autograd import *
 from magpy_nb.torch_compat.backends import *
+from magpy_nb.torch_compat.hooks import *
 from magpy_nb.torch_compat.lookup import *
 from magpy_nb.torch_compat.modelled import *
 from magpy_nb.torch_compat.modes import *
