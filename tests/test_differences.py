@@ -8,7 +8,6 @@ import cProfile
 import gc
 import sys
 import threading
-import warnings
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from harness import PRELUDE, compile_source, counts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import magpy_nb
-from magpy_nb.capture.witness import Witness
 
 SETUP = """
 data = torch.linspace(-1, 1, 15).view(5, 3).clone().requires_grad_()
@@ -106,18 +104,20 @@ def test_dropped_object_is_freed_at_the_end_of_the_trace():
 DROP = "def run():\n global held\n held = None\n log.append('dropped')\n return x * 2"
 
 
-def test_trace_is_cut_where_freeing_runs_code():
-    eager, ours = sides(DROP, before="held = [[None] * 200, Mortal()]\nlog.clear()")
+@pytest.mark.parametrize(
+    "held", ["[[None] * 200, Mortal()]", "[Mortal()] * 2", "[(one := [Mortal()]), [one]]; del one"]
+)
+def test_trace_is_cut_where_freeing_runs_code(held):
+    eager, ours = sides(DROP, before=f"held = {held}\nlog.clear()")
     assert eager("log") == ours("log") == ["freed", "dropped"]
 
 
-@pytest.mark.parametrize("held", ["[[None] * 300, Mortal(), [None] * 300]", "[Mortal()] * 2"])
-def test_finalizer_is_late_past_256_objects_or_if_its_object_is_held_twice(held):
+def test_finalizer_is_late_past_256_objects():
     source = DROP.replace("log.append('dropped')", "log.append(len(log))")
     eager, ours = Side(source), Side(source, "eager")
     ours("held = []\nNone"), ours.function()
     for side in eager, ours:
-        side(f"held = {held}\nlog.clear()")
+        side("held = [[None] * 300, Mortal(), [None] * 300]\nlog.clear()")
         side.run()
     assert eager("log") == ["freed", 1]
     assert sorted(ours("log"), key=str) == [0, "freed"]
@@ -153,36 +153,6 @@ def test_compiled_erf_is_coarse_near_zero():
     eager, ours = sides(source, "inductor")
     error = (ours.run() - eager.run()).abs()
     assert error.max() < 1e-6 and (error / eager.run()).max() > 1e-5
-
-
-def test_compiled_code_does_not_repeat_a_warning():
-    def warnings_of(call):
-        with warnings.catch_warnings(record=True, action="always") as given:
-            call()
-        return sum("degrees of freedom" in str(warning.message) for warning in given)
-
-    source = "def run(): return (x * 2)[:1].var()"
-    eager, ours = Side(source), Side(source, "inductor")
-    assert [warnings_of(ours.function), warnings_of(ours.run)] == [1, 0]
-    assert [warnings_of(eager.function), warnings_of(eager.run)] == [1, 1]
-
-
-SPENT = "def run():\n global out\n out = (first(data).tanh() + bias).sum()\n out.backward()"
-SPENT += "\nbias = nn.Parameter(torch.zeros(4))"
-
-
-def test_spent_result_raises_on_a_pass_that_needs_nothing_saved():
-    eager, ours = sides(SPENT)
-    assert eager("grad(out, bias)[0].tolist()") == [5.0] * 4
-    with pytest.raises(RuntimeError, match=SECOND_PASS):
-        ours("grad(out, bias)")
-
-
-def test_spent_result_finds_a_deeper_parameter_unused():
-    eager, ours = sides(SPENT)
-    with pytest.raises(RuntimeError, match=SECOND_PASS):
-        eager("grad(out, first.weight, allow_unused=True)")
-    assert ours("grad(out, first.weight, allow_unused=True)") == (None,)
 
 
 def test_view_of_a_reshaped_tensor_has_another_base():
@@ -281,15 +251,6 @@ def test_pass_through_an_in_place_activation_succeeds():
     torch.testing.assert_close(ours("grad(out, data)"), wanted)
 
 
-def test_late_hook_on_accumulate_grad_is_not_seen():
-    eager, ours = sides("def run(): first(data).sum().backward()")
-    for side in eager, ours:
-        side("node = first.bias.view(-1).grad_fn.next_functions[0][0]\nNone")
-        side("node.register_hook(lambda *_: log.append('hook'))")
-        side.run()
-    assert (eager("log"), ours("log")) == (["hook"], [])
-
-
 def test_guards_call_the_eq_of_a_key_with_the_same_hash():
     eager, ours = sides("""
         class Key:
@@ -367,18 +328,3 @@ def test_the_collector_lists_our_objects_too():
     finally:
         gc.enable()
     assert eager == 1 < ours and counts()["graphs"] == 1
-
-
-def test_other_threads_find_the_collector_off_during_a_capture(monkeypatch):
-    seen, start = [], Witness.start
-
-    def switch_it_off(witness):
-        thread = threading.Thread(target=lambda: (seen.append(gc.isenabled()), gc.disable()))
-        thread.start()
-        thread.join()
-        start(witness)
-
-    monkeypatch.setattr(Witness, "start", switch_it_off)
-    assert gc.isenabled()
-    Side("def run(): return x * 2", "eager").function()
-    assert seen == [False] and gc.isenabled() and counts()["graphs"] == 1

@@ -1,24 +1,32 @@
-"""Pauses the garbage collector. Its switch is the process's, and threads may capture at once."""
+"""Pauses the garbage collector. Its settings are the process's, and threads may capture at once.
+
+A pause is a threshold that is never reached. So `gc.disable` and `gc.enable` are the user's alone,
+and a threshold that another thread sets meanwhile is told from ours, and stays.
+"""
 
 from __future__ import annotations
 
 import gc
 import os
 
+_NEVER = 2**31 - 7
+
 _pausers: set[object] = set()
+_users_threshold = gc.get_threshold()[0]
 
 
 def pause(pauser: object) -> None:
-    if _pausers or gc.isenabled():  # Otherwise the user has switched it off, and it stays so.
-        _pausers.add(pauser)
-        gc.disable()
+    global _users_threshold
+    _pausers.add(pauser)
+    if (threshold := gc.get_threshold()[0]) != _NEVER:
+        _users_threshold = threshold
+        gc.set_threshold(_NEVER)
 
 
 def resume(pauser: object) -> None:
-    if pauser in _pausers:
-        _pausers.discard(pauser)
-        if not _pausers:
-            gc.enable()
+    _pausers.discard(pauser)
+    if not _pausers and gc.get_threshold()[0] == _NEVER:
+        gc.set_threshold(_users_threshold)
 
 
 def _resume_in_child() -> None:

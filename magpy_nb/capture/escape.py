@@ -32,9 +32,9 @@ class CannotEscape(Exception):
 class Escape:
     """Call it with a shadow, for the operand that gives its value at replay."""
 
-    def __init__(self, r: Recorder, detaches_leaves: bool) -> None:
+    def __init__(self, r: Recorder, detaches: bool) -> None:
         self.r = r
-        self.results = Results(self, detaches_leaves)
+        self.results = Results(self, detaches)
         self.builds: list[Step] = []
         self.effects: list[Step] = []
         self._made: dict[Any, Any] = {}

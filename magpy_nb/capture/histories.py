@@ -1,88 +1,156 @@
-"""Which results a backward pass has spent, so that they can leave a graph without their history."""
+"""An outline of a history that a backward pass has freed, which results then leave without."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.results import is_stub
-from magpy_nb.capture.shadows import Tensor
+from magpy_nb import torch_compat
+from magpy_nb.trace.autograd_nodes import edges_of
 from magpy_nb.trace.steps import Step, TensorStep
 
-ACCUMULATE: Any = vars(torch._C)["_functions"].AccumulateGrad
+if TYPE_CHECKING:
+    from magpy_nb.capture.recorder import Recorder
+    from magpy_nb.capture.shadows import Tensor
+
+ACCUMULATE: Any = torch_compat.AccumulateGrad
+
+# Where a gradient goes. That is a node's number and one of its outputs; or the step of an input
+# or of a new leaf; or None, for a leaf that the trace has lost sight of.
+Edge = tuple[int, int] | Step | None
 
 
-class _Paths(NamedTuple):
-    """What a backward pass from one node would meet, before any node that has been freed."""
+class Link(NamedTuple):
+    """One node of autograd's."""
 
+    saved: str  # whether its saved tensors are "freed" or "held", or there are "none"
+    edges: tuple[Edge, ...]
+    # These two hold here, or further down among the trace's own nodes.
+    meets_freed: bool
+    meets_leaf: bool
+
+
+@dataclass
+class Reach:
+    """The tensors that a backward pass from one result arrives at first."""
+
+    # Those that it can't get to without meeting a freed node.
+    blocked: dict[Edge, None] = field(default_factory=dict)
+    # The others, and whether a node on the way holds saved tensors.
+    open: dict[Edge, bool] = field(default_factory=dict)
     meets_freed: bool = False
-    # The leaves that it reaches through nodes that saved nothing, as a bias's addition is.
-    leaves: frozenset[Any] = frozenset()
-    is_live: bool = False
 
 
-_BLOCKED, _LIVE = _Paths(meets_freed=True), _Paths(is_live=True)
+def edge_of(tensor: torch.Tensor) -> tuple[int, int] | None:
+    node = tensor.grad_fn
+    return None if node is None else (torch_compat.node_number(node), tensor.output_nr)
 
 
-def mark_spent(r: Recorder, results: Iterable[Tensor], consumed: Iterable[Any] = ()) -> None:
-    """`consumed` has the nodes that a backward pass has just gone through."""
-    consumed = set(consumed)
-    inputs = {id(tensor): step for step, tensor in r.inputs.items() if tensor.requires_grad}
-    outside = {tensor.grad_fn: step for step, tensor in r.inputs.items() if not tensor.is_leaf}
-    known: dict[Any, _Paths] = {}
-    for node, step in outside.items():
-        known[node] = _BLOCKED if is_spent(r.inputs[step]) else _LIVE
-        if known[node] is _BLOCKED:
-            r.guard(is_spent, step)
+def is_spent(r: Recorder, step: Step) -> bool:
+    """Whether this result can leave the graph without its history.
+
+    Some way back from it meets a freed node, or all of them lead into histories from outside.
+    """
+    edge = step.edge if isinstance(step, TensorStep) else None
+    link = None if edge is None else r.links.get(edge[0])
+    return link is not None and (link.meets_freed or not link.meets_leaf)
+
+
+def outline(r: Recorder, results: Iterable[Tensor], after_a_pass: bool) -> None:
+    """Add the histories of these results to `r.links`. A pass outdates what is there."""
+    ends, fresh = _Ends(r), set[int]()
     for shadow in results:
-        tensor, step = shadow.reference(), shadow.node
-        assert isinstance(step, TensorStep)
+        tensor = shadow.reference()
         if tensor is None or tensor.grad_fn is None:
             continue
-        paths = _paths_from(tensor.grad_fn, known)
-        leaves: list[Step | None] = [inputs.get(id(leaf.variable)) for leaf in paths.leaves]
-        is_consumed = tensor.grad_fn in consumed and None not in leaves
-        if paths.meets_freed and not paths.is_live and (not leaves or is_consumed):
-            r.assign(step, "spent_as", type(tensor.grad_fn).__name__)
-            r.assign(step, "open_leaves", tuple(filter(None, leaves)))
+        r.assign(shadow.node, "edge", edge_of(tensor))
+        known = fresh if after_a_pass else r.links
+        pending = [tensor.grad_fn]
+        while pending:
+            node = pending[-1]
+            number = torch_compat.node_number(node)
+            if number in known:
+                pending.pop()
+                continue
+            edges = [(*edge, ends.edge(*edge)) for edge in edges_of(node) if edge[0] is not None]
+            inner = [(before, edge[0]) for before, _, edge in edges if type(edge) is tuple]
+            if unknown := [before for before, at in inner if at not in known]:
+                pending += unknown
+                continue
+            saved, beneath = _saved_state(node), [r.links[at] for _, at in inner]
+            link = Link(
+                saved,
+                tuple(edge for *_, edge in edges),
+                saved == "freed" or any(one.meets_freed for one in beneath),
+                any(type(before) is ACCUMULATE for before, *_ in edges)
+                or any(one.meets_leaf for one in beneath),
+            )
+            r.put(r.links, number, link)
+            fresh.add(number)
 
 
-def is_spent(tensor: torch.Tensor) -> bool:
-    """Whether every way back from it meets a node that has been freed."""
-    return tensor.grad_fn is not None and _paths_from(tensor.grad_fn, {}) == _BLOCKED
-
-
-def _paths_from(root: Any, known: dict[Any, _Paths]) -> _Paths:
-    pending = [root]
+def reach_of(r: Recorder, result: TensorStep, stops: Collection[Edge]) -> Reach:
+    """A path ends at an input, at a leaf, or at one of `stops`."""
+    assert result.edge is not None
+    reach, seen, pending = Reach(), set(), [(result.edge[0], "none")]
+    # A pass that wants one output of a node runs all that leads to any of them.
+    siblings: dict[int, list[Edge]] = {}
+    for stop in stops:
+        if type(stop) is tuple:
+            siblings.setdefault(stop[0], []).append(stop)
     while pending:
-        node = pending[-1]
-        earlier = [before for before, _ in node.next_functions if before is not None]
-        unknown = [before for before in earlier if before not in known]
-        if node in known:
-            pending.pop()
-        elif type(node) is ACCUMULATE:
-            known[node] = _Paths(leaves=frozenset([node]))
-        elif is_stub(node) or (saved := _saved_state(node)) == "freed":
-            known[node] = _BLOCKED
-        elif unknown:
-            pending += unknown
-        else:
-            beneath = [known[before] for before in earlier]
-            leaves = frozenset().union(*(paths.leaves for paths in beneath))
-            is_live = any(paths.is_live for paths in beneath) or bool(leaves and saved == "held")
-            known[node] = _Paths(any(paths.meets_freed for paths in beneath), leaves, is_live)
-    return known[root]
+        number, worst = pending.pop()
+        link = r.links[number]
+        worst = max(worst, link.saved, key=("none", "held", "freed").index)
+        reach.meets_freed |= worst == "freed"
+        for edge in link.edges:
+            if type(edge) is tuple and worst == "freed":
+                reach.blocked |= dict.fromkeys(siblings.get(edge[0], ()))
+            if type(edge) is tuple and edge not in stops:
+                if (edge[0], worst) not in seen:
+                    seen.add((edge[0], worst))
+                    pending.append((edge[0], worst))
+            elif edge is None or (isinstance(edge, TensorStep) and edge not in stops):
+                continue  # Nobody can ask for this leaf's gradient.
+            elif worst == "freed":
+                reach.blocked[edge] = None
+            else:
+                reach.open[edge] = reach.open.get(edge, False) or worst == "held"
+    reach.open = {edge: held for edge, held in reach.open.items() if edge not in reach.blocked}
+    return reach
+
+
+class _Ends:
+    """Tells the edges that leave the trace's own nodes from those that don't."""
+
+    def __init__(self, r: Recorder) -> None:
+        self._r = r
+        self._outside = {
+            (tensor.grad_fn, tensor.output_nr): step
+            for step, tensor in r.inputs.items()
+            if not tensor.is_leaf
+        }
+
+    def edge(self, node: Any, output: int) -> Edge:
+        if type(node) is ACCUMULATE:
+            return self._steps.get(id(node.variable))
+        return self._outside.get((node, output)) or (torch_compat.node_number(node), output)
+
+    @cached_property
+    def _steps(self) -> dict[int, Step]:
+        made = {id(shadow.reference()): shadow.node for shadow in self._r.results}
+        return made | {id(tensor): step for step, tensor in self._r.inputs.items()}
 
 
 def _saved_state(node: Any) -> str:
-    """Whether its saved tensors are "freed" or "held", or there are "none"."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        kept = vars(node).get("magpy_kept")  # A stage of a compiled history has that.
-        return "held" if kept is None else str(kept.state)
+        return "held"
+    if type(node).__name__ == "CopySlices":
+        return _state_of_write(node)
     state, node_type = "none", type(node)
     for name in _saved_names(node_type):  # type: ignore[arg-type]
         try:
@@ -94,6 +162,18 @@ def _saved_state(node: Any) -> str:
         except RuntimeError as error:
             return "freed" if "a second time" in str(error) else "held"
     return state
+
+
+def _state_of_write(node: Any) -> str:
+    """The node of a write through a view hides what it holds, and says if it is freed when called.
+
+    No tensor's shape fits this gradient, so it gets no further than that.
+    """
+    try:
+        node(torch.empty((0,) * 64, device="cpu"))
+    except RuntimeError as error:
+        return "freed" if "a second time" in str(error) else "held"
+    return "held"
 
 
 @cache

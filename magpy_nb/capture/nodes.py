@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.capture import (
     histories,
     host,
     layouts,
+    op_warnings,
     paths,
     scalars,
     size_tensors,
@@ -132,11 +134,13 @@ def record(
     convert = _Arguments(r, op)
     node = convert.node(args, kwargs)
     r.frame.is_tolerant = True
+    r.witness.listener.start(r.frame.globals.real)
     r.witness.start()
     real: Any = yield WAIT
     real = None if op == SETITEM else real
 
     witness, operands = r.witness, convert.tensors
+    op_warnings.check_op(r, node, args, kwargs)
     if (held := size_tensors.numbers_read(r, operands[1:])) and held.keys().isdisjoint(args[:1]):
         node = _Arguments(r, op, held).node(args, kwargs)
     elif _is_sized_by_data(r, node, operands):
@@ -145,6 +149,7 @@ def record(
         raise Cut(Reason.TENSOR_OP, f"{op.name}(out=...), whose sizes change,")
     layouts.check_empty(r, operands)
     node.random_device = witness.random_device
+    has_spent = any(histories.is_spent(r, shadow.node) for shadow, _ in operands)
     if witness.written or witness.reshaped:
         _check_shapes(r, node, operands)
         written = [pair for pair in operands if storage_id(pair[1]) in witness.written]
@@ -169,7 +174,8 @@ def record(
     if node.writes and type(real) is list and r.kind(args[0]) is list:
         same = args[0]  # type: ignore[assignment]  # A `_foreach` op hands back its list.
     result = same or (NONE if real is None else _result(r, node, real, operands))
-    _pass_on_spent(r, node, result)
+    if has_spent:
+        _pass_on_spent(r, node, result)
     scalars.note_op(r, node)
     size_tensors.note_op(r, node, args)
     count_operation(r)
@@ -288,6 +294,7 @@ def _refresh_specs(r: Recorder, owner: Step) -> None:
         if shadow.node.owner is owner and (tensor := shadow.reference()) is not None:
             r.assign(shadow.node, "spec", TensorSpec.of(tensor))
             r.assign(shadow.node, "grad_fn_name", _grad_fn_name(tensor))
+            r.assign(shadow.node, "edge", histories.edge_of(tensor))
 
 
 def _grad_fn_name(tensor: torch.Tensor) -> str | None:
@@ -295,15 +302,15 @@ def _grad_fn_name(tensor: torch.Tensor) -> str | None:
 
 
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else torch_compat.version(tensor)
 
 
 def _pass_on_spent(r: Recorder, node: TensorStep, result: Shadow) -> None:
-    """What is computed from spent results alone is spent too."""
-    if not any(getattr(step, "spent_as", None) for step in steps_in((node.args, node.kwargs))):
-        return
+    """What is computed from a spent result is spent too."""
     made = result.content.known if isinstance(result, Obj) and result.content else [result]
-    histories.mark_spent(r, [one for one in made if isinstance(one, Tensor) and one.is_new])
+    changed = [one for one in r.results if one.node.owner in node.writes] if node.writes else []
+    new = [one for one in made if isinstance(one, Tensor) and one.is_new]
+    histories.outline(r, [*new, *changed], after_a_pass=False)
 
 
 def part_of(r: Recorder, node: TensorStep, position: int) -> TensorStep:
@@ -323,7 +330,7 @@ def known_part(r: Recorder, node: TensorStep, position: int, known: Tensor | Non
 
 def new_result(r: Recorder, node: TensorStep, real: torch.Tensor) -> Tensor:
     node.spec, node.version = TensorSpec.of(real), _version(real)
-    node.grad_fn_name = _grad_fn_name(real)
+    node.grad_fn_name, node.edge = _grad_fn_name(real), histories.edge_of(real)
     r.results.append(Tensor(real, node, is_result=True))
     return r.results[-1]
 

@@ -36,6 +36,7 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step, gpu_of, tested_tensor
 
 if TYPE_CHECKING:
+    from magpy_nb.capture.histories import Link
     from magpy_nb.capture.scalars import Twin
 
 # A value that has been this many things is not worth a record for each.
@@ -56,6 +57,7 @@ class Lessons:
         # Instructions, as (routine, index).
         self.unstable_branches: set[tuple[Any, int]] = set()
         self.raising: Counter[tuple[Any, int]] = Counter()
+        self.warning_places: set[tuple[Any, int]] = set()
         # How often another thread has changed what a capture had read.
         self.races = 0
         # The headers of loops that could not be unrolled.
@@ -91,9 +93,9 @@ class Recorder:
     __slots__ = """
         autocast calls changes cleared_bytes computed distinct dropped entry_grad_mode
         fixed_lookups frame frames grad_mode handled has_backward inputs inputs_must_be_distinct
-        instructions known_subclasses last_operation lasting_guards lessons must_be_distinct
-        numbers obligations open_paths operations outside read_paths released_bytes results
-        sizes snapshots state_reads steps trailing_branch twins unaliased witness written
+        instructions known_subclasses last_operation lasting_guards lessons links
+        must_be_distinct numbers obligations open_paths operations outside read_paths released_bytes
+        results sizes snapshots state_reads steps trailing_branch twins unaliased witness written
         written_fields written_inputs
     """.split()
     frame: Frame  # the one that is running
@@ -135,6 +137,7 @@ class Recorder:
         self.released_bytes = 0
         self.cleared_bytes: dict[Tensor, int] = {}
         self.has_backward = False
+        self.links: dict[int, Link] = {}  # autograd's nodes, once a pass has freed some
         self.dropped: set[Step | None] = set()
         self.autocast = Autocast()
         self.results: list[Tensor] = []

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from magpy_nb import _C
-from magpy_nb.trace.autograd_nodes import native_apply, node_class, second_pass_message
+from magpy_nb import _C, torch_compat
+from magpy_nb.capture import histories, stubs
+from magpy_nb.capture.spent import NeedsHistoryError, SpentResults
 from magpy_nb.trace.graph import PART, Op
-from magpy_nb.trace.steps import Step, TensorStep
+from magpy_nb.trace.steps import Kind, Step, TensorStep
 
 if TYPE_CHECKING:
     from magpy_nb.capture.escape import Escape
 
-_TORCH: Any = torch._C
 _BACKWARD = Op("autograd", "backward")
 
 
 class Results:
     """Call it with a tensor's step, for the step that gives that tensor after the graph."""
 
-    def __init__(self, escape: Escape, detaches_leaves: bool) -> None:
+    def __init__(self, escape: Escape, detaches: bool) -> None:
         self._escape = escape
-        self._detaches_leaves = detaches_leaves
+        # Whether new leaves and spent results leave the graph detached.
+        self._detaches = detaches
         self._made: dict[Step, Step] = {}
         self._versions: dict[Step, int] = {}
+        self._spent = SpentResults(escape.r, self, self._made)
         # To be added to the graph.
         self.nodes: list[Step] = []
-        self.has_detached_a_leaf = False
+        self.has_detached = False
         # Whether autograd can still go back through some result.
         self.has_history = False
 
@@ -44,31 +44,59 @@ class Results:
         return self._made[node]
 
     def finish(self) -> None:
+        try:
+            self._spent.finish()
+        except NeedsHistoryError:
+            self.has_history = True
         if self._versions:
             tensors = self._escape.build(_C.make_tuple, *self._versions)
             versions = tuple(self._versions.values())
-            self._escape.build(_TORCH._autograd._unsafe_set_version_counter, tensors, versions)
+            self._escape.build(torch_compat.set_version_counters, tensors, versions)
+
+    def detached(self, node: TensorStep) -> Step:
+        assert node.spec is not None
+        step = TensorStep(Op("method", "detach"), (node,), {}, node.grad_enabled, node.origin)
+        step.spec = node.spec.detached()
+        self.nodes.append(step)
+        self.has_detached = True
+        return self._output(step, node)
+
+    def call_again(self, node: TensorStep, operand: Callable[[Step], Step]) -> Step:
+        """A build that repeats the op, in its grad mode, on what `operand` gives for each step."""
+
+        def argument(value: Any) -> Any:
+            kind = type(value)
+            if kind is tuple or kind is list:
+                make = _C.make_tuple if kind is tuple else _C.make_list
+                return Step(Kind.BUILD, make, tuple(map(argument, value)))
+            if kind is slice:
+                parts = value.start, value.stop, value.step
+                return Step(Kind.BUILD, slice, tuple(map(argument, parts)))
+            return operand(value) if isinstance(value, Step) else value
+
+        arguments = map(argument, (*node.args, *node.kwargs.values()))
+        call = _C.call_with_keywords, node.function.resolve(), tuple(node.kwargs), *arguments
+        if node.grad_enabled != self._escape.r.entry_grad_mode:
+            return Step(Kind.BUILD, stubs.in_grad_mode, (node.grad_enabled, *call))
+        return Step(Kind.BUILD, call[0], call[1:])
 
     def _make(self, node: TensorStep) -> Step:
         assert node.spec is not None
-        base, build = node.base, self._escape.build
+        base, r = node.base, self._escape.r
         is_tracked = node.spec.requires_grad
+        is_spent = self._detaches and histories.is_spent(r, node)
         # A view is taken again from its base, so that the two stay tied as they are in eager.
-        if base is not None and (
-            not is_tracked or (node.spent_as and getattr(base, "spent_as", None))
-        ):
+        if base is not None and (not is_tracked or (is_spent and histories.is_spent(r, base))):
             view = self._retake(node)
             # What `.data` gives counts its versions apart from its base.
             return self._output(view, node) if node.function == Op("attribute", "data") else view
         if not is_tracked:
             return self._output(node, node)
-        if node.spent_as is not None and base is None:
-            return build(
-                spent, self._output(self._detached(node), node), node.spent_as, *node.open_leaves
-            )
-        if node.grad_fn_name is None and base is None and self._detaches_leaves:
-            self.has_detached_a_leaf = True
-            return build(_TORCH.TensorBase.requires_grad_, self._output(self._detached(node), node))
+        if is_spent and base is None:
+            self.has_detached = True
+            return self._listed(self._spent.add(node))
+        if node.grad_fn_name is None and base is None and self._detaches:
+            return self._escape.build(torch_compat.TensorBase.requires_grad_, self.detached(node))
         self.has_history = True
         return node
 
@@ -81,74 +109,14 @@ class Results:
             self._versions[step] = node.version
         return step
 
-    def _detached(self, node: TensorStep) -> Step:
-        assert node.spec is not None
-        step = TensorStep(Op("method", "detach"), (node,), {}, node.grad_enabled, node.origin)
-        step.spec = node.spec.detached()
-        self.nodes.append(step)
-        return step
-
     def _retake(self, node: TensorStep) -> Step:
-        build, entry_mode = self._escape.build, self._escape.r.entry_grad_mode
-        if node.function == PART:
-            whole, position = node.args
-            if whole not in self._made:
-                self._made[whole] = self._retake(whole)
-            return build(_C.item_at, self._made[whole], position)
-        arguments = list(map(self._argument, (*node.args, *node.kwargs.values())))
-        # A view remembers the grad mode that it was taken in.
-        if node.grad_enabled != entry_mode:
-            build(_TORCH._set_grad_enabled, node.grad_enabled)
-        view = build(_C.call_with_keywords, node.function.resolve(), tuple(node.kwargs), *arguments)
-        if node.grad_enabled != entry_mode:
-            build(_TORCH._set_grad_enabled, entry_mode)
-        return view
+        if node.function != PART:
+            return self._listed(self.call_again(node, self))
+        whole, position = node.args
+        if whole not in self._made:
+            self._made[whole] = self._retake(whole)
+        return self._escape.build(_C.item_at, self._made[whole], position)
 
-    def _argument(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is tuple or kind is list:
-            make = _C.make_tuple if kind is tuple else _C.make_list
-            return self._escape.build(make, *map(self._argument, value))
-        if kind is slice:
-            parts = value.start, value.stop, value.step
-            return self._escape.build(slice, *map(self._argument, parts))
-        return self(value) if isinstance(value, Step) else value
-
-
-def spent(tensor: torch.Tensor, name: str, *leaves: torch.Tensor) -> Any:
-    """The tensor, with a `grad_fn` of this name whose saved tensors have been freed.
-
-    A pass that is aimed at one of `leaves` raises too, where it might have found no gradient.
-    """
-    was_enabled = torch.is_grad_enabled()
-    _TORCH._set_grad_enabled(True)
-    try:
-        return _spender(name)([tensor], _anchor(), *leaves)
-    finally:
-        _TORCH._set_grad_enabled(was_enabled)
-
-
-def is_stub(node: Any) -> bool:
-    return getattr(type(node), "is_magpy_stub", False)
-
-
-@cache
-def _spender(name: str) -> Any:
-    class Spent(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, held: list[torch.Tensor], *leaves: torch.Tensor) -> torch.Tensor:
-            return held[0]
-
-        @staticmethod
-        def backward(ctx: Any, *gradients: Any) -> Any:
-            raise RuntimeError(second_pass_message())
-
-    node_type = node_class(Spent)
-    node_type.__name__, node_type.is_magpy_stub = name, True
-    return native_apply(Spent)
-
-
-@cache
-def _anchor() -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros((), device="cpu", requires_grad=True)
+    def _listed(self, build: Step) -> Step:
+        self._escape.builds.append(build)
+        return build

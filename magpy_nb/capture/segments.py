@@ -94,7 +94,10 @@ def _await_callee(caller: Frame, callee: Frame) -> None:
 
 def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shadow | None) -> Ending:
     """End at `exit`, or by returning `result`; or earlier, where that is needed or better."""
-    detaches_leaves, operations = True, r.operations
+    if r.witness.doubts:
+        r.lessons.warning_places |= r.witness.doubts
+        return Ending(None, exit, should_retry=True)
+    detaches, operations = True, r.operations
     while True:
         if exit is not None:
             if exit.time < 0:
@@ -104,7 +107,7 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
         if r.trailing_branch is not None:
             exit = r.trailing_branch
             continue
-        escape, operand = Escape(r, detaches_leaves), None
+        escape, operand = Escape(r, detaches), None
         try:
             if exit is not None:
                 escape.leave_at(exit)
@@ -123,9 +126,9 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
                     r.lessons.split_blocks.add((birth.frame.routine, birth.position))
                     return Ending(None, exit, should_retry=True)
             continue
-        # A history that lives on has to end in the very leaf that escapes.
-        if escape.results.has_history and escape.results.has_detached_a_leaf:
-            detaches_leaves = False
+        # A history that lives on has to end in the very tensors that escape.
+        if escape.results.has_history and escape.results.has_detached:
+            detaches = False
         elif not _guard_against_aliases(r):
             r.lessons.has_aliases = True
             return Ending(None, exit, should_retry=True)

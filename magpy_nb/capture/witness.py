@@ -1,4 +1,4 @@
-"""Sees what one tensor op does beneath its name: writes, random draws, dependence on data."""
+"""Sees what one tensor op does beneath its name: writes, random draws, warnings and so on."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb._C import interruptible
-
-_TORCH: Any = torch._C
-_VERSIONING = _TORCH.DispatchKey.ADInplaceOrView
-_COMPOSITE = _TORCH.DispatchKey.CompositeImplicitAutograd
+from magpy_nb.capture.listener import Listener
 
 
 class _Traits(NamedTuple):
@@ -31,17 +29,21 @@ class Witness:
 
     def __init__(self) -> None:
         self.is_active = False
+        self.listener = Listener(__name__)
+        # Instructions that have warned, and may or may not do so again.
+        self.doubts: set[tuple[Any, int]] = set()
         self._clear()
 
     def start(self) -> None:
         self._clear()
         self.is_active = True
-        _TORCH._push_on_torch_dispatch_stack(self)
+        torch_compat.push_dispatch_mode(self)
 
     def stop(self) -> None:
+        self.listener.stop()
         if self.is_active:
             self.is_active = False
-            _TORCH._pop_torch_dispatch_stack(None)
+            torch_compat.pop_dispatch_mode(None)
 
     def _clear(self) -> None:
         self.dispatches = 0
@@ -61,65 +63,67 @@ class Witness:
         kwargs = kwargs or {}
         traits = _traits(op)
         if traits.is_composite:  # Under inference mode, these arrive whole.
-            _TORCH._push_on_torch_dispatch_stack(self)
-            try:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
-            finally:
-                _TORCH._pop_torch_dispatch_stack(None)
+            with torch_compat.dispatching_to(self):
+                result = torch_compat.composite_of(op)(*args, **kwargs)
+            self.listener.pass_on()
+            return result
         self.dispatches += 1
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
         if "batch_norm" in op.__name__:
             written += _running_statistics(op, args)
-        storages = {storage_id(tensor) for tensor in _tensors(written)}
+        storages = {storage_id(tensor) for tensor in tensors_in(written)}
         (self.reshaped if traits.changes_metadata else self.written).update(storages)
         if op is torch.ops.aten._local_scalar_dense.default:
             self.read_as_numbers.add(storage_id(args[0]))
         else:
             self.sizes_by_data |= traits.depends_on_data and not _is_integer_index(op, args)
+        native = torch_compat.native_of(op)
         if traits.bumps_versions_itself:
-            with _TORCH._SetExcludeDispatchKeyGuard(_VERSIONING, False):
-                result = op._op(*args, **kwargs)
+            with torch_compat.key_excluded(torch_compat.VERSIONING_KEY, False):
+                result = native(*args, **kwargs)
         elif op.namespace == "aten":
-            result = op._op(*args, **kwargs)
+            result = native(*args, **kwargs)
         else:  # It may be the user's own Python.
-            result = interruptible(partial(op._op, *args, **kwargs))()
+            result = interruptible(partial(native, *args, **kwargs))()
+        self.listener.pass_on()
         if traits.is_random:
-            self.random_device = next(iter(_tensors([result, *args]))).device
+            self.random_device = next(iter(tensors_in([result, *args]))).device
         return result
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    identity: int = _TORCH._storage_address(tensor) if _TORCH._has_storage(tensor) else id(tensor)
-    return identity
+    return torch_compat.storage_address(tensor) if torch_compat.has_storage(tensor) else id(tensor)
 
 
 @cache
 def _traits(op: Any) -> _Traits:
-    tags, has_kernel = op.tags, _TORCH._dispatch_has_kernel_for_dispatch_key
-    is_known = _TORCH._dispatch_has_kernel(op.name())
+    tags, has_kernel = op.tags, torch_compat.has_kernel_for
+    is_known = torch_compat.has_kernel(op.name())
     writes_a_list = any(
         isinstance(argument.type, torch.ListType) and argument.is_write
-        for argument in op._schema.arguments
+        for argument in torch_compat.parameters(op)
     )
     return _Traits(
         tuple(
             (position, argument.name)
-            for position, argument in enumerate(op._schema.arguments)
+            for position, argument in enumerate(torch_compat.parameters(op))
             if argument.alias_info is not None and argument.alias_info.is_write
         ),
         torch.Tag.nondeterministic_seeded in tags,
         torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
         torch.Tag.inplace_view in tags and "lift_fresh" not in op.__name__,
         is_known
-        and has_kernel(op.name(), _COMPOSITE)
+        and has_kernel(op.name(), torch_compat.COMPOSITE_KEY)
         and not any(has_kernel(op.name(), key) for key in ("CPU", "CompositeExplicitAutograd")),
-        is_known and writes_a_list and not has_kernel(op.name(), _VERSIONING),
+        is_known and writes_a_list and not has_kernel(op.name(), torch_compat.VERSIONING_KEY),
     )
 
 
 def _running_statistics(op: Any, args: tuple[Any, ...]) -> list[Any]:
     """Batch norm writes these in training, though its schema doesn't say so."""
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    named = dict(
+        zip((argument.name for argument in torch_compat.parameters(op)), args, strict=False)
+    )
     updates = named.get("training", "update_stats" in op.__name__)
     return [named.get("running_mean"), named.get("running_var")] if updates else []
 
@@ -127,14 +131,14 @@ def _running_statistics(op: Any, args: tuple[Any, ...]) -> list[Any]:
 def _is_integer_index(op: Any, args: tuple[Any, ...]) -> bool:
     if op is not torch.ops.aten.index.Tensor:
         return False
-    return all(index.dtype not in (torch.bool, torch.uint8) for index in _tensors(args[1]))
+    return all(index.dtype not in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
+def tensors_in(values: Any) -> list[torch.Tensor]:
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value)
+            found += tensors_in(value)
     return found

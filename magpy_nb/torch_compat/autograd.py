@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, find
+from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, REPLAY, find
 
 current_pass: Callable[[], int] = find("_C._current_graph_task_id", HISTORY)
 pass_retains_graph: Callable[[], bool] = find(
@@ -15,6 +16,14 @@ pass_retains_graph: Callable[[], bool] = find(
 )
 _will_execute = find("_C._will_engine_execute_node", HISTORY)
 _unsafe_view = find("ops.aten._unsafe_view.default._op", HISTORY)
+run_backward = find("_C._ImperativeEngine.run_backward")
+stash_in_thread = find("_C._stash_obj_in_tls")
+unstash_from_thread = find("_C._remove_obj_from_tls")  # from torch 2.13
+
+AccumulateGrad: Any = find("_C._functions.AccumulateGrad", BACKWARD, HISTORY)
+# Of the nodes that are ready, the engine runs the one with the highest number.
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+find("_C._functions.AccumulateGrad._sequence_nr", REPLAY)
 
 HOOK_FIELDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 for _name in HOOK_FIELDS:

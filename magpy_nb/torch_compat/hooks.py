@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb._C import may_have_hooks
 from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, MissingError, find
 from magpy_nb.torch_compat.tensors import TensorBase
 
@@ -55,7 +55,7 @@ def hook_test() -> Callable[..., bool]:
 
 
 def _test_for(layout: _Layout) -> Callable[..., bool]:
-    return partial(_C.may_have_hooks, TensorBase, array("q", layout).tobytes())
+    return partial(may_have_hooks, TensorBase, array("q", layout).tobytes())
 
 
 def _has_live_hook(leaf: torch.Tensor) -> bool:

@@ -53,6 +53,7 @@ is_transform_active = find("_C._are_functorch_transforms_active", REPLAY)
 is_script_tracing = find("_C._is_tracing", REPLAY)
 is_profiler_enabled = find("_C._autograd._profiler_enabled", REPLAY)
 saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks", REPLAY)
+is_warning_always = find("_C._get_warnAlways", REPLAY)
 default_device_type = find("_C._get_default_device", REPLAY)
 
 # Each is None in a version of torch that doesn't have the feature at all.

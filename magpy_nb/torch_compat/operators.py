@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -84,9 +85,9 @@ def native_of(op: Any) -> Callable[..., Any]:
     return native
 
 
-def call_composite(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the kernel that an op has in terms of other ops."""
-    return op._op_dk(COMPOSITE_KEY, *args, **kwargs)
+def composite_of(op: Any) -> Callable[..., Any]:
+    """The kernel that an op has in terms of other ops, with no Python frame of its own."""
+    return functools.partial(op._op_dk, COMPOSITE_KEY)
 
 
 @contextlib.contextmanager

@@ -54,6 +54,7 @@ INTERCEPTORS: dict[str, Callable[[], Any]] = {
     "torch.jit.trace": torch_compat.is_script_tracing,
     "the profiler": torch_compat.is_profiler_enabled,
     "anomaly detection": torch.is_anomaly_enabled,
+    "torch.set_warn_always(True)": torch_compat.is_warning_always,
     "forward-mode autograd": torch_compat.is_forward_ad_active,
     "a saved-tensor hook": partial(torch_compat.saved_tensor_hooks, True),
     "a default tensor type on a GPU": lambda: _default_device_type() != "cpu",

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
+
+_EDGES: Any = BackwardCFunction.next_functions  # type: ignore[attr-defined]
 
 
 def history_of(nodes: Iterable[Any]) -> Iterator[Any]:
@@ -15,7 +18,14 @@ def history_of(nodes: Iterable[Any]) -> Iterator[Any]:
         if node not in seen:
             seen.add(node)
             yield node
-            pending += [earlier for earlier, _ in node.next_functions]
+            pending += [earlier for earlier, _ in edges_of(node)]
+
+
+def edges_of(node: Any) -> tuple[tuple[Any, int], ...]:
+    """As the engine follows them. To anyone else, a node of ours shows eager's."""
+    is_python = isinstance(node, BackwardCFunction)
+    edges: tuple[tuple[Any, int], ...] = _EDGES.__get__(node) if is_python else node.next_functions
+    return edges
 
 
 def leaves_of_history(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -61,18 +61,17 @@ class TensorStep(Step):
     """
 
     __slots__ = (
+        "edge",
         "grad_enabled",
         "grad_fn_name",
         "host",
         "is_incidental",
         "is_watched",
         "kwargs",
-        "open_leaves",
         "origin",
         "random_device",
         "scope",
         "sized_at",
-        "spent_as",
         "version",
         "writes",
     )
@@ -104,11 +103,10 @@ class TensorStep(Step):
         # The owners of the memory that it writes to.
         self.writes: tuple[Step, ...] = ()
         self.random_device: Any = None
-        # Of its result: autograd's state, and its `grad_fn`'s name if backward has freed that.
+        # Of its result: autograd's state. The edge is its node's number, and which output it is.
         self.version = 0
         self.grad_fn_name: str | None = None
-        self.spent_as: str | None = None
-        self.open_leaves: tuple[Step, ...] = ()  # inputs that its spent history still leads to
+        self.edge: tuple[int, int] | None = None
 
 
 @dataclass(slots=True)

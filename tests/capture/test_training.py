@@ -379,9 +379,7 @@ def test_history_from_outside_may_come_to_life():
             w.grad, out = None, feature + 1
             w.exp().sum().backward()
     """)
-    pair.run(4).change("feature = v.exp()").run(2).change("out.sum().backward()").expect(
-        3, graphs=2
-    )
+    pair.run(4).change("feature = v.exp()").run(2).change("out.sum().backward()").expect(4)
 
 
 def test_detach_in_place_is_not_lost():

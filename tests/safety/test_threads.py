@@ -92,15 +92,42 @@ def test_reset_while_a_loop_is_being_replayed():
     assert counts()["hits"] == 1
 
 
+THRESHOLDS = gc.get_threshold()
+
+
+@pytest.mark.parametrize("setting", [gc.disable, lambda: gc.set_threshold(0)])
+def test_what_another_thread_does_to_the_collector_during_a_capture_stays(monkeypatch, setting):
+    seen, start = [], Witness.start
+
+    def meddle():
+        seen.append(gc.isenabled())
+        setting()
+        seen.append((gc.isenabled(), gc.get_threshold()[0] > 0))
+
+    def with_another_thread(witness):
+        thread = threading.Thread(target=meddle)
+        thread.start()
+        thread.join()
+        start(witness)
+
+    monkeypatch.setattr(Witness, "start", with_another_thread)
+    try:
+        Pair("def run(): return x * 2").run().expect(hits=2)
+        assert seen == [True, (gc.isenabled(), gc.get_threshold()[0] > 0)]
+    finally:
+        gc.enable()
+        gc.set_threshold(*THRESHOLDS)
+
+
 @pytest.mark.parametrize("was_on", [True, False])
 def test_overlapping_pauses_leave_the_collector_as_it_was(was_on):
     (gc.enable if was_on else gc.disable)()
     try:
         collector.pause("first"), collector.pause("second")
         collector.resume("first"), collector.resume("first")
-        assert not gc.isenabled()
+        assert gc.get_threshold() > THRESHOLDS
         collector.resume("second")
-        assert gc.isenabled() == was_on
+        assert (gc.isenabled(), gc.get_threshold()) == (was_on, THRESHOLDS)
     finally:
         gc.enable()
 
@@ -110,7 +137,7 @@ def test_a_child_forked_during_a_capture_collects_its_garbage():
     collector.pause("another thread")
     try:
         if not (child := os.fork()):
-            os._exit(gc.isenabled())
+            os._exit(gc.get_threshold() == THRESHOLDS)
     finally:
         collector.resume("another thread")
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-from magpy_nb.capture import classes, histories, host, nodes, operators, tensor_values, tensors
+from magpy_nb import torch_compat
+from magpy_nb.capture import (
+    classes,
+    histories,
+    host,
+    nodes,
+    op_warnings,
+    operators,
+    tensor_values,
+    tensors,
+)
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Recorder, is_dense
 from magpy_nb.capture.shadows import NONE, WAIT, Cut, Obj, Run, Shadow, Tensor, Transient
@@ -18,15 +28,12 @@ from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import TensorStep
 
-_TORCH: Any = torch._C
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-
 
 def _in_eager(why: str) -> Cut:
     return Cut(Reason.BACKWARD, why)
 
 
-@models(_TORCH._ImperativeEngine.run_backward)
+@models(torch_compat.run_backward)
 def _run_backward(
     r: Recorder,
     engine: Shadow,
@@ -39,6 +46,7 @@ def _run_backward(
     accumulate_grad: Shadow,
     disallow_implicit_grad_accumulation: Shadow = NONE,  # Older versions don't pass it.
 ) -> Run[Shadow]:
+    torch_compat.BACKWARD.require()
     if r.pin(disallow_implicit_grad_accumulation):
         raise _in_eager("it is given `disallow_implicit_grad_accumulation`")
     roots, gradients, wanted = (_tensors(r, group) for group in (outputs, seeds, inputs))
@@ -62,7 +70,7 @@ def _run_backward(
         storages = {storage_id(seed.tensor) for seed in gradients}
         result = yield from _backward(r, arguments, leaves, retains, storages)
     if not retains:
-        histories.mark_spent(r, r.results, history)
+        histories.outline(r, r.results, after_a_pass=True)
     nodes.count_operation(r)
     r.has_backward = True
     return result
@@ -92,7 +100,7 @@ def _leaves_beneath(
         if tensor.requires_grad:
             shadow = r.outside[id(tensor)]
             assert isinstance(shadow, Tensor)
-            r.pin(classes.member(r, shadow, _TORCH.TensorBase, "is_leaf") or NONE)
+            r.pin(classes.member(r, shadow, torch_compat.TensorBase, "is_leaf") or NONE)
             if tensor.grad_fn in history:
                 raise _in_eager("it reaches back to before the graph")
             known[id(tensor)] = shadow
@@ -105,21 +113,33 @@ def _leaves_beneath(
     for leaf in (leaf for leaf in leaves if not leaf.is_new):
         if tensor_values.REBOUND in leaf.fields:
             raise _in_eager("a tensor's `.data` has been replaced")
-        for name in _HOOKS:
-            hooks = classes.member(r, leaf, _TORCH.TensorBase, name) or NONE
+        for name in torch_compat.HOOK_FIELDS:
+            hooks = classes.member(r, leaf, torch_compat.TensorBase, name) or NONE
             if (yield from operators.truth(r, hooks)):
                 raise _in_eager("a tensor has hooks")
         if (
-            r.pin(classes.member(r, leaf, _TORCH.TensorBase, "grad_dtype") or NONE)
+            r.pin(classes.member(r, leaf, torch_compat.TensorBase, "grad_dtype") or NONE)
             != leaf.real.dtype
         ):
             raise _in_eager("a tensor has a `grad_dtype`")
+    outside = [leaf for leaf in leaves if not leaf.is_new]
+    is_hooked = torch_compat.has_any_hooks(*(leaf.real for leaf in outside))
+    if r.expect(is_hooked, torch_compat.has_any_hooks, *(leaf.step for leaf in outside)):
+        raise _in_eager("a tensor's accumulator has hooks")
     return leaves
+
+
+def _real_pass(r: Recorder) -> Run[Any]:
+    r.witness.listener.start(r.frame.globals.real)
+    result = yield WAIT
+    if r.witness.listener.has_heard and op_warnings.has_warned_before(r):
+        raise _in_eager("it warns")
+    return result
 
 
 def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
     node = TensorStep(Op("autograd", "grad"), arguments, {}, r.grad_mode, r.frame.origin())
-    reals = yield WAIT
+    reals = yield from _real_pass(r)
     # A gradient may be its seed, or a view of it, and then a write to one changes both.
     held = {storage_id(tensor) for tensor in r.inputs.values()}
     if any(real is not None and storage_id(real) in held for real in reals):
@@ -160,7 +180,7 @@ def _backward(
     node = TensorStep(op, (*arguments, *steps, retains), named, r.grad_mode, r.frame.origin())
     # Autograd's graph may be the only owner of a leaf that the run made.
     reals = [leaf.tensor for leaf in leaves]
-    yield WAIT
+    yield from _real_pass(r)
     if any(real.grad is not None and storage_id(real.grad) in seeds for real in reals):
         raise _in_eager("a `.grad` shares its memory with the gradient that was passed")
 
@@ -210,6 +230,5 @@ def _unstash(r: Recorder, key: Shadow, /) -> None:
     r.put(r.obligations, held[-1], False)
 
 
-models(_TORCH._stash_obj_in_tls)(_stash)
-if hasattr(_TORCH, "_remove_obj_from_tls"):
-    models(_TORCH._remove_obj_from_tls)(_unstash)
+models(torch_compat.stash_in_thread)(_stash)
+models(torch_compat.unstash_from_thread)(_unstash)

@@ -12,8 +12,8 @@ from magpy_nb import _C
 from magpy_nb.capture import (
     classes,
     host,
-    results,
     scalars,
+    stubs,
     tensor_values,
 )
 from magpy_nb.capture.natives.table import models
@@ -54,7 +54,7 @@ def _printable(r: Recorder, value: Shadow) -> Any:
         return r.steps[-1]
     copy = tensor_values.snapshot(r, value)
     if tensor.grad_fn is not None:
-        copy = Step(Kind.BUILD, results.spent, (copy, type(tensor.grad_fn).__name__))
+        copy = Step(Kind.BUILD, stubs.spent, (copy, type(tensor.grad_fn).__name__))
     elif tensor.requires_grad:
         copy = Step(Kind.BUILD, torch.Tensor.requires_grad_, (copy,))
     return Step(Kind.BUILD, str, (copy,))
