@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, REPLAY, find
+from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, REPLAY, MissingError, find, torch_module
 
 current_pass: Callable[[], int] = find("_C._current_graph_task_id", HISTORY)
 pass_retains_graph: Callable[[], bool] = find(
@@ -16,6 +17,10 @@ pass_retains_graph: Callable[[], bool] = find(
 )
 _will_execute = find("_C._will_engine_execute_node", HISTORY)
 _unsafe_view = find("ops.aten._unsafe_view.default._op", HISTORY)
+# The first `backward` of a process would import this, and so be a break.
+with contextlib.suppress(MissingError):
+    torch_module("nested._internal.nested_tensor")
+
 run_backward = find("_C._ImperativeEngine.run_backward")
 stash_in_thread = find("_C._stash_obj_in_tls")
 unstash_from_thread = find("_C._remove_obj_from_tls")  # from torch 2.13
