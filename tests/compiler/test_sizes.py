@@ -47,6 +47,20 @@ def test_one_compile_serves_every_size():
     assert states() == [("compiled", None)]
 
 
+def test_an_input_with_no_rows_still_gives_its_other_sizes():
+    """Inductor reads no size from an empty input, unless a node of the graph asks for it."""
+
+    def run(x):
+        x[:, 1:] += 1
+        return x.sum(0), x.t() * 2, x.new_ones(x.shape[1]).cumsum(0)
+
+    jitted = magpy_nb.compile(run, wait=True, dynamic=True)
+    for columns in 6, 5, 7:
+        agree(run, jitted, torch.randn(0, columns))
+    assert counts() == (1, 1, 0)
+    assert states() == [("compiled", None)]
+
+
 def test_sizes_that_the_code_does_not_fit_get_a_variant():
     def run(x):
         return (x[:6].sin() * 2,)

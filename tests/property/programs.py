@@ -35,13 +35,17 @@ def _forms(section):
     return forms
 
 
+def forms_in(name):
+    return {sort: _forms(section) for sort, section in _sections(name).items()}
+
+
 @functools.lru_cache(4096)
 def names_in(source):
     return frozenset(_NAME.findall(source))
 
 
 WORLD = _sections("world.txt")
-GRAMMAR = {sort: _forms(section) for sort, section in _sections("grammar.txt").items()}
+GRAMMAR = forms_in("grammar.txt")
 LOCALS = [sort[1:] for sort in GRAMMAR if sort.startswith("=")]
 FUNCTIONS = ("helper", "produce", "managed")
 GLOBALS = frozenset({*WORLD, *FUNCTIONS})

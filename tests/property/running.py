@@ -36,11 +36,11 @@ def no_collection():
         gc.enable()
 
 
-def run(program, repeats=1):
+def run(program, repeats=1, between_calls=lambda: None, **options):
     """Assert that the JIT does what plain Python does. Return which of its powers that took."""
     magpy_nb.reset()
     with no_collection():
-        return _run(program, repeats)
+        return _run(program, repeats, between_calls, options)
 
 
 def _has_memo():
@@ -48,8 +48,8 @@ def _has_memo():
     return any(record.program.guard_steps < record.guards_end for record in records)
 
 
-def _run(program, repeats):
-    trial = Trial(program.setup, dynamic=program.dynamic)
+def _run(program, repeats, between_calls, options):
+    trial = Trial(program.setup, dynamic=program.dynamic, **options)
     cell = program.cell and compile_source(program.cell)
     seen, hits, sizes = set(), 0, set()
     for change in program.changes:
@@ -59,6 +59,7 @@ def _run(program, repeats):
         size = trial.plain.names["x"].shape
         for _ in range(repeats):
             trial.call(cell)
+            between_calls()
         stats = magpy_nb.stats()
         if stats.hits > hits:
             seen.add("hits")
@@ -67,4 +68,6 @@ def _run(program, repeats):
         seen.update(["exceptions"] if trial.error else [])
         hits = stats.hits
         sizes.add(size)
+    builds = [graph.build for graph in session.graphs.distinct() if graph.backend.is_inductor]
+    seen.update(["checked code"] if any(build and build.is_trusted for build in builds) else [])
     return seen | {name for name in ("graphs", "breaks") if getattr(stats, name)}

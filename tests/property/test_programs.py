@@ -2,7 +2,8 @@
 
 The default is a short run with a fixed seed. For a long one:
 
-    MAGPY_PROGRAMS=20000 MAGPY_SEED=1 python -m pytest -s tests/property/test_programs.py
+    MAGPY_PROGRAMS=20000 MAGPY_COMPILED_PROGRAMS=300 MAGPY_SEED=1 \\
+        python -m pytest -s tests/property/test_programs.py
 """
 
 import collections
@@ -13,10 +14,12 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from property.programs import programs
 from property.running import run
 
+import magpy_nb
 from magpy_nb import _C
 from magpy_nb.capture.recorder import Recorder
 
 PROGRAMS = int(os.environ.get("MAGPY_PROGRAMS", 400))
+COMPILED_PROGRAMS = int(os.environ.get("MAGPY_COMPILED_PROGRAMS", 4))
 SEED = int(os.environ.get("MAGPY_SEED", 0))
 # Falling back to plain Python would pass every comparison. These are shares of the programs.
 AT_LEAST = {
@@ -70,6 +73,26 @@ def test_same_once_guards_have_become_memos():
     share = sum("a change under a memo" in outcome for outcome in outcomes) / len(outcomes)
     print(f"\nthe share with a change under a memo: {share:.3f}")
     assert share >= 0.4
+
+
+def share_with(name, count, **options):
+    outcomes, defaults = [], {"backend": "inductor", "wait": False}
+    action = lambda one: outcomes.append(run(one, **defaults, **options))
+    for_programs(count, SEED + 1, [Phase.generate], action)
+    share = sum(name in outcome for outcome in outcomes) / len(outcomes)
+    print(f"\nthe share with {name}: {share:.3f}")
+    return share
+
+
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+def test_same_under_default_options_before_code_arrives():
+    assert share_with("hits after a change", PROGRAMS // 8, repeats=3) >= 0.6
+
+
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+def test_same_under_default_options_as_code_is_checked_and_timed():
+    share = share_with("checked code", COMPILED_PROGRAMS, repeats=12, between_calls=magpy_nb.wait)
+    assert share >= 0.5
 
 
 GUARDS = {

@@ -1,4 +1,7 @@
-"""Holding a graph's compiled function against its uncompiled one, for `validate` and `--verify`.
+"""Holding a graph's compiled function against its uncompiled one, on the same inputs.
+
+`gate` does so before Inductor's code is first used, with a `rehearsal`, which needs little memory.
+`validate` and `--verify` work on copies:
 
     inputs --clones--> one run each way --observations--> results --comparison--> a difference?
 
