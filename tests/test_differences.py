@@ -11,11 +11,12 @@ import threading
 
 import pytest
 import torch
-from compiler.test_history import plans_with_tails  # noqa: F401
+from compiler.conftest import plans_with_tails  # noqa: F401
 from harness import PRELUDE, compile_source, counts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import magpy_nb
+from magpy_nb.capture.witness import Witness
 
 SETUP = """
 data = torch.linspace(-1, 1, 15).view(5, 3).clone().requires_grad_()
@@ -24,7 +25,6 @@ grad, log = torch.autograd.grad, []
 class Mortal:
     def __del__(self): log.append('freed')
 """
-SECOND_PASS = "backward through the graph a second time"
 compiled_history = pytest.mark.usefixtures("plans_with_tails")
 
 
@@ -104,14 +104,6 @@ def test_dropped_object_is_freed_at_the_end_of_the_trace():
 DROP = "def run():\n global held\n held = None\n log.append('dropped')\n return x * 2"
 
 
-@pytest.mark.parametrize(
-    "held", ["[[None] * 200, Mortal()]", "[Mortal()] * 2", "[(one := [Mortal()]), [one]]; del one"]
-)
-def test_trace_is_cut_where_freeing_runs_code(held):
-    eager, ours = sides(DROP, before=f"held = {held}\nlog.clear()")
-    assert eager("log") == ours("log") == ["freed", "dropped"]
-
-
 def test_finalizer_is_late_past_256_objects():
     source = DROP.replace("log.append('dropped')", "log.append(len(log))")
     eager, ours = Side(source), Side(source, "eager")
@@ -123,9 +115,9 @@ def test_finalizer_is_late_past_256_objects():
     assert sorted(ours("log"), key=str) == [0, "freed"]
 
 
-def test_another_threads_update_is_lost():
+def test_another_threads_update_is_lost_unless_it_is_a_sum():
     meanwhile = Meanwhile()
-    source = "total = 0\ndef run():\n global total\n y = x.sin()\n total += 1\n return y"
+    source = "total = 1\ndef run():\n global total\n y = x.sin()\n total *= 2\n return y"
     eager, ours = sides(source, meanwhile.backend)
 
     def update(side):
@@ -137,7 +129,7 @@ def test_another_threads_update_is_lost():
         meanwhile.action = lambda: update(side)
         with mode:
             side.run()
-    assert (eager("total"), ours("total")) == (14, 4)
+    assert (eager("total"), ours("total")) == (36, 16)
 
 
 def test_compiled_code_adds_in_another_order():
@@ -161,15 +153,8 @@ def test_view_of_a_reshaped_tensor_has_another_base():
     assert view._base is whole
     view, whole = ours.run()
     assert view._base is not whole and view.data_ptr() == whole.data_ptr()
-
-
-def test_view_of_replaced_data_has_another_base():
-    body = "first.bias.data = first.bias.data + x\n return first.bias.view(2, 2)"
-    eager, ours = sides(f"@torch.no_grad()\ndef run():\n {body}")
-    assert eager.run()._base is eager("first.bias")
-    view = ours.run()
-    assert view._base is not ours("first.bias")
-    assert view.data_ptr() == ours("first.bias.data_ptr()")
+    before = view._version
+    assert whole.add_(1)._version == view._version == before + 1
 
 
 def test_version_after_an_ops_own_writes():
@@ -184,32 +169,6 @@ def test_version_after_autograds_own_writes():
     assert (eager(source), ours(source)) == (2, 0)
 
 
-CHAIN = "out = data.sin().cos().exp().tanh().sin().sum()"
-
-
-@compiled_history
-def test_compiled_history_has_fewer_nodes():
-    eager, ours = history(CHAIN)
-    source = "[type(node).__name__ for node, _ in out.grad_fn.next_functions]"
-    assert (eager(source), ours(source)) == (["SinBackward0"], ["AccumulateGrad"])
-
-
-@compiled_history
-def test_its_nodes_lack_saved_attributes():
-    eager, ours = history(CHAIN)
-    source = "[name for name in dir(out.grad_fn) if name.startswith('_saved_')]"
-    assert (eager(source), ours(source)) == (["_saved_self_sym_sizes"], [])
-
-
-@compiled_history
-def test_hook_on_its_node_sees_other_grad_inputs():
-    eager, ours = history(CHAIN)
-    for side in eager, ours:
-        side("out.grad_fn.register_hook(lambda inputs, _: log.extend(inputs))\nout.backward()")
-    assert torch.equal(eager("log[0]"), torch.ones(5, 3))
-    torch.testing.assert_close(ours("log[0]"), eager("data.grad"))
-
-
 @compiled_history
 @pytest.mark.parametrize("rest", ["h.sin().cos().exp().tanh().sin()", "F.rms_norm(h, [4]).sin()"])
 def test_error_about_a_modified_tensor_does_not_name_the_op(rest):
@@ -220,35 +179,54 @@ def test_error_about_a_modified_tensor_does_not_name_the_op(rest):
         ours("h.add_(1)\nout.backward()")
 
 
-@compiled_history
-def test_late_hooks_on_parameters_run_in_another_order():
-    eager, ours = history("out = second(first(data).tanh()).sin().sum()")
-    for side in eager, ours:
-        side(
-            "for name, p in nn.Sequential(first, second).named_parameters():\n"
-            " p.register_hook(lambda _, name=name: log.append(name))\n"
-            "out.backward()"
-        )
-    assert eager("log") == ["1.bias", "1.weight", "0.bias", "0.weight"]
-    assert ours("log") != eager("log") and sorted(ours("log")) == sorted(eager("log"))
+def test_spent_result_shows_fewer_nodes():
+    eager, ours = sides("def run():\n global out\n out = data.sin().exp().sum()\n out.backward()")
+    source = "[type(node).__name__ for node, _ in out.grad_fn.next_functions]"
+    assert (eager(source), ours(source)) == (["ExpBackward0"], ["AccumulateGrad"])
+
+
+LAYERS = "out = second(first(data).tanh()).sin().sum()"
+TANH = "node = out.grad_fn.next_functions[0][0].next_functions[0][0].next_functions[1][0]\n"
 
 
 @compiled_history
-def test_second_order_pass_does_not_free_a_compiled_history():
-    eager, ours = history(CHAIN)
-    source = "g, = grad(out, data, create_graph=True); grad(g.sum(), data)\ngrad(out, data)[0]"
-    with pytest.raises(RuntimeError, match=SECOND_PASS):
-        eager(source)
-    torch.testing.assert_close(ours(source), eager("g"))
+def test_inner_node_is_no_gradient_edge():
+    eager, ours = history(LAYERS)
+    source = TANH + "grad(out, torch.autograd.graph.GradientEdge(node, 0))[0].shape"
+    assert eager(source) == (5, 4)
+    with pytest.raises(RuntimeError, match="GradientEdge"):
+        ours(source)
 
 
 @compiled_history
-def test_pass_through_an_in_place_activation_succeeds():
-    eager, ours = history("out = second(F.leaky_relu_(first(data), -0.5)).sin().sum()")
-    with pytest.raises(RuntimeError, match="negative slope"):
-        eager("grad(out, data)")
-    wanted = ours("grad(second(F.leaky_relu(first(data), -0.5)).sin().sum(), data)")
-    torch.testing.assert_close(ours("grad(out, data)"), wanted)
+def test_hook_on_an_inner_node_runs_before_those_on_parameters():
+    eager, ours = history(LAYERS)
+    source = TANH + "node.register_hook(lambda *_: log.append('node'))\n"
+    source += "second.bias.register_hook(lambda _: log.append('bias'))\nout.backward()\nlog"
+    assert (eager(source), ours(source)) == (["bias", "node"], ["node", "bias"])
+
+
+@compiled_history
+def test_second_order_pass_calls_a_hook_on_an_inner_node_twice():
+    eager, ours = history(LAYERS)
+    source = TANH + "g, = grad(out, data, create_graph=True)\n"
+    source += "node.register_prehook(lambda given: log.append(given[0]))\n"
+    source += "(out + g.square().sum()).backward()\nlen(log)"
+    assert (eager(source), ours(source)) == (1, 2)
+
+
+def test_other_threads_find_the_collectors_threshold_raised_during_a_capture(monkeypatch):
+    seen, start, usual = [], Witness.start, gc.get_threshold()
+
+    def look(witness):
+        thread = threading.Thread(target=lambda: seen.append(gc.get_threshold()))
+        thread.start()
+        thread.join()
+        start(witness)
+
+    monkeypatch.setattr(Witness, "start", look)
+    Side("def run(): return x * 2", "eager").function()
+    assert seen[0] > usual == gc.get_threshold() and counts()["graphs"] == 1
 
 
 def test_guards_call_the_eq_of_a_key_with_the_same_hash():

@@ -10,6 +10,7 @@ import contextlib
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,9 +27,9 @@ class Listener:
         self._registry: dict[Any, Any] = {}
         self._thread = threading.get_ident()
 
-    def start(self, scope: dict[str, Any]) -> None:
+    def start(self, scope: dict[str, Any], on_warning: Callable[[], None] = lambda: None) -> None:
         """`scope` has the globals of the frame that runs the instruction."""
-        self.has_heard = False
+        self.has_heard, self._on_warning = False, on_warning
         texts, modules = (
             SimpleNamespace(match=self._on_text),
             SimpleNamespace(match=self._on_module),
@@ -47,7 +48,7 @@ class Listener:
                 self._filters.remove(self._filter)
             self._replace_marks(self, True)
             self._filters = self._filter = None
-            self._registry = {}
+            self._registry, self._on_warning = {}, lambda: None
 
     def pass_on(self) -> None:
         """Give those that were held back again, as from the nearest frame of another module."""
@@ -70,6 +71,7 @@ class Listener:
         if threading.get_ident() != self._thread:
             return False
         self.has_heard, self._text = True, text
+        self._on_warning()
         return True
 
     def _on_module(self, module: str) -> bool:

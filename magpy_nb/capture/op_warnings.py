@@ -20,7 +20,8 @@ from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.specs import Varies
 from magpy_nb.trace.steps import TensorStep, steps_in
 
-_VARIANCES = frozenset({"var", "std", "var_mean", "std_mean"})
+_COVARIANCES = frozenset({"cov", "corrcoef"})
+_VARIANCES = _COVARIANCES | {"var", "std", "var_mean", "std_mean"}
 
 
 def check_op(
@@ -47,6 +48,7 @@ def _expect_enough_values(r: Recorder, node: TensorStep, tensor: Shadow) -> None
     assert isinstance(tensor, Tensor)
     rest, named = node.args[1:], node.kwargs
     dims = named.get("dim", named.get("axis", rest[0] if rest else None))
+    dims = -1 if node.function.name in _COVARIANCES else dims
     flags = (value for value in rest if type(value) is bool)
     correction = named.get("correction", named.get("unbiased", next(flags, None)))
     if any(steps_in((dims, correction))):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import histories, stubs
+from magpy_nb.capture.shadows import Tensor
 from magpy_nb.capture.spent import NeedsHistoryError, SpentResults
 from magpy_nb.trace.graph import PART, Op
-from magpy_nb.trace.steps import Kind, Step, TensorStep
+from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
 
 if TYPE_CHECKING:
     from magpy_nb.capture.escape import Escape
@@ -86,7 +88,11 @@ class Results:
         is_tracked = node.spec.requires_grad
         is_spent = self._detaches and histories.is_spent(r, node)
         # A view is taken again from its base, so that the two stay tied as they are in eager.
-        if base is not None and (not is_tracked or (is_spent and histories.is_spent(r, base))):
+        if base is not None and (
+            not is_tracked
+            or (is_spent and histories.is_spent(r, base))
+            or self._views_replaced_data(node)
+        ):
             view = self._retake(node)
             # What `.data` gives counts its versions apart from its base.
             return self._output(view, node) if node.function == Op("attribute", "data") else view
@@ -111,12 +117,43 @@ class Results:
 
     def _retake(self, node: TensorStep) -> Step:
         if node.function != PART:
-            return self._listed(self.call_again(node, self))
+            first = next(steps_in((node.args, node.kwargs)))
+            viewed = self._replaced.get(first)
+            if viewed is None:
+                return self._listed(self.call_again(node, self))
+            # The view belongs to the tensor itself, whose data only an effect will replace.
+            call = self.call_again(node, lambda step: viewed if step is first else self(step))
+            data = self(first.args[0])
+            return self._escape.build(_with_data, viewed, data, call.function, *call.args)
         whole, position = node.args
         if whole not in self._made:
             self._made[whole] = self._retake(whole)
         return self._escape.build(_C.item_at, self._made[whole], position)
 
+    def _views_replaced_data(self, view: Step) -> bool:
+        while self._replaced and isinstance(view, TensorStep) and not view.grad_enabled:
+            view = next(steps_in((view.args, view.kwargs)))
+            if view in self._replaced or (view.spec is not None and view.base is None):
+                return view in self._replaced
+        return False
+
+    @cached_property
+    def _replaced(self) -> dict[Step, Step | None]:
+        """The inputs whose `.data` the trace has replaced, by the nodes that stand for them now."""
+        return {
+            shadow.node: shadow.step
+            for shadow in self._escape.r.written
+            if isinstance(shadow, Tensor) and shadow.node is not shadow.step
+        }
+
     def _listed(self, build: Step) -> Step:
         self._escape.builds.append(build)
         return build
+
+
+def _with_data(tensor: Any, data: Any, function: Callable[..., Any], *args: Any) -> Any:
+    earlier, tensor.data = tensor.data, data
+    try:
+        return function(*args)
+    finally:
+        tensor.data = earlier

@@ -13,6 +13,7 @@ from magpy_nb import _C, torch_compat
 from magpy_nb.compiler.passes.branches import fold_branches, keep_gradients_for_exits
 from magpy_nb.compiler.passes.graphs import Extracted, extract_graph
 from magpy_nb.compiler.passes.guards import merge_guards
+from magpy_nb.compiler.passes.updates import reread_totals
 from magpy_nb.compiler.program import ProgramWriter
 from magpy_nb.trace import ambient
 from magpy_nb.trace.graph import Graph
@@ -54,6 +55,8 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
         step.kind is Kind.TENSOR and step.function.namespace != "mode" for step in trace.steps
     )
     extracted = extract_graph(trace, tensors) if has_graph else None
+    if extracted is not None:
+        trace = replace(trace, effects=reread_totals(trace.effects, trace.steps))
     if extracted is not None and extracted.graph.numbers:
         torch_compat.NUMBERS.require()
 

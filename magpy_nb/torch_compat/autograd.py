@@ -29,6 +29,9 @@ AccumulateGrad: Any = find("_C._functions.AccumulateGrad", BACKWARD, HISTORY)
 # Of the nodes that are ready, the engine runs the one with the highest number.
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 find("_C._functions.AccumulateGrad._sequence_nr", REPLAY)
+find("_C._functions.AccumulateGrad._set_sequence_nr", HISTORY)
+_engine = find("autograd.Variable._execution_engine", HISTORY)
+_node_classes = find("_C._functions", HISTORY)
 
 HOOK_FIELDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 for _name in HOOK_FIELDS:
@@ -36,6 +39,20 @@ for _name in HOOK_FIELDS:
 # Every node names what it has saved in this way, so one stands for all.
 for _name in ("_saved_result", "_raw_saved_result"):
     find(f"_C._functions.ExpBackward0.{_name}", BACKWARD, HISTORY)
+
+
+def set_node_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def after_the_pass(callback: Callable[[], None]) -> None:
+    _engine.queue_callback(callback)
+
+
+def saved_fields(node_name: str) -> list[str]:
+    """Of the native class of nodes that has this name."""
+    names = dir(getattr(_node_classes, node_name, None))
+    return [name for name in names if name.startswith(("_saved_", "_raw_saved_"))]
 
 
 def untracked_alias(tensor: torch.Tensor) -> torch.Tensor:

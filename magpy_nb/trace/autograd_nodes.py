@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-_EDGES: Any = BackwardCFunction.next_functions  # type: ignore[attr-defined]
+_EDGES: Any = BackwardCFunction.next_functions
 
 
 def history_of(nodes: Iterable[Any]) -> Iterator[Any]:

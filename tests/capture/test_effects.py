@@ -240,3 +240,23 @@ def test_a_store_over_what_owns_a_finalizer_keeps_hitting_under_a_memo():
             state.model = model
             return y
     """).run(30).expect(hits=29)
+
+
+@pytest.mark.parametrize(
+    "held", ["[[None] * 200, _Mortal()]", "[_Mortal()] * 2", "_twice([_Mortal()])"]
+)
+def test_trace_is_cut_where_freeing_runs_code(held):
+    pair = Pair("""
+        class _Mortal:
+            def __del__(self): print("freed")
+        def _twice(item): return [item, [item]]
+        def run():
+            global held
+            y = x * 2
+            held = None
+            print("dropped")
+            return y + 1
+    """)
+    for _ in range(3):
+        pair.change(f"held = {held}").run(1)
+    pair.expect(hits=2, graphs=2, breaks=1)

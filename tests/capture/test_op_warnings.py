@@ -70,8 +70,8 @@ def test_a_backward_pass_that_always_warns_runs_in_eager(monkeypatch):
     """No derivative on the CPU does, so this stands in for one."""
     start = Listener.start
 
-    def warning(listener, scope):
-        start(listener, scope)
+    def warning(listener, scope, *rest):
+        start(listener, scope, *rest)
         if scope.get("__name__") == "torch.autograd.graph":
             warnings.warn("from a derivative", stacklevel=1)
 
@@ -83,7 +83,7 @@ def test_a_backward_pass_that_always_warns_runs_in_eager(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "body", ["t[1:].var()", "torch.std_mean(t, 0, correction=2)", "t[t > 0].std()"]
+    "body", ["t[1:].var()", "torch.std_mean(t, 0, correction=2)", "t[t > 0].std()", "t[1:].cov()"]
 )
 def test_a_size_that_leaves_a_variance_too_few_values(body):
     warnings.simplefilter("always")

@@ -29,3 +29,19 @@ def test_a_clamped_weight():
 def test_what_autograd_must_see_is_a_cut(use, decorator):
     source = program("w.data = w.data / 2", f"return {use} + 1", decorator=decorator)
     Pair(source).run().expect(hits=2, graphs=2, breaks=1)
+
+
+@pytest.mark.parametrize("view", ["p.view(2, 2)", "p.detach()", "p[1:][1:]", "p.chunk(2)[1]"])
+def test_a_view_of_replaced_data_shares_the_parameters_version(view):
+    pair = Pair(f"""
+        p, w = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(()))
+        @torch.no_grad()
+        def run():
+            global old, view
+            old = p.detach()[:2]
+            p.data = p.data + x
+            view = {view}
+    """)
+    pair.run().expect(hits=2).change("print(view._base is p, old)")
+    pair.change("loss = (view.detach() * w).sum(); del view; p.detach().add_(1)")
+    pair.change("def run(): loss.backward()").run(1, raises=RuntimeError)

@@ -1,7 +1,6 @@
 """Results that leave a compiled graph with a history behave as eager's do, in any later pass."""
 
 import gc
-import types
 import weakref
 
 import pytest
@@ -9,11 +8,7 @@ import torch
 from harness import Pair
 
 import magpy_nb
-from magpy_nb.compiler.fx_module import uncompiled
-from magpy_nb.compiler.history import backward, stages, tails
-from magpy_nb.compiler.history.split import split
-from magpy_nb.compiler.inductor.client import Worker
-from magpy_nb.compiler.inductor.lowering import traceable_module
+from magpy_nb.compiler.history import stages
 from magpy_nb.runtime.session import session
 
 SETUP = """
@@ -32,37 +27,6 @@ def run():
     hidden = first(data).tanh()
     out = second(hidden).square().sum(1)
 """
-
-
-@pytest.fixture
-def plans(plans_with_tails, monkeypatch):
-    monkeypatch.setattr(tails, "MAX_CALLS", 0)
-    return plans_with_tails
-
-
-@pytest.fixture
-def plans_with_tails(monkeypatch):
-    """Plans are made in this process, and their graphs run uncompiled. That is much quicker."""
-    made = []
-
-    def compile_here(worker, graph, cuda_graphs):
-        plan = split(graph, traceable_module(graph)) if graph.histories else None
-        made.extend([plan] if plan else [])
-        return types.SimpleNamespace(
-            plan=plan,
-            load=lambda g, on_error: torch.no_grad()(uncompiled(g)),
-            size_test=lambda: lambda sizes: True,
-        )
-
-    monkeypatch.setattr(Worker, "compile", compile_here)
-    return made
-
-
-@pytest.fixture
-def rebuilds(monkeypatch):
-    calls, rebuild = [], backward.rebuild
-    monkeypatch.setattr(backward, "rebuild", lambda *args: calls.append(1) or rebuild(*args))
-    return calls
 
 
 def replayed(source, reason=None):

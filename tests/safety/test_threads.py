@@ -156,3 +156,40 @@ def test_a_place_may_be_registered_while_others_are_swept():
     finally:
         gc.callbacks.remove(register)
     assert points._next_sweep >= 20_000
+
+
+@pytest.mark.parametrize("total", ["total", "stats['n']", "box.n", "slotted.n", "n"])
+def test_a_sum_keeps_what_another_thread_adds_while_the_graph_runs(total):
+    names = define(f"""
+        class Slotted: __slots__ = ["n"]
+        total, stats, box, slotted = 0, {{"n": 0}}, types.SimpleNamespace(n=0), Slotted()
+        slotted.n = 0
+        def make(n=0):
+            def add(amount):
+                global total
+                nonlocal n
+                {total} += amount
+                return {total}
+            return add
+        add = make()
+        def run():
+            y = x.sin()
+            add(2), add(-1)
+            return y
+    """)
+
+    def backend(module, examples):
+        def function(*inputs):
+            thread = threading.Thread(target=names["add"], args=[100 * is_meddling])
+            thread.start()
+            thread.join()
+            return module(*inputs)
+
+        return function
+
+    run, is_meddling = magpy_nb.compile(names["run"], backend=backend, wait=True), False
+    run(), run()
+    is_meddling = True
+    run(), run()
+    assert names["add"](0) == 204
+    assert counts() == {"hits": 3, "graphs": 1, "breaks": 0}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 from typing import Any
 
 import torch
@@ -130,7 +131,9 @@ def _leaves_beneath(
 
 
 def _real_pass(r: Recorder) -> Run[Any]:
-    r.witness.listener.start(r.frame.globals.real)
+    # Showing a warning runs Python, which would otherwise be a cut for good.
+    tolerate = functools.partial(setattr, r.frame, "is_tolerant", True)
+    r.witness.listener.start(r.frame.globals.real, tolerate)
     result = yield WAIT
     if r.witness.listener.has_heard and op_warnings.has_warned_before(r):
         raise _in_eager("it warns")

@@ -9,4 +9,5 @@ stage at the end of a history is quicker under real autograd: see `tails`.
 
 The worker makes the plan. Its forward graph and each stage's backward graph hold no autograd, so
 they compile like any other. A backward pass that they can't serve gets eager's nodes: `rebuild`.
+So does anyone who looks into a node of ours, or hooks it: `facade`.
 """

@@ -13,16 +13,17 @@ from torch import Tensor
 
 from magpy_nb import torch_compat
 from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.compiler.history.eager_nodes import Gradients, NodeStates, Rebuilt
 from magpy_nb.compiler.history.plan import Stage, Value
 from magpy_nb.compiler.history.rebuild import Detour, Joined, rebuild
 from magpy_nb.compiler.outputs import copy_with_strides
 from magpy_nb.trace import ambient
-from magpy_nb.trace.autograd_nodes import second_pass_message
+from magpy_nb.trace.autograd_nodes import edges_of, second_pass_message
 from magpy_nb.trace.graph import Graph
 
-Gradients = Sequence[Tensor | None]
-
 _NAMES_OUR_NODE = re.compile(rf", which is output 0 of {Joined.__name__}\w*,")
+# The number that autograd gives every accumulator, so that each runs as soon as it can.
+_FIRST = 2**64 - 1
 
 # One entry for each pass whose gradients will be checked. Not by thread: a GPU has its own.
 passes_being_checked: list[None] = []
@@ -51,6 +52,9 @@ class StageBackward:
         self._backward_for = backward_for
         self._seed_specs = stage.seeds
         self._fit: Callable[..., bool] | None = None
+        self.may_have_hooks = torch_compat.hook_test()
+        # By position, which of eager's nodes save tensors.
+        self.holding: list[bool] = []
 
     def seeds(self, gradients: Gradients) -> Gradients | None:
         """As the backward graph takes them. None if it can't."""
@@ -83,7 +87,10 @@ class StageBackward:
 class Kept:
     """What one node keeps. `edges` have the histories of its sources."""
 
-    __slots__ = ("_edges", "_operands", "_saved", "_shared", "_snapshots", "_versions")
+    # Few nodes ever have these.
+    _states: NodeStates | None = None
+    _shown: Rebuilt | None = None
+    runs_shown = False
 
     def __init__(
         self,
@@ -101,25 +108,49 @@ class Kept:
         self._edges = edges
 
     @property
-    def state(self) -> str:
-        """Whether its saved tensors are "freed" or "held", or there are "none"."""
-        if not self._shared.stage.is_freed:
-            return "none"
-        return "freed" if self._saved is None else "held"
+    def states(self) -> NodeStates:
+        if self._states is None:
+            self._states = NodeStates()
+            if self._saved is None:
+                self._states.free_all()
+        return self._states
+
+    def shown(self) -> Rebuilt:
+        """The nodes that the user looks at."""
+        if self._shown is None:
+            self._shown = self._rebuild(None)
+        return self._shown
+
+    def users_own(self, saved: Any) -> Any:
+        """The tensor that eager would have saved, for one that a shown node has."""
+        made, operands = self.shown().made, self._shared.stage.saved_operands
+        for value, operand in zip(operands, self._operands, strict=True):
+            if made.get(value) is saved:
+                return operand
+        return saved
 
     def backward(self, node: Any, gradients: Gradients) -> Gradients:
-        shared, saved = self._shared, self._saved
+        shared, saved, states = self._shared, self._saved, self._states
         if saved is None:
             raise RuntimeError(second_pass_message())
         results: Gradients
+        frees = shared.stage.is_freed and not torch_compat.pass_retains_graph()
         if gradients[0] is None and all(gradient is None for gradient in gradients):
             results = [None] * len(self._edges)
-        elif self._is_ordinary(saved) and (seeds := shared.seeds(gradients)) is not None:
+        elif (
+            self._is_ordinary(saved)
+            and (states is None or self._needs_no_nodes(node))
+            and (seeds := shared.seeds(gradients)) is not None
+        ):
             results = shared.function(*seeds, *saved)
         else:
-            results = self._by_eager_nodes(node, saved, gradients)
-        if shared.stage.is_freed and not torch_compat.pass_retains_graph():
-            self._saved, self._operands, self._snapshots = None, [], []
+            results, states = self._by_eager_nodes(node, gradients), None
+        if frees:
+            self._saved, self._operands, self._snapshots, self._shown = None, [], [], None
+            if states is not None:  # Eager's nodes would have noted which of them ran.
+                states.free_all()
+        if shared.may_have_hooks(*self._edges):
+            _order_accumulators(node, shared.stage.order)
         return results
 
     def _is_ordinary(self, saved: list[Tensor]) -> bool:
@@ -129,47 +160,81 @@ class Kept:
             and all(map(Tensor.is_set_to, self._operands, self._snapshots))
         )
 
-    def _by_eager_nodes(self, node: Any, saved: list[Tensor], gradients: Gradients) -> Gradients:
-        """For `create_graph`, for unusual gradients, and for eager's own errors."""
-        stage = self._shared.stage
-        detour = Detour(node.saved_tensors) if stage.saved_roots else None
+    def _needs_no_nodes(self, node: Any) -> bool:
+        """Whether the pass goes through all of eager's nodes, and nothing special happens there."""
+        is_whole = all(torch_compat.pass_reaches(edge) for edge, _ in edges_of(node))
+        return is_whole and not self.runs_shown and self.states.are_untouched()
+
+    def _rebuild(self, detour: Detour | None) -> Rebuilt:
+        """Once the saved tensors are gone, its nodes are good only for their structure."""
+        shared, stage, saved = self._shared, self._shared.stage, self._saved or []
         with (
             torch_compat.outside_transforms(),
             torch_compat.autocast_disabled(),
             torch.inference_mode(False),
-            _versions_set_back(saved, self._versions),
+            _versions_set_back(saved, self._versions[: len(saved)]),
             _unfrozen(self._edges),
         ):
             numbers = *stage.saved, *stage.saved_operands
-            data = dict(zip(numbers, (*saved, *self._operands), strict=True))
+            data = dict(zip(numbers, (*saved, *self._operands), strict=False))
             sources = dict(zip(stage.sources, self._edges, strict=True))
-            made = rebuild(stage.calls, self._shared.values, data, sources, detour)
+            made = rebuild(stage.calls, shared.values, data, sources, detour)
+            rebuilt = Rebuilt(made, stage.roots, stage.sources)
+            shared.holding = shared.holding or list(map(torch_compat.holds_tensors, rebuilt.nodes))
+        self.states.apply_to(rebuilt, shared.holding, detour is not None)
+        return rebuilt
+
+    def _by_eager_nodes(self, node: Any, gradients: Gradients) -> Gradients:
+        """For `create_graph`, for hooks, for unusual gradients, and for eager's own errors."""
+        stage, creates_graph = self._shared.stage, torch.is_grad_enabled()
+        detour = Detour(node.saved_tensors) if stage.saved_roots else None
+        if self.runs_shown and not creates_graph:
+            made, detour = self.shown().made, None
+        else:
+            made = self._rebuild(detour).made
         pairs = zip(stage.roots, gradients, strict=True)
         given = {root: gradient for root, gradient in pairs if gradient is not None}
-        following = (edge for edge, _ in node.next_functions[-len(stage.sources) :])
         wanted = [
             source
-            for source, edge in zip(stage.sources, following, strict=True)
+            for source, (edge, _) in zip(stage.sources, edges_of(node), strict=True)
             if torch_compat.pass_reaches(edge)
         ]
         if not wanted:
             return [None] * len(stage.sources)
         try:
-            found = torch.autograd.grad(
-                [made[root] for root in given],
-                [made[source] for source in wanted],
-                list(given.values()),
-                retain_graph=True,
-                create_graph=torch.is_grad_enabled(),
-                allow_unused=True,
-            )
+            with self.states.standing_in():
+                found = torch.autograd.grad(
+                    [made[root] for root in given],
+                    [made[source] for source in wanted],
+                    list(given.values()),
+                    retain_graph=True,
+                    create_graph=creates_graph,
+                    allow_unused=True,
+                )
         except RuntimeError as error:
-            error.args = (_NAMES_OUR_NODE.sub("", str(error)),)
+            if _NAMES_OUR_NODE.search(str(error)):
+                error.args = (_NAMES_OUR_NODE.sub("", str(error)),)
             raise
         if detour is not None:
             detour.open([made[root] for root in stage.saved_roots])
         results = dict(zip(wanted, found, strict=True))
         return [results.get(source) for source in stage.sources]
+
+
+def _order_accumulators(node: Any, order: Sequence[int]) -> None:
+    """A stage hands over all of its gradients at once. Their hooks still run in eager's order."""
+    edges = edges_of(node)
+    accumulators = [
+        edges[at][0] for at in order if type(edges[at][0]) is torch_compat.AccumulateGrad
+    ]
+    for rank, accumulator in enumerate(accumulators):
+        torch_compat.set_node_number(accumulator, _FIRST - rank)
+
+    def restore() -> None:
+        for accumulator in accumulators:
+            torch_compat.set_node_number(accumulator, _FIRST)
+
+    torch_compat.after_the_pass(restore)
 
 
 @lru_cache(maxsize=4)

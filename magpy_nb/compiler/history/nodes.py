@@ -12,6 +12,7 @@ from torch import Tensor
 from magpy_nb import _C, torch_compat
 from magpy_nb.compiler.fx_module import GraphFunction, bound_call, free_numbers_reader, uncompiled
 from magpy_nb.compiler.history.backward import Kept, StageBackward
+from magpy_nb.compiler.history.facade import dress
 from magpy_nb.compiler.history.formulas import plan_at
 from magpy_nb.compiler.history.plan import Call, Plan, Stage
 from magpy_nb.trace import ambient, sizes
@@ -19,8 +20,6 @@ from magpy_nb.trace.autograd_nodes import native_apply, node_class
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 
-# For a result that no user sees. Tools such as torchviz show it.
-HIDDEN_NAME = "MagpyBackward"
 # Up to this size, a copy is the quickest way to a tensor's history.
 SMALL_BYTES = 1024
 # How many sets of sizes a dynamic graph keeps its plan worked out for.
@@ -38,7 +37,7 @@ class WithHistory:
         backward_for: Callable[[Graph], GraphFunction],
     ) -> None:
         self._graph, self._plan, self._forward = graph, plan, forward
-        self._tracked = [at for at, spec in enumerate(graph.inputs) if spec.requires_grad]
+        self._may_have_hooks = torch_compat.hook_test()
         self._uses_autocast = ambient.has_autocast(graph.ambient)
         histories = dict(zip(plan.outputs, graph.histories, strict=True))
         self._versions = {
@@ -50,7 +49,7 @@ class WithHistory:
         for step in plan.steps:
             if isinstance(step, Stage):
                 names = (histories[root].name for root in step.roots if root in histories)
-                attach = _attacher(next(names, None) or HIDDEN_NAME)
+                attach = _attacher(next(names, None) or step.name)
                 self._steps.append((step, attach, StageBackward(step, plan.values, backward_for)))
             else:
                 self._steps.append(_EagerStep(step, plan))
@@ -68,10 +67,9 @@ class WithHistory:
         ]
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        for index in self._tracked:
-            # A stage would hand all of its gradients over at once, and so reorder the hooks.
-            if torch_compat.has_hooks(inputs[index]):
-                return self._uncompiled(*inputs)
+        # A hook may rely on running before the nodes beneath it, as an optimiser's does for memory.
+        if self._may_have_hooks(*inputs) and any(map(torch_compat.has_hooks, inputs)):
+            return self._uncompiled(*inputs)
         if self._uses_autocast:
             with torch_compat.autocast_disabled():
                 return self._run(inputs)
@@ -211,5 +209,6 @@ def _attacher(name: str) -> Callable[..., Any]:
 
     # The engine calls the node's `apply`, which would only look `Attach.backward` up.
     # As in eager, an interrupt waits for the end of the pass.
-    node_class(Attach).apply, node_class(Attach).__name__ = _C.undisturbed(backward), name
+    node_class(Attach).apply = _C.undisturbed(backward)
+    dress(node_class(Attach), name)
     return native_apply(Attach)

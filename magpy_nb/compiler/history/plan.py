@@ -29,6 +29,8 @@ class Call:
     returns_several: bool
     grad_enabled: bool
     is_view: bool = False
+    # The op that eager ran in place, if that saves its result where this one saves its operand.
+    in_place: Op | None = None
 
     @property
     def operands(self) -> list[int]:
@@ -75,6 +77,10 @@ class Stage:
     # The values through which gradients enter, and those through which they leave.
     roots: tuple[int, ...]
     sources: tuple[int, ...]
+    # Of the roots' `grad_fn`.
+    name: str
+    # The sources, by index, in the order in which eager completes their gradients.
+    order: tuple[int, ...]
     # Whether a second pass is an error, unless the first has retained the graph.
     is_freed: bool
     # The owners of what eager saves.

@@ -7,6 +7,7 @@ random number is drawn or statistic updated twice.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from magpy_nb import torch_compat
 from magpy_nb.compiler.history.plan import Call, Value
 from magpy_nb.compiler.outputs import empty_like_spec
-from magpy_nb.trace.autograd_nodes import native_apply
+from magpy_nb.trace.autograd_nodes import native_apply, node_class
 
 
 class Joined(torch.autograd.Function):
@@ -72,6 +73,11 @@ class _Fork(torch.autograd.Function):
         return None, None, gradient, *diverted
 
 
+def is_scaffolding(node: Any) -> bool:
+    """Whether eager has no such node. Its first edge is the one that eager has."""
+    return type(node) in (node_class(Joined), node_class(_Fork))
+
+
 class _Answer:
     """A dispatch mode that has the result of one op ready."""
 
@@ -120,7 +126,21 @@ def rebuild(
                 first = next(at for at, tensor in operands.items() if tensor.requires_grad)
                 operands[first] = detour.branching_from(operands[first])
             ready = [None if number is None else data(number) for number in call.results]
-            answer = _Answer(call.op.resolve(), tuple(ready) if call.returns_several else ready[0])
+            ran = call
+            if call.in_place is not None:
+                ran, target = replace(call, op=call.in_place), call.args[0].index
+                before = _before_a_write(data(call.values[0]))
+                ready[0] = operands[target] = join(operands[target], [before])
+            answer = _Answer(ran.op.resolve(), tuple(ready) if call.returns_several else ready[0])
             with torch_compat.dispatching_to(answer):
-                made |= call.run(operands.__getitem__)
+                made |= ran.run(operands.__getitem__)
     return made
+
+
+def _before_a_write(tensor: Tensor) -> Tensor:
+    """A write will leave its version as it is now."""
+    version = torch_compat.version(tensor)
+    if not version:  # Then the user can't reach it, and it may count by itself.
+        return tensor.data
+    torch_compat.set_versions([tensor], [version - 1])
+    return tensor

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import autocast_kept
+from magpy_nb.compiler.history.eager_nodes import Rebuilt
 from magpy_nb.compiler.history.formulas import Writer, example_spec
 from magpy_nb.compiler.history.plan import Call, Plan, Stage
 from magpy_nb.compiler.history.rebuild import rebuild
@@ -66,6 +67,7 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
     if has_device:
         with settings.applied(ambient):
             _check_side_results(flow)
+    _check_activations(flow)
 
     eager = views.union(*(group.calls for group in tails))
     made_eagerly = {value for call in eager for value in call.values}
@@ -138,6 +140,16 @@ def _check_outputs(
             raise DeclinedError(f"torch predicts {spec} for {real}")
 
 
+def _check_activations(flow: Dataflow) -> None:
+    """With some arguments, one that works in place has no derivative. Fake tensors don't say so."""
+    for call in (call for call in flow.calls if call.in_place is not None):
+        assert call.in_place is not None
+        leaf = torch.ones(1, device="cpu", requires_grad=True)
+        with torch.enable_grad(), torch.random.fork_rng([]), blaming_the_backend():
+            args, kwargs = call.arguments(lambda _: torch.ones(1, device="cpu"))
+            call.in_place.resolve()(leaf.clone(), *args[1:], **kwargs).backward()
+
+
 def _check_side_results(flow: Dataflow) -> None:
     """Fake tensors mispredict some of what ops return for their backward pass's sake."""
     checked = set()
@@ -197,6 +209,7 @@ class _Backward:
             made = rebuild(group.calls, flow.values, owners, leaves)
 
         roots = [made[at] for at in group.roots]
+        order = Rebuilt(made, group.roots, sources).order_of_sources()
         seeds = [torch.empty_like(root) for root in roots]
         inputs = list(map(tape.add, seeds))
         with torch_compat.dispatching_to(tape):
@@ -218,6 +231,8 @@ class _Backward:
             calls=tuple(group.calls),
             roots=tuple(group.roots),
             sources=tuple(sources),
+            name=type(roots[0].grad_fn).__name__,
+            order=order,
             is_freed=any(saves_tensors(flow, call) for call in group.calls),
             saved=tuple(self._saved),
             saved_operands=tuple(sorted(self._saved_whole - set(group.calls[-1].values))),

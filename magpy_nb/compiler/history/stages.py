@@ -74,16 +74,22 @@ def _group(flow: Dataflow, calls: list[Call], roots: set[int]) -> list[Group]:
     """A call joins the stage that uses its results, if nothing else does."""
     limit = max(SMALL_STAGE_BYTES, sum(_size(flow, call) for call in calls) // STAGES_FOR_MEMORY)
     users: dict[int, set[Group]] = {}
-    groups = []
+    groups: list[Group] = []
+    # A stage gives its parameters their gradients at once. So that their hooks keep eager's order,
+    # it takes on no more parameters once a stage that runs after it has one that comes first.
+    first_uses, overtaken = _first_uses_of_leaves(flow, calls), 0
     for call in reversed(calls):
         used = [value for value in call.values if value in roots or value in users]
         if not used:
             continue
         wanted_by = {group for value in used for group in users.get(value, ())}
         group = wanted_by.pop() if len(wanted_by) == 1 and roots.isdisjoint(used) else None
-        if group is None or (group.size > limit and not call.is_view):
+        is_late = call in first_uses and group in groups[:overtaken]
+        if group is None or is_late or (group.size > limit and not call.is_view):
             group = Group(roots=used)
             groups.append(group)
+        if call in first_uses:
+            overtaken = groups.index(group)
         group.calls.append(call)
         group.size += _size(flow, call)
         for value in _tracked(flow, call.operands):
@@ -91,6 +97,16 @@ def _group(flow: Dataflow, calls: list[Call], roots: set[int]) -> list[Group]:
     for group in groups:
         group.calls.reverse()
     return groups[::-1]
+
+
+def _first_uses_of_leaves(flow: Dataflow, calls: list[Call]) -> set[Call]:
+    """A leaf's gradient is complete once the backward pass has come to that call."""
+    first: dict[int, Call] = {}
+    for call in calls:
+        for value in () if call.is_view else _tracked(flow, call.operands):
+            if flow.tensors[owner := flow.values[value].owner].is_leaf:
+                first.setdefault(owner, call)
+    return set(first.values())
 
 
 def _roots_for_partial_passes(flow: Dataflow, group: Group) -> list[int]:

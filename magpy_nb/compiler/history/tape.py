@@ -147,6 +147,8 @@ class Dataflow:
             parts = parts_of(call.op.resolve()(*args, **kwargs))
         if target is not None:
             self._stand_in_for(target.index, parts[0], call)
+            if not call.is_view and _alone_saves_result(taped.op, args, kwargs, parts[0]):
+                call = replace(call, in_place=taped.op)
         known = {id(self.tensors[value]): value for value in call.operands}
         results: list[int | None] = []
         for on_tape, part in zip(taped.results, parts, strict=True):
@@ -195,6 +197,18 @@ def _out_of_place(call: Call) -> Call:
         raise DeclinedError(f"autograd records {family}, which writes to its argument")
     is_view = operator.attrgetter(name)(torch.ops.aten).is_view
     return replace(call, op=Op("aten", name), is_view=is_view)
+
+
+def _alone_saves_result(op: Op, args: Sequence[Any], kwargs: dict[str, Any], twin: Tensor) -> bool:
+    """Whether an op that works in place does, and the op that made `twin` out of place doesn't."""
+
+    def saves_result(tensor: Tensor) -> bool:
+        return "_saved_result" in torch_compat.saved_fields(type(tensor.grad_fn).__name__)
+
+    if twin.grad_fn is None or saves_result(twin):
+        return False
+    with torch.enable_grad():
+        return saves_result(op.resolve()(args[0].clone(), *args[1:], **kwargs))
 
 
 def _without_false_flag(tensor: Tensor) -> Tensor:
