@@ -168,6 +168,7 @@ def snapshot(names):
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.usefixtures("unchecked")
 def test_interrupt_at_any_op_of_a_graph_leaves_a_whole_step_or_none(backend, monkeypatch):
     mode = SignalAtOp(-1)
 
