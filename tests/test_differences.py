@@ -181,8 +181,8 @@ def test_error_about_a_modified_tensor_does_not_name_the_op(rest):
 
 def test_spent_result_shows_fewer_nodes():
     eager, ours = sides("def run():\n global out\n out = data.sin().exp().sum()\n out.backward()")
-    source = "[type(node).__name__ for node, _ in out.grad_fn.next_functions]"
-    assert (eager(source), ours(source)) == (["ExpBackward0"], ["AccumulateGrad"])
+    source = "type(out.grad_fn.next_functions[0][0].next_functions[0][0]).__name__"
+    assert (eager(source), ours(source)) == ("SinBackward0", "AccumulateGrad")
 
 
 LAYERS = "out = second(first(data).tanh()).sin().sum()"

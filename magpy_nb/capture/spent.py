@@ -65,10 +65,11 @@ class SpentResults:
         def step_of(edge: Edge) -> Step:
             return edge if isinstance(edge, Step) else stops[edge]
 
-        tensor, name = results.detached(node), node.grad_fn_name
-        blocked = [results(step_of(edge)) for edge in reach.blocked]
+        tensor, name = results.detached(node), str(node.grad_fn_name)
+        blocked = list(map(step_of, reach.blocked))
         if not reach.open:
-            return _build(stubs.spent, tensor, name, *blocked)
+            return self._stub(tensor, name, blocked)
+        rest = [self._stub(_build(stubs.blank), name, blocked)] if reach.meets_freed else []
         sources = list(map(step_of, reach.open))
         path = find_path(self._r.steps, node, sources, {*stops.values()})
         if path is None:
@@ -79,9 +80,16 @@ class SpentResults:
             name,
             path,
             _build(_C.make_tuple, *map(self._number_or_shape, path.unknowns)),
-            _build(_C.make_tuple, *map(results, sources)),
-            _build(_C.make_tuple, *blocked) if reach.meets_freed else None,
+            _build(_C.make_tuple, *map(results, sources), *rest),
         )
+
+    def _stub(self, tensor: Step, name: str, beneath: list[Step]) -> Step:
+        inputs = self._r.inputs
+        leaves = dict.fromkeys(step for step in beneath if step in inputs and inputs[step].is_leaf)
+        others = [self._results(step) for step in beneath if step not in leaves]
+        if not leaves:
+            return _build(stubs.spent, tensor, name, *others)
+        return _build(stubs.SharedEdges(name), tensor, _build(_C.make_tuple, *leaves), *others)
 
     def _number_or_shape(self, step: Step) -> Any:
         if step.spec is None:

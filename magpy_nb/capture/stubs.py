@@ -6,6 +6,7 @@ later pass needs the stub, whichever way that pass was asked for.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -22,7 +23,29 @@ Derivative = Callable[[Tensor, Sequence[Any]], Sequence[Tensor | None]]
 
 def spent(tensor: Tensor, name: str, *beneath: Tensor) -> Any:
     """The tensor, with a `grad_fn` of this name that raises as a freed node does."""
-    return in_grad_mode(True, _freed(name), [tensor], *beneath or [_anchor()])
+    return in_grad_mode(True, _freed(name), (tensor, None), *beneath or [_anchor()])
+
+
+class SharedEdges:
+    """`spent`, for a result that leads to the same leaves at each step.
+
+    An edge takes half a microsecond to make. So one node has those to the leaves, and serves for
+    as long as some step's result keeps it alive.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._apply = name, _freed(name)
+        self._read_accumulators = torch_compat.accumulators_reader()
+        self._last: tuple[Callable[[], Tensor | None], bytes] = lambda: None, b""
+
+    def __call__(self, tensor: Tensor, leaves: Sequence[Tensor], *others: Tensor) -> Any:
+        reference, accumulators = self._last
+        trunk = reference()
+        if trunk is None or self._read_accumulators(*leaves) != accumulators:
+            trunk = spent(blank(), self._name, *leaves)
+            if all(leaf.is_leaf for leaf in leaves):
+                self._last = weakref.ref(trunk), self._read_accumulators(*leaves)
+        return in_grad_mode(True, self._apply, (tensor, trunk), trunk, *others)
 
 
 def partly_spent(
@@ -31,11 +54,13 @@ def partly_spent(
     derivative: Derivative,
     numbers: Sequence[Any],
     reachable: Sequence[Tensor],
-    blocked: Sequence[Tensor] | None,
 ) -> Any:
-    """Its gradient gets through to `reachable`. `blocked` is None if it meets no freed node."""
-    rest = () if blocked is None else [spent(_anchor().detach(), name, *blocked)]
-    return in_grad_mode(True, _open(name), (tensor, derivative, numbers), *reachable, *rest)
+    """The derivative gives gradients to the first of `reachable`. A stub may follow those."""
+    return in_grad_mode(True, _open(name), (tensor, derivative, numbers), *reachable)
+
+
+def blank() -> Tensor:
+    return _anchor().detach()
 
 
 def in_grad_mode(mode: bool, function: Callable[..., Any], *args: Any) -> Any:
@@ -52,8 +77,9 @@ def in_grad_mode(mode: bool, function: Callable[..., Any], *args: Any) -> Any:
 def _freed(name: str) -> Any:
     class Freed(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, held: list[Tensor], *beneath: Tensor) -> Tensor:
-            return held[0]
+        def forward(ctx: Any, given: tuple[Tensor, Any], *beneath: Tensor) -> Tensor:
+            tensor, ctx.trunk = given
+            return tensor
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> Any:

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magpy_nb._C import may_have_hooks
+from magpy_nb._C import accumulator_addresses, may_have_hooks
 from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, MissingError, find
 from magpy_nb.torch_compat.tensors import TensorBase
 
-__all__ = ["has_any_hooks", "hook_test"]
+__all__ = ["accumulators_reader", "has_any_hooks", "hook_test"]
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # How many words of each C++ object are searched.
@@ -51,11 +51,16 @@ def has_any_hooks(*leaves: torch.Tensor) -> bool:
 @cache
 def hook_test() -> Callable[..., bool]:
     """A native test of tensors, which is also true of hooks that have been removed."""
-    return _test_for(_survey()[0])
+    return _bound(may_have_hooks, _survey()[0])
 
 
-def _test_for(layout: _Layout) -> Callable[..., bool]:
-    return partial(may_have_hooks, TensorBase, array("q", layout).tobytes())
+def accumulators_reader() -> Callable[..., bytes]:
+    """A native function of leaves, whose result changes when one has another accumulator."""
+    return _bound(accumulator_addresses, _survey()[0])
+
+
+def _bound(function: Callable[..., Any], layout: _Layout) -> Callable[..., Any]:
+    return partial(function, TensorBase, array("q", layout).tobytes())
 
 
 def _has_live_hook(leaf: torch.Tensor) -> bool:
@@ -124,7 +129,7 @@ def _experiment() -> tuple[_Layout, dict[int, int]]:
         place_of(accumulator.register_prehook, node, _NODE_WORDS),
         place_of(accumulator.register_hook, node, _NODE_WORDS),
     )
-    plain, test = torch.zeros((), device="cpu", requires_grad=True), _test_for(layout)
+    plain, test = torch.zeros((), device="cpu", requires_grad=True), _bound(may_have_hooks, layout)
     _held = _accumulator(plain)
     if test(plain) or not test(leaf):
         raise ValueError("the test is wrong")

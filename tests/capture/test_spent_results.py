@@ -116,6 +116,14 @@ def test_other_passes(source):
     pair.change(f"try:\n {source}\nexcept RuntimeError as error:\n print(error)")
 
 
+@pytest.mark.parametrize("change", ["first.float().double()", "first = nn.Linear(3, 4).double()"])
+def test_with_other_accumulators_than_the_last_step_had(change):
+    pair = stepped(*STEPS["loss alone"]).run(4).change("old = kept['loss']").change(change)
+    hits = magpy_nb.stats().hits
+    pair.run(2).change("ask_all()")
+    assert magpy_nb.stats().hits > hits
+
+
 def test_under_inductor():
     before = "kept['out'] = out = second(h); loss = out.mean() + (h + spare[0]).mean()"
     after = "kept['ema'] = ema = 0.5 * ema.detach() + loss / 2"
