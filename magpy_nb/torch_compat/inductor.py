@@ -19,6 +19,12 @@ from magpy_nb.torch_compat.lookup import MissingError, load, replaced, torch_mod
 PRODUCT_CALLS = ("extern_kernels.mm", "extern_kernels.addmm", "extern_kernels.bmm")
 # Generated code that has the first in it needs the second.
 OWN_PRIMITIVES, IMPORT_OF_PRIMITIVES = "ops.prims.inductor", "import torch._inductor.inductor_prims"
+# Our edits of generated code use these names. Torch 2.16 defines only those that its own code uses.
+HELPERS = """
+import torch
+assert_size_stride = torch._C._dynamo.guards.assert_size_stride
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu
+"""
 
 
 class Buffer(NamedTuple):
@@ -71,6 +77,7 @@ def generate_code(
             replaced("_inductor.graph", "GraphLowering.compile_to_module", lambda _: _stop),
             _host_scalars_kept(),
             _kernels_as_strings(),
+            _constants_as_numbers(),
             inductor_scheduler.second_writes_unfused(),
             inductor_scheduler.divided(choose_last, divider),
         ):
@@ -153,6 +160,20 @@ def _kernels_as_strings() -> AbstractContextManager[Any]:
     if not hasattr(load(module, "PythonWrapperCodegen"), question):
         return contextlib.nullcontext()
     return replaced(module, f"PythonWrapperCodegen.{question}", lambda _: lambda wrapper: False)
+
+
+def _constants_as_numbers() -> AbstractContextManager[Any]:
+    """Some lowerings pass a size as a SymPy number, which only index propagation would unwrap."""
+
+    def unwrapping(constant: Callable[..., Any]) -> Callable[..., Any]:
+        def unwrapped(ops: Any, value: Any, dtype: torch.dtype) -> Any:
+            if getattr(value, "is_Number", False):
+                value = int(value) if value.is_Integer else float(value)
+            return constant(ops, value, dtype)
+
+        return unwrapped
+
+    return replaced("_inductor.virtualized", "OpsWrapper.constant", unwrapping)
 
 
 def configured(options: Mapping[str, Any]) -> AbstractContextManager[None]:

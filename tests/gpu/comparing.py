@@ -50,7 +50,8 @@ class Sides:
 
     def expect(self, hits, compiles, breaks=0):
         stats = magpy_nb.stats()
-        assert [graph.cause for graph in stats._log.graphs if graph.cause] == []
+        causes = [graph.cause for graph in stats._log.graphs if graph.cause]
+        assert not causes, causes
         why = [miss.explanation for miss in stats._log.recent_misses], stats._log.breaks
         assert (stats.hits, stats.compiles, stats.breaks) == (hits, compiles, breaks), why
         return self

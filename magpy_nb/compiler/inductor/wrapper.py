@@ -46,6 +46,9 @@ def trim(
     """`has_own_products` lets our kernels take the place of some matrix products."""
     rewriter = _Rewriter(code, has_own_products)
     module = rewriter.visit(ast.parse(code.source))
+    defined = set().union(*(_sets_up(one) for one in module.body if isinstance(one, ast.Assign)))
+    helpers = ast.parse(inductor.HELPERS).body
+    module.body[:0] = [helper for helper in helpers if not _sets_up(helper) & defined]
     call = _bare_call(module)
     module.body = _needed_by_call(module.body, supplied={*code.constants, *rewriter.triton_kernels})
     functions = {one.name: one for one in module.body if isinstance(one, ast.FunctionDef)}

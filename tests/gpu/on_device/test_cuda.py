@@ -13,8 +13,12 @@ from gpu.comparing import Sides
 from torch import nn
 
 import magpy_nb
+from magpy_nb.compiler.checking import gate
 from magpy_nb.compiler.cuda import cuda_graphs
 from magpy_nb.runtime.session import session
+
+# Enough calls for the captures, and for the check against eager, which waits for the device.
+WARM_UP = 2 + gate.MAX_CALLS
 
 
 def waits_in(action):
@@ -34,20 +38,21 @@ def doubling(device):
 
 def test_a_step_waits_once_and_inference_never(gpu):
     for make, waits in (programs.Training, 1), (doubling, 0):
-        side = Sides(make, gpu).run(3).jitted
-        assert waits_in(lambda: side.step(3)) == waits
+        side = Sides(make, gpu).run(WARM_UP).jitted
+        assert waits_in(lambda: side.step(WARM_UP)) == waits
 
 
 def test_freeing_old_gradients_costs_no_further_wait(gpu, monkeypatch):
     monkeypatch.setattr("magpy_nb.capture.natives.autograd.EARLY_RELEASE_BYTES", 1)
-    side = Sides(programs.Training, gpu).run(4).expect(hits=2, compiles=2).jitted
+    side = Sides(programs.Training, gpu).run(WARM_UP).expect(hits=WARM_UP - 2, compiles=2).jitted
     assert "cleared" in repr(session.graphs.distinct()[-1].graph.nodes)
-    assert waits_in(lambda: side.step(4)) == 1
+    assert waits_in(lambda: side.step(WARM_UP)) == 1
 
 
 def test_choosing_the_faster_way_never_waits(gpu):
     step = magpy_nb.compile(doubling(gpu))
     step(0), step(0), magpy_nb.wait()
+    step(0)  # The check against eager has to read results.
     assert waits_in(lambda: [step(0) for _ in range(100)]) == 0
     assert magpy_nb.stats().compiles == 1 and magpy_nb.stats().hits > 2
 
@@ -196,7 +201,7 @@ def test_an_upload_that_does_not_block_has_a_source_of_its_own(gpu):
     assert "pinned" not in magpy_nb.graphs()[0].source()
 
 
-def test_recordings_are_bounded_where_addresses_keep_changing(gpu, monkeypatch):
+def test_recordings_are_bounded_where_addresses_keep_changing(gpu, monkeypatch, unchecked):
     monkeypatch.setattr(cuda_graphs, "MAX_RECORDINGS", 4)
     step = magpy_nb.compile(lambda x: x.div_(2).sin(), wait=True, cuda_graphs=True)
     batches = [torch.ones(4, device=gpu) for _ in range(12)]
@@ -207,7 +212,9 @@ def test_recordings_are_bounded_where_addresses_keep_changing(gpu, monkeypatch):
     assert 0 < len(replays) <= 4 and magpy_nb.stats().hits == 11
 
 
-def test_running_out_of_memory_in_a_warm_up_spoils_no_other_graph(gpu, monkeypatch, tmp_path):
+def test_running_out_of_memory_in_a_warm_up_spoils_no_other_graph(
+    gpu, monkeypatch, tmp_path, unchecked
+):
     def fail(partition, arguments):
         raise torch.OutOfMemoryError
 
