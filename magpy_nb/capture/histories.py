@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -152,9 +152,9 @@ def _saved_state(node: Any) -> str:
     if type(node).__name__ == "CopySlices":
         return _state_of_write(node)
     state, node_type = "none", type(node)
-    for name in _saved_names(node_type):  # type: ignore[arg-type]
+    for name, raw_name in torch_compat.saved_tensor_fields(node_type):  # type: ignore[arg-type]
         try:
-            raw = getattr(node, f"_raw{name}")
+            raw = getattr(node, raw_name)
             # Unpacking through a hook would run code, such as a checkpoint's forward pass.
             if any(one.unpack_hook for one in (raw if isinstance(raw, tuple) else [raw])):
                 return "held"
@@ -174,8 +174,3 @@ def _state_of_write(node: Any) -> str:
     except RuntimeError as error:
         return "freed" if "a second time" in str(error) else "held"
     return "held"
-
-
-@cache
-def _saved_names(node_type: type) -> list[str]:
-    return [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]

@@ -73,7 +73,7 @@ class Witness:
             written += _running_statistics(op, args)
         storages = {storage_id(tensor) for tensor in tensors_in(written)}
         (self.reshaped if traits.changes_metadata else self.written).update(storages)
-        if op is torch.ops.aten._local_scalar_dense.default:
+        if op is torch_compat.READ_SCALAR:
             self.read_as_numbers.add(storage_id(args[0]))
         else:
             self.sizes_by_data |= traits.depends_on_data and not _is_integer_index(op, args)

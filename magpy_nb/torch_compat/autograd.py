@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -65,9 +66,16 @@ def has_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+@functools.cache
+def saved_tensor_fields(node_type: type) -> list[tuple[str, str]]:
+    """For each tensor that such a node saves: the field that unpacks it, and the raw field."""
+    raw_names = (name for name in dir(node_type) if name.startswith("_raw_saved_"))
+    return [(name.removeprefix("_raw"), name) for name in raw_names]
+
+
 def holds_tensors(node: Any) -> bool:
-    names = (name for name in dir(node) if name.startswith("_raw_saved_"))
-    return any(getattr(node, name.removeprefix("_raw")) is not None for name in names)
+    node_type: type = type(node)
+    return any(getattr(node, name) is not None for name, _ in saved_tensor_fields(node_type))
 
 
 def pass_reaches(node: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import FUNCTIONS, Missing, find
+from magpy_nb.torch_compat.lookup import BACKWARD, FUNCTIONS, HISTORY, Missing, find
 
 has_torch_function = find("_C._has_torch_function")
 has_torch_function_unary = find("_C._has_torch_function_unary")
@@ -44,7 +44,7 @@ apply_function: Any = vars(FunctionBase).get("apply") or Missing("torch._C._Func
 unwrap_if_dead = find("_C._functorch.unwrap_if_dead")
 # The attribute of a Function that holds the class of its contexts.
 CONTEXT_CLASS = "_backward_cls"
-find(f"autograd.Function.{CONTEXT_CLASS}", FUNCTIONS)
+find(f"autograd.Function.{CONTEXT_CLASS}", FUNCTIONS, BACKWARD, HISTORY)
 
 # TorchScript.
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from magpy_nb import torch_compat
+
 _EDGES: Any = BackwardCFunction.next_functions
 
 
@@ -36,7 +38,7 @@ def leaves_of_history(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def node_class(function: Any) -> Any:
     """The type of the `grad_fn` that an `autograd.Function` gives its results."""
-    return function._backward_cls
+    return getattr(function, torch_compat.CONTEXT_CLASS)
 
 
 def native_apply(function: Any) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from magpy_nb.interrupts import import_slow_module
+from magpy_nb.torch_compat import storage_id
 
 Gradients = tuple[torch.Tensor | None, ...]
 
@@ -38,7 +39,7 @@ def backward(
     make it so too, if nothing before this op has failed.
     """
     gradients = list(grad(outputs, seeds, leaves, retain_graph, create_graph=False))
-    taken = {_storage(seed) for seed in seeds}
+    taken = {storage_id(seed) for seed in seeds}
     with torch.no_grad():
         for index, (leaf, total) in enumerate(zip(leaves, earlier, strict=True)):
             gradient, gradients[index] = gradients[index], None
@@ -46,8 +47,8 @@ def backward(
                 continue
             if total is not None:
                 total.add_(gradient)
-            elif _is_laid_out_like(gradient, leaf) and _storage(gradient) not in taken:
-                taken.add(_storage(gradient))
+            elif _is_laid_out_like(gradient, leaf) and storage_id(gradient) not in taken:
+                taken.add(storage_id(gradient))
                 gradients[index] = gradient.detach()
             else:
                 gradients[index] = torch.empty_like(leaf).copy_(gradient)
@@ -58,8 +59,3 @@ def _is_laid_out_like(gradient: torch.Tensor, leaf: torch.Tensor) -> bool:
     """Autograd hands over such a gradient as it is, and copies any other."""
     strides = zip(leaf.shape, gradient.stride(), leaf.stride(), strict=True)
     return all(own == wanted if size != 1 else own != 0 for size, own, wanted in strides)
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    identity: int = tensor.untyped_storage()._cdata
-    return identity
