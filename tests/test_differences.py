@@ -206,15 +206,6 @@ def test_hook_on_an_inner_node_runs_before_those_on_parameters():
     assert (eager(source), ours(source)) == (["bias", "node"], ["node", "bias"])
 
 
-@compiled_history
-def test_second_order_pass_calls_a_hook_on_an_inner_node_twice():
-    eager, ours = history(LAYERS)
-    source = TANH + "g, = grad(out, data, create_graph=True)\n"
-    source += "node.register_prehook(lambda given: log.append(given[0]))\n"
-    source += "(out + g.square().sum()).backward()\nlen(log)"
-    assert (eager(source), ours(source)) == (1, 2)
-
-
 def test_other_threads_find_the_collectors_threshold_raised_during_a_capture(monkeypatch):
     seen, start, usual = [], Witness.start, gc.get_threshold()
 

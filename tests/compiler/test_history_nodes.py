@@ -82,6 +82,18 @@ def test_other_uses_of_a_node(plans, source):
     afterwards(history("chain"), source)
 
 
+@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("total", ["g.square().sum()", "out + g.square().sum()"])
+def test_a_hook_gets_its_whole_gradient_in_a_second_order_pass(plans, name, total):
+    source = f"""\
+for _node in _walk(out):
+    if not hasattr(_node, 'variable'):
+        _node.register_prehook(lambda g: tuple(t if t is None else t.tanh() for t in g))
+        _node.register_hook(lambda g, _: tuple(t if t is None else t.sin() for t in g))
+g, = grad(out.sin(), data, create_graph=True); ({total}).backward()"""
+    afterwards(history(name), source)
+
+
 def test_a_saved_operand_is_the_users_own(plans):
     history("layers").change("assert _walk(h)[1]._saved_mat1 is data")
 

@@ -135,7 +135,8 @@ class Kept:
             raise RuntimeError(second_pass_message())
         results: Gradients
         frees = shared.stage.is_freed and not torch_compat.pass_retains_graph()
-        if gradients[0] is None and all(gradient is None for gradient in gradients):
+        is_awaited = states is not None and states.note_pass(node)
+        if gradients[0] is None and not is_awaited and all(one is None for one in gradients):
             results = [None] * len(self._edges)
         elif (
             self._is_ordinary(saved)
@@ -187,13 +188,18 @@ class Kept:
     def _by_eager_nodes(self, node: Any, gradients: Gradients) -> Gradients:
         """For `create_graph`, for hooks, for unusual gradients, and for eager's own errors."""
         stage, creates_graph = self._shared.stage, torch.is_grad_enabled()
+        self.states.note_pass(node)
         detour = Detour(node.saved_tensors) if stage.saved_roots else None
-        if self.runs_shown and not creates_graph:
+        if self.runs_shown and not creates_graph and any(one is not None for one in gradients):
             made, detour = self.shown().made, None
         else:
             made = self._rebuild(detour).made
         pairs = zip(stage.roots, gradients, strict=True)
         given = {root: gradient for root, gradient in pairs if gradient is not None}
+        if not given:  # Only what waits at inner nodes is to flow.
+            given = {stage.roots[0]: torch.zeros_like(made[stage.roots[0]])}
+            muted: Any = made[stage.roots[0]].grad_fn
+            muted.register_prehook(lambda seeds: (None,) * len(seeds))
         wanted = [
             source
             for source, (edge, _) in zip(stage.sources, edges_of(node), strict=True)

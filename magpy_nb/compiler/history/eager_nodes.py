@@ -7,6 +7,7 @@ hooks that the user has put on it, and which pass has freed it.
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -76,6 +77,16 @@ class NodeStates:
         self._all_freed_by: int | None = None
         # While the stage's own node runs rebuilt ones: its pass, and if that retains the graph.
         self._outer: tuple[int, bool] | None = None
+        # A second-order pass enters rebuilt nodes directly, and may come through the stage's node
+        # as well. What it brings to a hooked node then waits for that, so the hook gets the sum.
+        self._stage_node: Callable[[], Any] = lambda: None
+        self._last_pass: int | None = None
+        self._waiting: dict[tuple[int, int], Gradients] = {}
+
+    def note_pass(self, stage_node: Any) -> bool:
+        """The stage's node has started. Return whether any gradient has waited for it."""
+        self._stage_node, self._last_pass = weakref.ref(stage_node), torch_compat.current_pass()
+        return any(waits_in == self._last_pass for waits_in, _ in self._waiting)
 
     def are_untouched(self) -> bool:
         """Whether the pass that is under way would meet no hook and no freed node."""
@@ -105,17 +116,28 @@ class NodeStates:
             self._outer = None
 
     def _before(self, position: int, holds: bool, is_bypassed: bool, gradients: Gradients) -> Any:
+        now, retains = self._outer or (
+            torch_compat.current_pass(),
+            torch_compat.pass_retains_graph(),
+        )
+        if self._outer is not None:
+            gradients = _sum(self._waiting.pop((now, position), None), gradients)
+        elif not is_bypassed and self._must_wait(position, now):
+            self._waiting[now, position] = _sum(self._waiting.get((now, position)), gradients)
+            gradients = (None,) * len(gradients)
         changed = self._run(self.pre_hooks.get(position), is_bypassed, gradients)
         if holds:
-            now, retains = self._outer or (
-                torch_compat.current_pass(),
-                torch_compat.pass_retains_graph(),
-            )
             if self._freed_by.get(position, self._all_freed_by) not in (None, now):
                 raise RuntimeError(second_pass_message())
             if not retains:
                 self._freed_by[position] = now
-        return changed
+        return gradients if changed is None else changed
+
+    def _must_wait(self, position: int, now: int) -> bool:
+        is_hooked = self.pre_hooks.get(position) or self.post_hooks.get(position)
+        if not is_hooked or self._last_pass == now or (node := self._stage_node()) is None:
+            return False
+        return torch_compat.pass_reaches(node)
 
     def _after(self, position: int, is_bypassed: bool, made: Gradients, given: Gradients) -> Any:
         return self._run(self.post_hooks.get(position), is_bypassed, made, given)
@@ -130,3 +152,10 @@ class NodeStates:
             changed = hook(gradients, *rest)
             gradients = gradients if changed is None else changed
         return gradients
+
+
+def _sum(first: Gradients | None, second: Gradients) -> Gradients:
+    if first is None:
+        return second
+    pairs = zip(first, second, strict=True)
+    return tuple(b if a is None else a if b is None else a + b for a, b in pairs)
