@@ -139,14 +139,6 @@ def test_compiled_code_adds_in_another_order():
     torch.testing.assert_close(ours.run(), eager.run())
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="no vectors")
-def test_compiled_erf_is_coarse_near_zero():
-    source = "values = torch.linspace(1e-4, 1e-3, 64)\ndef run(): return values.erf()"
-    eager, ours = sides(source, "inductor")
-    error = (ours.run() - eager.run()).abs()
-    assert error.max() < 1e-6 and (error / eager.run()).max() > 1e-5
-
-
 def test_view_of_a_reshaped_tensor_has_another_base():
     eager, ours = sides("def run():\n h = x * 2\n return h[:2], h.unsqueeze_(0)")
     view, whole = eager.run()

@@ -47,7 +47,7 @@ def _expect_enough_values(r: Recorder, node: TensorStep, tensor: Shadow) -> None
     """At other sizes, a variance warns that it has too few."""
     assert isinstance(tensor, Tensor)
     rest, named = node.args[1:], node.kwargs
-    dims = named.get("dim", named.get("axis", rest[0] if rest else None))
+    dims: Any = named.get("dim", named.get("axis", rest[0] if rest else None))
     dims = -1 if node.function.name in _COVARIANCES else dims
     flags = (value for value in rest if type(value) is bool)
     correction = named.get("correction", named.get("unbiased", next(flags, None)))
@@ -55,7 +55,8 @@ def _expect_enough_values(r: Recorder, node: TensorStep, tensor: Shadow) -> None
         raise Cut(Reason.TENSOR_OP, f"{node.function.name}() with changing arguments")
     shape = layouts.shape_of(r, tensor)
     parts = shape.parts if isinstance(shape, Shape) else [*map(Plain, shape.real)]
-    dims = [dims] if type(dims) is int else () if type(dims) is bool else dims
+    if isinstance(dims, int):  # A bool in that place is `unbiased`.
+        dims = () if isinstance(dims, bool) else (dims,)
     count = size_arithmetic.product(r, [parts[dim] for dim in dims] if dims and parts else parts)
     least = Plain(1 if correction is None else math.floor(correction))
     if r.sizes.includes(count):
