@@ -46,12 +46,18 @@ def check_requirements() -> None:
         )
 
 
+def is_torch_untested() -> bool:
+    import torch
+
+    return _release(torch.__version__) > NEWEST_TORCH
+
+
 @functools.cache
 def mention_untested_torch() -> None:
     """Once in a process. It is printed, since a filter may turn a warning into an exception."""
     import torch
 
-    if _release(torch.__version__) > NEWEST_TORCH and sys.stderr is not None:
+    if is_torch_untested() and sys.stderr is not None:
         print(
             f"magpy_nb is tested up to torch {_dotted(NEWEST_TORCH)}, and this is "
             f"{torch.__version__}. More code may run as plain Python; the statistics say why.",

@@ -25,6 +25,8 @@ CPU = torch.device("cpu")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # The message of every assertion about a number. These read nothing but its vector.
 OUT_OF_RANGE = "a number is out of range for the op that uses it"
+# Newer torch drops a bound that lies beyond an integer type. Older torch wraps it, or raises.
+IGNORES_IDLE_BOUNDS = not torch.zeros(1, dtype=torch.uint8, device=CPU).clamp(min=-1).item()
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,8 +253,21 @@ def _lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     types = _Types(input, min, max)
-    low, high = (None if bound is None else types.fitted(bound) for bound in (min, max))
+    low, high = (
+        None if bound is None else _bound(types, bound, is_low)
+        for bound, is_low in ((min, True), (max, False))
+    )
     return torch.clamp(types.rounded(input), low, high)
+
+
+def _bound(types: _Types, bound: Any, is_low: bool) -> Tensor:
+    is_whole = not types.result.is_floating_point and types.result is not torch.bool
+    if isinstance(bound, Tensor) or not is_whole or not IGNORES_IDLE_BOUNDS:
+        return types.fitted(bound)
+    limits = torch.iinfo(types.result)
+    if isinstance(bound, Number):
+        _require(bound.on(CPU) <= limits.max if is_low else bound.on(CPU) >= limits.min)
+    return types.rounded(_cast(bound, torch.int64, types.device).clamp(limits.min, limits.max))
 
 
 def _clamp_ignoring_nan(input: Tensor, min: Any = None, max: Any = None) -> Tensor:

@@ -85,6 +85,11 @@ def generate_code(
     except _Generated as generated:
         code: GeneratedCode = generated.args[0]
         return code
+    except Exception as error:
+        inner = getattr(error, "inner_exception", None)
+        if isinstance(inner, MissingError):
+            raise inner from None
+        raise
     raise RuntimeError("Inductor generated no code")
 
 

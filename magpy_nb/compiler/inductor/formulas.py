@@ -102,22 +102,25 @@ def _add_combined(
     return (x.to(wide) + combine(scaled, b.to(wide))).to(result)
 
 
-def _on_each(op: Any, *lists: Any) -> Any:
-    """On the CPU, a `_foreach` op is a loop over this one."""
-    if not all(tensor.is_cpu for tensor in lists[0]):
+def _on_each(formula: Callable[..., Tensor], tensors: Sequence[Tensor], *others: Any) -> Any:
+    """On the CPU, eager's `_foreach` op is a loop."""
+    if not all(tensor.is_cpu for tensor in tensors):
         return NotImplemented
-    factor = lists[3] if len(lists) > 3 else 1
-    factors = factor if isinstance(factor, list | tuple) else [factor] * len(lists[0])
-    return [op(x, a, b, value=value) for x, a, b, value in zip(*lists[:3], factors, strict=True)]
+    columns = (one if isinstance(one, list | tuple) else [one] * len(tensors) for one in others)
+    return list(map(formula, tensors, *columns))
 
+
+_add_product, _add_quotient = (partial(_add_combined, op) for op in (torch.mul, torch.div))
 
 FORMULAS: dict[Any, Callable[..., Any]] = {
-    aten._foreach_addcdiv.Scalar: partial(_on_each, torch.addcdiv),
-    aten._foreach_addcdiv.ScalarList: partial(_on_each, torch.addcdiv),
-    aten._foreach_addcmul.Scalar: partial(_on_each, torch.addcmul),
-    aten._foreach_addcmul.ScalarList: partial(_on_each, torch.addcmul),
-    aten.addcdiv.default: partial(_add_combined, torch.div),
-    aten.addcmul.default: partial(_add_combined, torch.mul),
+    aten._foreach_addcdiv.Scalar: partial(_on_each, _add_quotient),
+    aten._foreach_addcdiv.ScalarList: partial(_on_each, _add_quotient),
+    aten._foreach_addcmul.Scalar: partial(_on_each, _add_product),
+    aten._foreach_addcmul.ScalarList: partial(_on_each, _add_product),
+    aten._foreach_lerp.Scalar: partial(_on_each, torch.lerp),
+    aten._foreach_lerp.ScalarList: partial(_on_each, torch.lerp),
+    aten.addcdiv.default: _add_quotient,
+    aten.addcmul.default: _add_product,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.pow.Tensor_Scalar: _power,
     aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,

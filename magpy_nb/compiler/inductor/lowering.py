@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ from magpy_nb.compiler.inductor.passes.stops import stop_before_device_assertion
 from magpy_nb.compiler.inductor.steps import UNWATCHED, Steps
 from magpy_nb.compiler.inductor.tracing import trace
 from magpy_nb.compiler.inductor.wrapper import Wrapper, trim
+from magpy_nb.compiler.inductor.write_trial import try_out_writes
+from magpy_nb.requirements import is_torch_untested
 from magpy_nb.compiler.symbols import Symbols, declining_unknown_sizes
 from magpy_nb.torch_compat import inductor, inductor_cpp
 from magpy_nb.torch_compat.gpu import require_cuda_graphs
@@ -120,6 +123,17 @@ class Lowered:
 def compile_graph(graph: Graph, folder: Path, cuda_graphs: bool = False) -> Artifact:
     if graph.histories:
         return _compile_with_history(graph, folder, cuda_graphs)
+    if graph.mutated and is_torch_untested() and (fault := _fault_in_writes(folder)):
+        raise DeclinedError(f"with torch {torch.__version__}, {fault}")
+    return _compile(graph, folder, cuda_graphs)
+
+
+@functools.cache
+def _fault_in_writes(folder: Path) -> str | None:
+    return try_out_writes(lambda graph: _compile(graph, folder, cuda_graphs=False).load(graph))
+
+
+def _compile(graph: Graph, folder: Path, cuda_graphs: bool) -> Artifact:
     lowered = lower(graph, cuda_graphs)
     wrapper = lowered.wrapper
     with inductor.configured(OPTIONS):
