@@ -10,7 +10,7 @@ PYTHON ?= $(shell for python in python3 $(PYTHONS:%=python%); do \
 RUN := $(VENV)/bin/python
 NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 
-.PHONY: build test test-install lint lint-native format bench replay demo lab clean
+.PHONY: build test test-ops test-install lint lint-native format bench replay demo lab clean
 .PHONY: test-asan bench-guarantees
 .PHONY: build-gpu test-gpu bench-gpu
 .PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-torch-2.12 test-colab
@@ -19,6 +19,10 @@ build: $(VENV)/.built
 
 test: build
 	$(RUN) -m pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_FLAGS)
+
+# Every operator in every variant, through Inductor. It takes about half an hour on two cores.
+test-ops: build
+	PYTHONPATH=tests $(RUN) -m ops.sweep --jobs $(JOBS) $(OPS_FLAGS)
 
 test-install: build
 	$(RUN) -m pytest -m install tests/test_install.py

@@ -25,7 +25,6 @@ from magpy_nb.compiler.in_process import compile_in_process
 from magpy_nb.compiler.inductor.admission import admit, check_graph
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.client import Worker, WorkerStoppedError
-from magpy_nb.compiler.inductor.eager_call import BadDataError
 from magpy_nb.compiler.lanes import Lane
 from magpy_nb.compiler.races import Race
 from magpy_nb.errors import InternalError, is_strict
@@ -64,10 +63,8 @@ class Build:
     cache_problem: str = ""
     # The deaths of the worker after which it was tried again.
     setbacks: tuple[Cause, ...] = ()
-    # When its code last raised, and whether that was for lack of memory.
-    last_error: tuple[float, bool] = (0.0, False)
-    # Whether a check of values raised it. Those may be stricter than eager's.
-    refused_data: bool = False
+    # When its code last raised, and what kind of error.
+    last_error: tuple[float, type[BaseException]] = (0.0, Exception)
     # What is still to do. It goes once the listeners have been told.
     job: _Job | None = None
 
@@ -103,8 +100,7 @@ class Build:
             watcher(self)
 
     def note_error(self, error: BaseException) -> None:
-        self.last_error = time.monotonic(), is_out_of_memory(error)
-        self.refused_data = isinstance(error, BadDataError)
+        self.last_error = time.monotonic(), MemoryError if is_out_of_memory(error) else type(error)
 
 
 @dataclass(slots=True, eq=False)

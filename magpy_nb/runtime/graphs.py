@@ -14,6 +14,7 @@ from magpy_nb import torch_compat
 from magpy_nb.compiler.backends import Backend
 from magpy_nb.compiler.builds import Build, Compiler
 from magpy_nb.compiler.fx_module import GraphFunction, free_numbers_reader, uncompiled
+from magpy_nb.compiler.inductor.eager_call import BadDataError, MispredictedError
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.runtime.events import EventLog, GraphLog, RegionLog
 from magpy_nb.runtime.usage import Usage
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 
 MAX_VARIANTS = 4
 MAX_REMEMBERED_SIZES = 4096
+# What compiled code may raise where eager doesn't, through no fault of ours.
+EXCUSES: dict[object, str] = {
+    MemoryError: "its code ran out of memory",
+    MispredictedError: "torch mispredicts what one of its ops returns",
+}
 
 
 class SharedGraph:
@@ -94,17 +100,19 @@ class SharedGraph:
     @property
     def has_refused_data(self) -> bool:
         """Whether its code last raised at values that it leaves to eager, which is no fault."""
-        latest = max(list(self._reported), key=lambda build: build.last_error, default=None)
-        return latest is not None and latest.refused_data
+        return self._last_error() is BadDataError
+
+    def _last_error(self) -> type[BaseException] | None:
+        errors = [build.last_error for build in list(self._reported)]
+        return max(errors, key=lambda error: error[0])[1] if errors else None
 
     def reject(self) -> None:
         if self.compiled is not None:
             # Only Inductor's code is ours to answer for.
             reason = Reason.FAULT if self.backend.is_inductor else Reason.NOT_COMPILABLE
             cause = Cause(reason, "the compiled code raised where eager doesn't")
-            _, lacked_memory = max(build.last_error for build in list(self._reported))
-            if lacked_memory:
-                cause = Cause(Reason.NOT_COMPILABLE, "its code ran out of memory")
+            if excuse := EXCUSES.get(self._last_error()):
+                cause = Cause(Reason.NOT_COMPILABLE, excuse)
             self.log.state, self.log.cause = "uncompiled", cause
         self._raise_fault()
 

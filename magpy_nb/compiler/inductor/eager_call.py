@@ -22,6 +22,10 @@ class BadDataError(RuntimeError):
     """The inputs hold values that only eager can deal with, such as an index out of range."""
 
 
+class MispredictedError(TypeError):
+    """An op's result has another shape or type than it had on fake tensors."""
+
+
 @dataclass(frozen=True, slots=True)
 class EagerCall:
     op: str  # such as "aten.bernoulli_.float"
@@ -105,7 +109,7 @@ def _own(result: torch.Tensor, arguments: list[torch.Tensor]) -> torch.Tensor:
 
 def _laid_out(tensor: torch.Tensor, spec: TensorSpec, copy: bool = False) -> torch.Tensor:
     if tensor.shape != spec.shape or tensor.dtype != spec.dtype:
-        raise TypeError(f"compiled code expects {spec}, not {TensorSpec.of(tensor)}")
+        raise MispredictedError(f"compiled code expects {spec}, not {TensorSpec.of(tensor)}")
     if copy or tensor.stride() != spec.stride:
         return copy_with_strides(tensor, spec.stride)
     return tensor

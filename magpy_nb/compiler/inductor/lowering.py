@@ -25,17 +25,21 @@ from magpy_nb.compiler.inductor.passes.broadcasts import (
     store_broadcast_operands,
 )
 from magpy_nb.compiler.inductor.passes.checks import assert_one_hot_classes, fold_checks_into_flags
-from magpy_nb.compiler.inductor.passes.conjugates import reject_lazy_conjugates
 from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
 from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
 from magpy_nb.compiler.inductor.passes.extremes import (
     follow_gelu_at_infinity,
     leave_overflowing_norms_to_eager,
+    scale_batch_norms_as_eager,
 )
 from magpy_nb.compiler.inductor.passes.fused_ops import spell_out_fused_ops
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.passes.norms import unroll_norms
 from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
+from magpy_nb.compiler.inductor.passes.refusals import (
+    reject_lazy_conjugates,
+    reject_writes_through_foreign_views,
+)
 from magpy_nb.compiler.inductor.passes.releases import (
     cancel_releases_before_checks,
     check_numbers_before_releases,
@@ -53,8 +57,8 @@ from magpy_nb.compiler.inductor.steps import UNWATCHED, Steps
 from magpy_nb.compiler.inductor.tracing import trace
 from magpy_nb.compiler.inductor.wrapper import Wrapper, trim
 from magpy_nb.compiler.inductor.write_trial import try_out_writes
-from magpy_nb.requirements import is_torch_untested
 from magpy_nb.compiler.symbols import Symbols, declining_unknown_sizes
+from magpy_nb.requirements import is_torch_untested
 from magpy_nb.torch_compat import inductor, inductor_cpp
 from magpy_nb.torch_compat.gpu import require_cuda_graphs
 from magpy_nb.trace.graph import Graph
@@ -188,6 +192,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     aten = traced.module.graph
     steps.note("trace to ATen", aten)
     reject_lazy_conjugates(aten)
+    reject_writes_through_foreign_views(aten)
     literals = lift_literals(traced.module)
     steps.note("lift literals", aten)
     inputs = (*graph.inputs, *map(TensorSpec.of, literals))
@@ -197,6 +202,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     steps.run(unroll_norms, aten)
     steps.run(spell_out_single_draws, aten)
     steps.run(spread_pooled_gradients, aten)
+    steps.run(scale_batch_norms_as_eager, aten)
     steps.run(follow_gelu_at_infinity, aten)
     steps.run(leave_overflowing_norms_to_eager, aten)
     steps.run(check_numbers_before_releases, aten)

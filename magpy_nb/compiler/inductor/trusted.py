@@ -76,9 +76,9 @@ FORMULAS = _names(
     """
     _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data addcdiv
     addcmul addmm avg_pool2d baddbmm binary_cross_entropy binary_cross_entropy_backward
-    binary_cross_entropy_with_logits bmm convolution convolution_backward cos elu elu_backward
+    binary_cross_entropy_with_logits bmm convolution convolution_backward cos elu
     embedding_dense_backward erf exp expm1 gelu gelu_backward hardsigmoid hardswish hardtanh
-    hardtanh_backward huber_loss huber_loss_backward leaky_relu leaky_relu_backward lerp
+    huber_loss huber_loss_backward leaky_relu leaky_relu_backward lerp
     linalg_vector_norm log log1p log2 log_sigmoid_forward logsumexp max_pool2d_with_indices mean
     mish mm mse_loss mse_loss_backward native_batch_norm native_batch_norm_backward
     _native_batch_norm_legit native_dropout_backward native_group_norm native_group_norm_backward

@@ -35,6 +35,40 @@ def _has_small_squares(mean: Tensor, inverse_deviation: Tensor, dtype: torch.dty
     return ~(is_large | (inverse_deviation.double() < 1 / limit)).any()
 
 
+def scale_batch_norms_as_eager(graph: fx.Graph) -> None:
+    """On dense tensors, eager folds the mean into the bias. That decides between inf and NaN."""
+    for node in graph.find_nodes(op="call_function", target=aten.native_batch_norm.default):
+        given, fake = nodes.arguments(node), nodes.value_of(node.args[0])
+        if not fake.is_cpu or fake.dtype.itemsize < 4 or not _is_dense(fake):
+            continue
+        for result in [part for part in node.users if part.args[1] == 0]:
+            with graph.inserting_before(result):
+                if given["training"]:
+                    mean, scale = (nodes.call(graph, operator.getitem, node, at) for at in (1, 2))
+                else:
+                    mean, variance = given["running_mean"], given["running_var"]
+                    scale = nodes.call(graph, _inverse_deviation, variance, given["eps"])
+                operands = given["input"], mean, scale, given["weight"], given["bias"]
+                nodes.replace(result, nodes.call(graph, _scaled, *operands, like=result))
+
+
+def _is_dense(fake: Tensor) -> bool:
+    return is_contiguous(fake) or (fake.dim() > 3 and is_contiguous(fake.movedim(1, -1)))
+
+
+def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
+    return (variance + eps).rsqrt()
+
+
+def _scaled(
+    values: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    scale = scale if weight is None else scale * weight.flatten()
+    shift = (0 if bias is None else bias.flatten()) - mean * scale
+    shape = -1, *[1] * (values.dim() - 2)
+    return values * scale.view(shape) + shift.view(shape)
+
+
 def follow_gelu_at_infinity(graph: fx.Graph) -> None:
     """Where eager calls oneDNN, that may give NaN. It depends on the type, layout and processor."""
     for node in nodes.aten_calls(graph):
