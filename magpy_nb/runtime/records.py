@@ -200,10 +200,10 @@ class _FirstRuns:
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         record, shared = self._record, self._shared
-        if shared.is_being_checked:
-            return self._compiled(*inputs)
-        if record.function is self and (compiled := shared.compiled) is not None:
-            record.adopt(shared, compiled, self._eager_seconds)
+        compiled, eager_seconds = shared.compiled, self._eager_seconds
+        is_current = record.function is self
+        if is_current and compiled is not None and not shared.is_being_checked:
+            record.adopt(shared, compiled, eager_seconds)
         return self._compiled(*inputs)
 
 

@@ -96,7 +96,7 @@ class Rehearsal:
         # A CUDA graph is recorded for the addresses of parameters and of what it writes to.
         copied = set() if self._cuda_graphs else smallest_inputs(live, COPIED_BYTES)
         # Putting old values back would undo the writes of another process.
-        copied.update(at for at in graph.mutated if live[at].is_cpu and live[at].is_shared())
+        copied.update(at for at in graph.mutated if _is_shared_memory(live[at]))
         self._inputs = clones(graph, live, copied)
         for index, tensor in enumerate(self._inputs):
             tensor.requires_grad_(graph.inputs[index].requires_grad)
@@ -224,6 +224,10 @@ def _is_all(tensor: Tensor, value: Tensor | int) -> bool:
     """NaNs aside."""
     parts = (tensor[piece] for piece in pieces(tensor.shape))
     return not tensor.is_meta and not any(((one != value) & (one == one)).any() for one in parts)
+
+
+def _is_shared_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu and bool(tensor.untyped_storage().is_shared())
 
 
 def _holds_no_values(spec: TensorSpec) -> bool:

@@ -42,6 +42,14 @@ _BASIC = frozenset({"add", "div", "mul", "rsub", "sub"})
 _GELU = frozenset({"gelu", "gelu_backward"})
 # Their results are at most 1 in size, and a later op may insist on that.
 _BOUNDED = frozenset({"sigmoid", "tanh", "_softmax"})
+# On a GPU these assert if noise takes an index or a probability out of range, and that is fatal.
+_ASSERTING = frozenset(
+    """
+    _embedding_bag _index_put_impl bernoulli binary_cross_entropy embedding gather index index_add
+    index_copy index_fill index_put index_select multinomial nll_loss2d_forward nll_loss_forward
+    poisson put scatter scatter_add scatter_reduce take
+    """.split()
+)
 # From this trial on, each op also runs in higher precision, which shows what it loses inside.
 FIRST_THOROUGH_TRIAL = 2
 _WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
@@ -80,7 +88,7 @@ class _Noise:
             blank = op(*args, **kwargs)
             return overwrite(blank, blank.new_tensor(self._garbage(blank)).expand(blank.shape))
         if name in EXACT or op.is_view or torch.Tag.inplace_view in op.tags:
-            return op(*args, **kwargs)
+            return _call(op, args, kwargs)
 
         written = torch_compat.written_arguments(op, args, kwargs)
         kept = set(map(id, written))
@@ -98,11 +106,11 @@ class _Noise:
         is_basic = name in _BASIC and "alpha" not in kwargs
         operands = args if is_basic else torch_compat.map_leaves(operand, args)
         try:
-            result = op(*operands, **kwargs)
+            result = _call(op, operands, kwargs)
         except RuntimeError as error:  # The noise may have taken a probability past 1.
             if written or is_out_of_memory(error):
                 raise
-            result = op(*(operands := args), **kwargs)
+            result = _call(op, operands := args, kwargs)
         if id(result) in originals:  # It had nothing to do.
             return originals[id(result)]
         is_repeatable = not written and torch.Tag.nondeterministic_seeded not in op.tags
@@ -185,6 +193,18 @@ class _Noise:
         is_whole = (size == size.round()) & (size * precision <= WHOLE_LIMIT)
         is_kept = is_whole | ~moved.to(tensor.dtype).isfinite()
         overwrite(tensor, torch.where(is_kept, wide, moved))
+
+
+def _call(op: Any, args: Any, kwargs: Any) -> Any:
+    """What could assert on a device is first tried on the CPU, where it raises."""
+
+    def on_cpu(value: Any) -> Any:
+        return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+    if family(op) in _ASSERTING and not (args[0].is_cpu or args[0].is_meta):
+        with torch.random.fork_rng(devices=[]), contextlib.suppress(NotImplementedError):
+            op(*torch_compat.map_leaves(on_cpu, args), **torch_compat.map_leaves(on_cpu, kwargs))
+    return op(*args, **kwargs)
 
 
 def _holds_only_fractions(tensor: Tensor) -> bool:

@@ -58,7 +58,7 @@ class Suspect:
         if len(self) > 2 * SAMPLE:
             worst = self._gaps.topk(SAMPLE).indices
             even = _sample(torch.arange(len(self), device=worst.device))
-            self._keep(torch.cat([worst, even]).unique())
+            self._keep(torch.unique(torch.cat([worst, even])))
 
     def allow_for(self, moved: Tensor | None) -> None:
         """`moved` is the whole result, from a run with other rounding."""

@@ -14,7 +14,9 @@ from torch import nn
 
 import magpy_nb
 from magpy_nb.compiler.checking import gate
+from magpy_nb.compiler.checking.rounding import other_rounding
 from magpy_nb.compiler.cuda import cuda_graphs
+from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.runtime.session import session
 
 # Enough calls for the captures, and for the check against eager, which waits for the device.
@@ -153,6 +155,34 @@ def test_cuda_graphs_follow_the_parameters(gpu, monkeypatch):
         sides.change(lambda program: setattr(program, "x", program.x * 3)).run(1)
     assert len(replays) >= 4
     sides.expect(hits=8, compiles=1)
+
+
+@pytest.mark.parametrize("with_graphs", [False, True], ids=["launches", "cuda graphs"])
+def test_wrong_code_is_dropped_before_it_is_used(gpu, monkeypatch, dropped, with_graphs):
+    """With CUDA graphs, only the replay is wrong, and not the warm-up or the recording."""
+    load, runs = Artifact.load, []
+
+    def load_wrong_code(*arguments):
+        def wrong(*inputs):
+            runs.append(None)
+            return tuple(
+                one + (len(runs) >= (3 if with_graphs else 1)) for one in function(*inputs)
+            )
+
+        function = load(*arguments)
+        return wrong
+
+    monkeypatch.setattr(Artifact, "load", load_wrong_code)
+    x = torch.rand(5).to(gpu)
+    step = magpy_nb.compile(lambda x: x.sin(), wait=True, cuda_graphs=with_graphs)
+    assert all(torch.equal(step(x), x.sin()) for _ in range(4))
+    assert "output 0 (sin) is off by 1" in dropped.pop().message
+
+
+def test_noise_that_takes_an_index_out_of_range_raises_on_the_host(gpu):
+    table, places = torch.rand(4).to(gpu), torch.full((64,), 3.9999998).to(gpu)
+    with other_rounding(0), pytest.raises(IndexError):
+        table[(places * 1).long()]
 
 
 def test_cuda_graphs_on_another_thread(gpu):
