@@ -16,25 +16,20 @@ from torch import fx
 
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.outputs import empty_like_spec
-from magpy_nb.torch_compat import fakes, torch_module
+from magpy_nb.torch_compat import fakes
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.specs import TensorSpec
 
 
 class Symbols:
     def __init__(self, graph: Graph) -> None:
-        fakes.mend()
-        self._shapes = torch_module("fx.experimental.symbolic_shapes")
-        self._environment = self._shapes.ShapeEnv() if graph.is_dynamic else None
-        self.mode = torch_module("_subclasses").FakeTensorMode(shape_env=self._environment)
+        self._environment = fakes.new_environment() if graph.is_dynamic else None
+        self.mode = fakes.new_mode(self._environment)
         self._examples: dict[Any, int] = {}
         self._numbers = [self._new(*pair) for pair in enumerate(graph.example)]
 
     def _new(self, position: int, example: int) -> torch.SymInt:
-        environment: Any = self._environment
-        source = torch_module("_dynamo.source").ConstantSource(f"n{position}")
-        symbol = environment.create_symbol(example, source, self._shapes.DimDynamic.DYNAMIC)
-        number: torch.SymInt = environment.create_symintnode(symbol, hint=example, source=source)
+        symbol, number = fakes.new_size(self._environment, f"n{position}", example)
         self._examples[symbol] = example
         return number
 
@@ -50,11 +45,8 @@ class Symbols:
         return [fake.requires_grad_(spec.requires_grad) for fake, spec in pairs]
 
     def trace(self, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> fx.GraphModule:
-        make_fx = torch_module("fx.experimental.proxy_tensor").make_fx
-        mode = "fake" if self._environment is None else "symbolic"
         with self.with_any_convolution():
-            module: fx.GraphModule = make_fx(function, tracing_mode=mode)(*inputs)
-        return module
+            return fakes.trace(function, inputs, is_symbolic=self._environment is not None)
 
     def with_symbolic_shapes(self) -> contextlib.AbstractContextManager[Any]:
         """For fake ops outside `trace`."""
@@ -85,21 +77,21 @@ class Symbols:
 
 
 def formula_of(expression: Any, symbols: Sequence[Any]) -> str:
-    source = torch_module("utils._sympy.printers").PythonPrinter().doprint(expression)
+    source = fakes.as_python(expression)
     positions = {str(symbol): position for position, symbol in enumerate(symbols)}
     return re.sub(r"\b[su]\d+\b", lambda name: f"n[{positions[name[0]]}]", source)
 
 
 def holds(condition: Any) -> bool:
     """The answer becomes a condition of the code. For a size from data, it is no."""
-    return bool(torch_module("fx.experimental.symbolic_shapes").guard_or_false(condition))
+    return fakes.guard_or_false(condition)
 
 
 @contextlib.contextmanager
 def declining_unknown_sizes() -> Iterator[None]:
     try:
         yield
-    except torch_module("fx.experimental.symbolic_shapes").GuardOnDataDependentSymNode as error:
+    except fakes.unknown_size_error() as error:
         raise DeclinedError("it needs to know a size that depends on data") from error
 
 

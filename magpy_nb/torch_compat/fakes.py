@@ -1,24 +1,64 @@
-"""Mends to what torch makes of ops on fake tensors. They last for the rest of the process."""
+"""Fake tensors and symbolic sizes, and mends to what torch makes of ops on them."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import fx
 
 from magpy_nb.torch_compat.lookup import load, replaced
 
 # For symbolic sizes, torch traces these ops as formulas in Python, which are not eager's kernels.
 _RETOLD = re.compile(r"aten::_?(upsample_|hardshrink$|multi_margin_loss$|multilabel_margin_loss)")
+_SHAPES = "fx.experimental.symbolic_shapes"
+
+
+def new_environment() -> Any:
+    """It keeps count of what is assumed about symbolic sizes."""
+    return load(_SHAPES, "ShapeEnv")()
+
+
+def new_mode(environment: Any) -> Any:
+    _mend()
+    return load("_subclasses", "FakeTensorMode")(shape_env=environment)
+
+
+def new_size(environment: Any, name: str, example: int) -> tuple[Any, torch.SymInt]:
+    """Its symbol, and the number."""
+    source = load("_dynamo.source", "ConstantSource")(name)
+    symbol = environment.create_symbol(example, source, load(_SHAPES, "DimDynamic.DYNAMIC"))
+    return symbol, environment.create_symintnode(symbol, hint=example, source=source)
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Any], is_symbolic: bool) -> fx.GraphModule:
+    make_fx = load("fx.experimental.proxy_tensor", "make_fx")
+    mode = "symbolic" if is_symbolic else "fake"
+    module: fx.GraphModule = make_fx(function, tracing_mode=mode)(*inputs)
+    return module
+
+
+def as_python(expression: Any) -> str:
+    return str(load("utils._sympy.printers", "PythonPrinter")().doprint(expression))
+
+
+def guard_or_false(condition: Any) -> bool:
+    return bool(load(_SHAPES, "guard_or_false")(condition))
+
+
+def unknown_size_error() -> type[Exception]:
+    error: type[Exception] = load(_SHAPES, "GuardOnDataDependentSymNode")
+    return error
 
 
 @functools.cache
-def mend() -> None:
+def _mend() -> None:
+    """This lasts for the rest of the process."""
     _mend_attention()
     _keep_kernels_whole()
 

@@ -59,16 +59,17 @@ class _Generated(BaseException):
 def generate_code(
     module: fx.GraphModule,
     fakes: Sequence[torch.Tensor],
-    formulas: Mapping[Any, Callable[..., Any]],
+    formulas: Mapping[str, Callable[..., Any]],
     choose_last: inductor_scheduler.ChooseLast,
     divider: Any,
 ) -> GeneratedCode:
     """Functionalise and decompose `module`, and run Inductor as far as source code.
 
-    `formulas` take the place of Inductor's decompositions. A call of the op `divider` goes between
-    the tasks that `choose_last` picks and the others.
+    `formulas`, by ATen's name, take the place of Inductor's decompositions. A call of the op
+    `divider` goes between the tasks that `choose_last` picks and the others.
     """
-    decompositions = {**load("_inductor.decomposition", "select_decomp_table")(), **formulas}
+    decompositions = dict(load("_inductor.decomposition", "select_decomp_table")())
+    decompositions |= {load("_ops", f"ops.aten.{name}"): one for name, one in formulas.items()}
     compile_fx = load("_inductor.compile_fx", "compile_fx")
     try:
         with (

@@ -37,7 +37,7 @@ def cause_of(action):
 
 def each_missing_hook_is_a_reason(folder):
     from magpy_nb.compiler.inductor.lowering import lower
-    from magpy_nb.torch_compat import inductor, inductor_cpp, inductor_scheduler, lookup
+    from magpy_nb.torch_compat import fakes, inductor, inductor_cpp, inductor_scheduler, lookup
 
     asked, load = {}, lookup.load
 
@@ -51,7 +51,8 @@ def each_missing_hook_is_a_reason(folder):
             stack.enter_context(mock.patch.object(user, "load", look_up))
         return stack
 
-    modules = lookup, inductor, inductor_cpp, inductor_scheduler
+    modules = lookup, fakes, inductor, inductor_cpp, inductor_scheduler
+    lower(graph())  # Some names are asked for only once.
     with without(None):
         lower(graph())
     assert len(asked) > 40

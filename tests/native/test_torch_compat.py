@@ -118,14 +118,6 @@ def private_uses(tree, attributes):
             yield node
 
 
-# These still reach past the boundary, in the compile worker.
-PENDING = {
-    "compiler/symbols.py",
-    "compiler/inductor/formulas.py",
-    "compiler/inductor/passes/norms.py",
-}
-
-
 def test_no_private_name_is_used_anywhere_else():
     attributes = private_attributes()
     sources = [path for path in PACKAGE.rglob("*.py") if "torch_compat" not in path.parts]
@@ -134,7 +126,7 @@ def test_no_private_name_is_used_anywhere_else():
         for path in sources
         for node in private_uses(ast.parse(path.read_text()), attributes)
     ]
-    assert {use.partition(":")[0] for use in found} <= PENDING, "\n".join(found)
+    assert not found, "\n".join(found)
 
 
 @pytest.mark.parametrize(

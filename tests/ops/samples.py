@@ -16,9 +16,10 @@ SPECIAL = [math.nan, math.inf, -math.inf, -0.0, 0.0, 1e30, -3e29, 1e-30, 1e-7, -
 ORDINARY = [1.0, -1.0, 0.5, -0.5, 2.0, 2.5, 3.0, -3.0, 6.0, -0.1, 21.0, -90.0, 700.0]
 # They read uninitialised memory, or need CUDA.
 UNDEFINED = re.compile("empty|resize_|jiterator")
-# LAPACK may loop for ever or abort on values that aren't finite, in eager too.
+# In eager too, they may abort or loop for ever on values that are huge or not finite.
 FINITE_ONLY = re.compile(
     r"linalg\.(?!vector_norm)|svd|eig|pinv|^lu|qr|cholesky|lowrank|matrix_exp|ctc_loss|norm\.nuc"
+    "|polynomial"
 )
 MOST_SAMPLES, MOST_ELEMENTS = 60, 50_000
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from magpy_nb import torch_compat
 
-aten = torch.ops.aten
 Dims = Sequence[int] | None
 MEAN = 1  # ATen's number for `reduction="mean"`
 
@@ -112,19 +111,19 @@ def _on_each(formula: Callable[..., Tensor], tensors: Sequence[Tensor], *others:
 
 _add_product, _add_quotient = (partial(_add_combined, op) for op in (torch.mul, torch.div))
 
-FORMULAS: dict[Any, Callable[..., Any]] = {
-    aten._foreach_addcdiv.Scalar: partial(_on_each, _add_quotient),
-    aten._foreach_addcdiv.ScalarList: partial(_on_each, _add_quotient),
-    aten._foreach_addcmul.Scalar: partial(_on_each, _add_product),
-    aten._foreach_addcmul.ScalarList: partial(_on_each, _add_product),
-    aten._foreach_lerp.Scalar: partial(_on_each, torch.lerp),
-    aten._foreach_lerp.ScalarList: partial(_on_each, torch.lerp),
-    aten.addcdiv.default: _add_quotient,
-    aten.addcmul.default: _add_product,
-    aten.nll_loss_backward.default: _nll_loss_backward,
-    aten.pow.Tensor_Scalar: _power,
-    aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
-    aten.std.correction: _std,
-    aten.var.correction: _var,
-    aten.var_mean.correction: _var_mean,
+FORMULAS: dict[str, Callable[..., Any]] = {
+    "_foreach_addcdiv.Scalar": partial(_on_each, _add_quotient),
+    "_foreach_addcdiv.ScalarList": partial(_on_each, _add_quotient),
+    "_foreach_addcmul.Scalar": partial(_on_each, _add_product),
+    "_foreach_addcmul.ScalarList": partial(_on_each, _add_product),
+    "_foreach_lerp.Scalar": partial(_on_each, torch.lerp),
+    "_foreach_lerp.ScalarList": partial(_on_each, torch.lerp),
+    "addcdiv.default": _add_quotient,
+    "addcmul.default": _add_product,
+    "nll_loss_backward.default": _nll_loss_backward,
+    "pow.Tensor_Scalar": _power,
+    "smooth_l1_loss_backward.default": _smooth_l1_loss_backward,
+    "std.correction": _std,
+    "var.correction": _var,
+    "var_mean.correction": _var_mean,
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -42,7 +43,7 @@ def _inputs(row: int) -> list[torch.Tensor]:
 def _graph() -> Graph:
     """Writes come first, one of them reads what it writes to, and a check of `rows` comes last."""
     table, weights, counts, rows = map(Ref, range(4))
-    calls = [
+    calls: list[tuple[Any, ...]] = [
         ("add_", counts, 1),
         ("mm", weights, weights),
         ("__setitem__", table, rows, counts),

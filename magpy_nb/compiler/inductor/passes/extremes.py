@@ -32,7 +32,7 @@ def _has_small_squares(mean: Tensor, inverse_deviation: Tensor, dtype: torch.dty
     """A NaN passes, since it gives NaN in any order. The limit leaves room for adding squares."""
     limit = torch.finfo(torch.promote_types(dtype, torch.float32)).max ** 0.375
     is_large = (mean.double().abs() > limit) & ~inverse_deviation.isnan()
-    return ~(is_large | (inverse_deviation.double() < 1 / limit)).any()
+    return torch.logical_not(torch.any(is_large | (inverse_deviation.double() < 1 / limit)))
 
 
 def scale_batch_norms_as_eager(graph: fx.Graph) -> None:

@@ -10,7 +10,7 @@ from magpy_nb.compiler.inductor.passes import nodes
 
 def unroll_norms(graph: fx.Graph) -> None:
     for node in nodes.aten_calls(graph):
-        if node.target is torch.ops.aten._foreach_norm.Scalar:
+        if str(node.target) == "aten._foreach_norm.Scalar":
             given = nodes.arguments(node)
             if all(nodes.value_of(tensor).is_cpu for tensor in given["self"]):
                 operands = given["self"], given["ord"], given["dtype"]
