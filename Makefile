@@ -13,7 +13,7 @@ NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 .PHONY: build test test-ops test-install lint lint-native format bench replay demo lab clean
 .PHONY: test-asan bench-guarantees
 .PHONY: build-gpu test-gpu bench-gpu
-.PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-torch-2.12 test-colab
+.PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-torch-2.14 test-colab
 
 build: $(VENV)/.built
 
@@ -48,19 +48,29 @@ ONE_COMPILE := tests/compiler/test_sizes.py::test_one_compile_serves_every_size
 INDUCTOR_TESTS := $(wildcard $(foreach topic,atomic bad_data convolutions history inductor \
 	numbers products sizes training worker,tests/compiler/test_$(topic).py))
 
-test-matrix: test-pythons test-oldest-torch test-torch-2.12 test-colab
+test-matrix: test-pythons test-oldest-torch test-torch-2.14 test-colab
 
 test-pythons: $(patsubst %,test-%,$(filter-out $(EXCEPT),$(PYTHONS)))
 
+# Each Python gets another torch. Colab's, the oldest, also gets a slice of the compiler's tests.
+TORCH_3.11 := 2.12
+TORCH_3.12 := 2.13
+TORCH_3.13 := 2.11
+TORCH_3.14 := 2.15
+TESTS_2.11 := $(addprefix tests/compiler/test_,atomic.py hooks.py) \
+	tests/cases/test_cases.py::test_inductors_code_is_right_without_the_check_before_use
+ONE_STEP := tests/runtime/test_compiled_training.py::test_failed_step_leaves_what_eager_leaves
+
 $(PYTHONS:%=test-%): test-%:
-	.ci/test-in $* $* $(if $(filter 3.11 3.12,$*),2.13,2.14) "" $(CAPTURE_TESTS) $(ONE_COMPILE)
+	.ci/test-in $* $* $(TORCH_$*) "" $(CAPTURE_TESTS) $(ONE_COMPILE) $(ONE_STEP) \
+		$(TESTS_$(TORCH_$*))
 
 test-oldest-torch:
 	.ci/test-in oldest-torch 3.11 2.11 "" $(CAPTURE_TESTS) $(INDUCTOR_TESTS) tests/runtime \
 		tests/gpu tests/distributed
 
-test-torch-2.12:
-	.ci/test-in torch-2.12 3.11 2.12 "" $(CAPTURE_TESTS) tests/runtime tests/compiler/test_sizes.py
+test-torch-2.14:
+	.ci/test-in torch-2.14 3.11 2.14 "" $(CAPTURE_TESTS) tests/runtime tests/compiler/test_sizes.py
 
 test-colab:
 	.ci/test-in colab 3.13 2.11 "ipython==7.34.* ipywidgets==7.7.* ipykernel==6.17.* nbclient" \
