@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,7 +70,9 @@ def generate_code(
     `divider` goes between the tasks that `choose_last` picks and the others.
     """
     decompositions = dict(load("_inductor.decomposition", "select_decomp_table")())
-    decompositions |= {load("_ops", f"ops.aten.{name}"): one for name, one in formulas.items()}
+    for name, formula in formulas.items():
+        op = load("_ops", f"ops.aten.{name}")
+        decompositions[op] = partial(_first_that_applies, formula, decompositions.get(op))
     compile_fx = load("_inductor.compile_fx", "compile_fx")
     try:
         with (
@@ -92,6 +95,11 @@ def generate_code(
             raise inner from None
         raise
     raise RuntimeError("Inductor generated no code")
+
+
+def _first_that_applies(ours: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = ours(*args, **kwargs)
+    return stock(*args, **kwargs) if result is NotImplemented and stock else result
 
 
 def _stop(lowering: Any) -> None:

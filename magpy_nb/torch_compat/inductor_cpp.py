@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partialmethod
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from magpy_nb.torch_compat.inductor import configured
 from magpy_nb.torch_compat.lookup import replaced
 
 _CPP = "_inductor.codegen.cpp"
@@ -37,6 +39,18 @@ def calling_functions_of(namespace: str, names: Iterable[str]) -> Iterator[None]
 def with_every_rounding() -> AbstractContextManager[None]:
     """Inductor would take a half type's value from before it was rounded, within one loop."""
     return replaced(_CPP, "CppKernel.cache_dtype_convert", lambda _: lambda *arguments: None)
+
+
+def with_ordered_scatters() -> AbstractContextManager[None]:
+    """Of several values for one place, the last stays. So such a loop gets a single thread."""
+
+    def generate(scheduling: Any, codegen_node: Any, node: Any) -> Any:
+        writes = (write for part in node.get_nodes() for write in part.read_writes.writes)
+        is_scatter = any(write.is_indirect() and not write.mode for write in writes)
+        with configured({"cpp.min_chunk_size": sys.maxsize} if is_scatter else {}):
+            return codegen_node(scheduling, node)
+
+    return replaced(_CPP, "CppScheduling.codegen_node", lambda own: partialmethod(generate, own))
 
 
 @contextlib.contextmanager

@@ -34,6 +34,10 @@ def test_overlapping_writes(compiler, backend):
     [
         (lambda x: x.as_strided((2,), (2,)) + 1, "as_strided addresses a tensor's storage"),
         (lambda x: torch.complex(x, x).conj() * 2, "lazily conjugated"),
+        (lambda x: torch.complex(x, x)[1:].mul_(2) + 1, "has a complex view"),
+        (lambda x: torch._foreach_mul_([x, x], 0.5)[0] + 1, "tensors that share memory"),
+        (lambda x: torch._foreach_add_([x[:3], x[1:]], 1)[0] + 1, "tensors that share memory"),
+        (lambda x: torch._foreach_add_([x, y := x * 2], [y, x])[0] + 1, "that share memory"),
         (lambda x: x.nonzero() + 1, "nonzero"),
     ],
 )

@@ -29,6 +29,8 @@ SOURCES = {
     "signed zeros": "1 / (a + 0.0), 1 / (0.0 - a), 1 / (a * 0.0), 1 / (a * -0.0), 1 / -a",
     "itself": "a - a, a / a, a == a, a != a, a * 2 / 2, a + b - b",
     "numbers": "a + 0.1, a * 0.3, 0.7 - a, a / 3, 3 / a, a + True, a * 100_003, a + 2**40",
+    "large numbers": "a / 1e3 * 1e5, a * 1e3 / 1e5, a * 1e3 * 1e-7, a / 99 * torch.tensor(65536.0)",
+    "rounded once": "a * 0.1 == (a.float() * 0.1).to(a.dtype), a / 0.3 == (a.float() / 0.3).to(a)",
     "compared with numbers": "a > 0.1, a <= 2.3, a == 0.5, a != 3, a < 2**40, a >= -300",
     "compared with its own number": "torch.full_like(a, 0.1) == 0.1, a.clamp(max=0.3) > 0.3",
     "infinite numbers": "a * math.inf, a + math.nan, a.clamp(min=-math.inf), a < math.inf",
@@ -56,6 +58,8 @@ SOURCES = {
     "tied positions": "a.sign().argmax(0), a.sign().argmin(1), a.T.sign().max(1), b.sign().min(0)",
     "lookup by position": "a.gather(1, b.argmax(1, keepdim=True)), a[b.argmin(0)], a[b.argmax()]",
     "far from zero": "(a + 1e4).var(1), (a + 1e4).std(0), (a + 1e4).mean(1)",
+    "equal values": "(h := (a[:, :1] / 3 + 99).expand(-1, 77).clone()).std(1), h.var(1) == 0",
+    "norm of equal values": "F.layer_norm(a[:, :1].detach().repeat(1, 71), [71], eps=1e-20)",
     "long sums": "a.repeat(40, 9).sum(), a.abs().repeat(99, 1).mean(0), a.repeat(9, 9).norm()",
     "pooling": "F.max_pool2d(a[None, None], 2), F.max_pool2d(b[None, None], 3, 2, 1)",
     "pooled positions": "F.max_pool2d(a[None, None], 3, 2, 1, return_indices=True)",
@@ -72,6 +76,8 @@ SOURCES = {
     "padded": "F.pad(a.exp(), (2, -3, 1, 0), value=3), F.pad(a > 0, (1, 1))",
     "padded sum": "F.pad(b, (0, 5), value=1).sum(1), F.pad(a, (3, 0, 0, 2)).amax(0)",
     "repeated places": "a.scatter(1, (b > 0).long(), c), a.scatter_add(1, (b > 0).long(), c)",
+    "last value stays": "c[0].index_put([(b > 0).long().repeat(2, 1)], torch.cat([a, c]))",
+    "power of a list": "torch._foreach_pow([a, b], -0.5)",
     "many terms": "a.new_zeros(2).index_add(0, (b > 9).long().view(-1), b.view(-1) ** 0)",
 }
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from magpy_nb import torch_compat
+from magpy_nb.compiler.inductor.trusted import HALVES
 
 Dims = Sequence[int] | None
 MEAN = 1  # ATen's number for `reduction="mean"`
@@ -27,7 +28,12 @@ def _moments(values: Tensor, dim: Dims, correction: Any, keepdim: bool) -> tuple
     """In two passes. Inductor's single one loses digits far from zero, and makes NaN of inf."""
     dims = list(dim or range(values.dim()))
     count = math.prod(values.shape[at] for at in dims) if values.dim() else 1
-    mean = values.sum(dims, keepdim=True) / count
+    # Measured from one of the values, the mean of equal ones is exact, and their variance zero.
+    origin = values
+    for at in dims if values.dim() else ():
+        origin = origin.narrow(at, 0, 1)
+    origin = torch.where(origin.abs() < math.inf, origin, 0)
+    mean = origin + (values - origin).sum(dims, keepdim=True) / count
     deviations = values - mean
     freedom = count - (1 if correction is None else correction)
     variance = (deviations * deviations).sum(dims, keepdim=keepdim) / freedom
@@ -84,6 +90,45 @@ def _nll_loss_backward(
     return torch.where((classes == target) & (target != ignore_index), share, 0).to(x.dtype)
 
 
+def _layer_norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> Any:
+    """Grouped as in eager's CPU kernel, which decides between inf and NaN."""
+    if not x.is_cpu:
+        return NotImplemented
+    outer = x.dim() - len(shape)
+    inner, count = list(range(outer, x.dim())), math.prod(shape)
+    values, gradient = _wide(x), _wide(gradient)
+    mean, scale = (_wide(one).reshape(*x.shape[:outer], *[1] * len(shape)) for one in (mean, scale))
+    weighted = gradient if weight is None else gradient * _wide(weight)
+    total, moment = (one.sum(inner, keepdim=True) for one in (weighted, weighted * values))
+    slope = (total * mean - moment) * scale * scale * scale / count
+    of_input = scale * weighted + slope * values - (slope * mean + total * scale / count)
+    parts = (of_input, x), (gradient * ((values - mean) * scale), weight), (gradient, bias)
+    return tuple(
+        terms.sum_to_size(like.shape).to(like.dtype) if is_wanted and like is not None else None
+        for (terms, like), is_wanted in zip(parts, wanted, strict=True)
+    )
+
+
+def _with_wide_number(op: Callable[[Tensor, Any], Tensor], x: Any, other: Any) -> Any:
+    """Eager scales a half type by a number in float32. Inductor would round the number first."""
+    is_number = not isinstance(other, Tensor) or (other.is_cpu and other.dim() == 0)
+    if not (isinstance(x, Tensor) and x.dtype in HALVES and is_number):
+        return NotImplemented
+    _, result = torch_compat.promoted_types([x, other], to_float=False)
+    if result not in HALVES:
+        return NotImplemented
+    return op(x.float(), other.float() if isinstance(other, Tensor) else other).to(result)
+
+
 def _power(base: Tensor, exponent: Any) -> Any:
     """Eager takes a root here, which differs from the power at -0.0 and -inf."""
     is_root = type(exponent) is float and exponent == -0.5
@@ -118,8 +163,15 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "_foreach_addcmul.ScalarList": partial(_on_each, _add_product),
     "_foreach_lerp.Scalar": partial(_on_each, torch.lerp),
     "_foreach_lerp.ScalarList": partial(_on_each, torch.lerp),
+    "_foreach_pow.Scalar": partial(_on_each, torch.pow),
+    "_foreach_pow.ScalarList": partial(_on_each, torch.pow),
     "addcdiv.default": _add_quotient,
     "addcmul.default": _add_product,
+    "div.Scalar": partial(_with_wide_number, torch.div),
+    "div.Tensor": partial(_with_wide_number, torch.div),
+    "mul.Scalar": partial(_with_wide_number, torch.mul),
+    "mul.Tensor": partial(_with_wide_number, torch.mul),
+    "native_layer_norm_backward.default": _layer_norm_backward,
     "nll_loss_backward.default": _nll_loss_backward,
     "pow.Tensor_Scalar": _power,
     "smooth_l1_loss_backward.default": _smooth_l1_loss_backward,

@@ -38,6 +38,7 @@ from magpy_nb.compiler.inductor.passes.norms import unroll_norms
 from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
 from magpy_nb.compiler.inductor.passes.refusals import (
     reject_lazy_conjugates,
+    reject_overlapping_lists,
     reject_writes_through_foreign_views,
 )
 from magpy_nb.compiler.inductor.passes.releases import (
@@ -192,6 +193,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     aten = traced.module.graph
     steps.note("trace to ATen", aten)
     reject_lazy_conjugates(aten)
+    reject_overlapping_lists(aten)
     reject_writes_through_foreign_views(aten)
     literals = lift_literals(traced.module)
     steps.note("lift literals", aten)
@@ -238,6 +240,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
         loop_tuning.for_any_length(symbols),
         inductor_cpp.calling_functions_of(kernels.MATH_NAMESPACE, kernels.MATH_FUNCTIONS),
         inductor_cpp.with_every_rounding(),
+        inductor_cpp.with_ordered_scatters(),
         torch.no_grad(),
         blaming_the_backend(),
     ):

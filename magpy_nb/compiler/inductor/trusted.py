@@ -88,7 +88,7 @@ FORMULAS = _names(
     cudnn_batch_norm cudnn_batch_norm_backward
     """
 )
-# The `_foreach` ops that optimisers use. Only where all of their tensors are floats.
+# The `_foreach` ops that optimisers use. Only on floats, and on the CPU only on wide ones.
 LISTS = frozenset(
     f"_foreach_{name}"
     for name in _names(
@@ -121,7 +121,7 @@ def is_trusted(op: Any, given: Arguments, result: Any) -> bool:
         return True
     if name in FORMULAS and not results[0].is_floating_point():
         return False
-    if name in LISTS and not types <= FLOATS:
+    if name in LISTS and not types <= (FLOATS - HALVES if operands[0].is_cpu else FLOATS):
         return False
     if name != "cat" and any(holds(tensor.numel() == 0) for tensor in operands):
         return False
@@ -203,7 +203,9 @@ CONDITIONS: dict[str, Callable[[Arguments, list[Tensor]], bool]] = {
     ),
     "floor_divide": _is_whole,
     "fmod": _is_whole,
-    "index_add": _is_wide,
+    "index_add": lambda given, results: (
+        _is_wide(given, results) and (type(given["alpha"]) is int or not _is_whole(given, results))
+    ),
     "index_put": lambda given, results: not given["accumulate"] or _is_wide(given, results),
     "linalg_vector_norm": _is_usual_norm,
     # Inductor's positions may lie outside the image, where a backward pass would write.
@@ -216,5 +218,6 @@ CONDITIONS: dict[str, Callable[[Arguments, list[Tensor]], bool]] = {
     "scatter": lambda given, _: "value" in given and "reduce" not in given,
     "scatter_add": _is_wide,
     "std": _has_degrees_of_freedom,
+    "sum": lambda _, results: results[0].dtype is not torch.bool,
     "var": _has_degrees_of_freedom,
 }

@@ -26,6 +26,22 @@ def reject_writes_through_foreign_views(graph: fx.Graph) -> None:
         raise DeclinedError("it writes to a tensor that has a complex view, or one of another type")
 
 
+def reject_overlapping_lists(graph: fx.Graph) -> None:
+    """Eager updates a list's tensors in turn, so one may see another's write. Inductor doesn't."""
+    for node in nodes.aten_calls(graph):
+        if nodes.family(node).startswith("_foreach") and (written := nodes.written_arguments(node)):
+            places = {
+                torch_compat.storage_id(nodes.value_of(x)): at for at, x in enumerate(written)
+            }
+            for operand in node.args:
+                items = enumerate(operand) if isinstance(operand, list) else [(None, operand)]
+                for at, item in items:
+                    if isinstance(fake := nodes.value_of(item), torch.Tensor) and (
+                        places.get(torch_compat.storage_id(fake), at) != at
+                    ):
+                        raise DeclinedError(f"{node.target} updates tensors that share memory")
+
+
 def reject_lazy_conjugates(graph: fx.Graph) -> None:
     """Inductor's kernels would read them as plain memory."""
     for value in map(nodes.value_of, graph.nodes):
