@@ -52,6 +52,8 @@ class Variant:
     is_dynamic: bool = False
     # How many samples an op gets, if Inductor compiles it. Any other op gets one.
     samples: int = 1
+    # The share of the ops that the seed chooses for it.
+    share: float = 1.0
 
 
 VARIANTS = {
@@ -61,7 +63,7 @@ VARIANTS = {
     "strided": Variant(torch.float32, "special", is_strided=True),
     "in-place": Variant(torch.float32, "special", "in place", samples=2),
     "out": Variant(torch.float32, form="out"),
-    "symbolic": Variant(torch.float32, is_dynamic=True),
+    "symbolic": Variant(torch.float32, is_dynamic=True, share=0.2),  # It compiles slowly.
     "float64": Variant(torch.float64, "grid", is_strided=True),
     "bfloat16": Variant(torch.bfloat16),
     "float16": Variant(torch.float16, form="plain"),

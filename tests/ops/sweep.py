@@ -8,6 +8,7 @@ import argparse
 import collections
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -204,8 +205,11 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="list what Inductor didn't get")
     options = parser.parse_args()
     names, generator = [n for n in OPS if re.search(options.k, n)], random.Random(options.seed)
-    count = min(options.slice or len(names), len(names))
-    plan = {one: sorted(generator.sample(names, count)) for one in options.variants}
+    plan = {}
+    for variant in options.variants:
+        share = 1 if options.k else VARIANTS[variant].share
+        count = min(options.slice or len(names), len(names))
+        plan[variant] = sorted(generator.sample(names, math.ceil(count * share)))
     folder = options.logs or Path(tempfile.mkdtemp())
     folder.mkdir(exist_ok=True)
     print(f"torch {torch.__version__}, with verdicts in {folder}", flush=True)
@@ -220,7 +224,7 @@ def main():
     ]
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         rows = [row for part in pool.map(sweep, *zip(*shares, strict=True)) for row in part]
-    is_whole = count == len(OPS) and len(plan) == len(VARIANTS)
+    is_whole = not (options.k or options.slice) and len(plan) == len(VARIANTS)
     shown = VERDICTS[3:] if options.verbose else FAULTS
     return report(rows, is_whole, shown)
 

@@ -54,6 +54,7 @@ from magpy_nb.compiler.inductor.passes.size_operands import (
 )
 from magpy_nb.compiler.inductor.passes.snapshots import snapshot_overwritten_values
 from magpy_nb.compiler.inductor.passes.stops import stop_before_device_assertions
+from magpy_nb.compiler.inductor.passes.sums import add_within_products
 from magpy_nb.compiler.inductor.steps import UNWATCHED, Steps
 from magpy_nb.compiler.inductor.tracing import trace
 from magpy_nb.compiler.inductor.wrapper import Wrapper, trim
@@ -219,6 +220,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
 
     def finish(functional: fx.Graph) -> None:
         steps.note("Inductor's decompositions and rewrites", functional)
+        steps.run(add_within_products, functional)
         steps.run(snapshot_overwritten_values, functional)
         steps.run(store_broadcast_operands, functional)
         steps.run(store_broadcast_masks, functional)

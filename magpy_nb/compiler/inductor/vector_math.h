@@ -33,15 +33,27 @@ inline Vectorized<T> pow(const Vectorized<T>& x, const Vectorized<T>& y) { retur
 
 inline Vectorized<double> erf(const Vectorized<double>& x) { return x.erf(); }
 
-// Torch's formula is right to 1e-7, which near zero is no digit at all. Taylor's series serves there.
+template <size_t N>
+inline Vectorized<float> polynomial(const Vectorized<float>& x, const float (&coefficients)[N]) {
+    Vectorized<float> total(coefficients[0]);
+    for (size_t at = 1; at < N; at++) {
+        total = at::vec::fmadd(total, x, Vectorized<float>(coefficients[at]));
+    }
+    return total;
+}
+
+// Torch's formula is right to 1e-7, which near zero is no digit at all. This is a minimax fit of
+// erf(x) / x in x * x, with a relative error under 4e-7. Past its range, erf rounds to one.
 inline Vectorized<float> erf(const Vectorized<float>& x) {
     using V = Vectorized<float>;
-    const V square = x * x;
-    V series(-1.f / 1320);
-    for (float coefficient : {1.f / 216, -1.f / 42, 1.f / 10, -1.f / 3, 1.f}) {
-        series = at::vec::fmadd(series, square, V(coefficient));
-    }
-    return V::blendv(x.erf(), series * x * V(M_2_SQRTPI), square < V(0.25f));
+    constexpr float RANGE = 3.92f;
+    constexpr float ABOVE[] = {
+        2.05008587e-6f, 2.8488267e-4f, 3.76561796e-3f, 5.27487248e-2f, 0.190406501f, 1.12837911f};
+    constexpr float BELOW[] = {
+        3.80916972e-5f, 1.16253563e-3f, 1.49692185e-2f, 0.114109121f, 0.502076089f, 1.f};
+    const V size = x.abs(), square = x * x, one(1.f);
+    const V fit = size * polynomial(square, ABOVE) / polynomial(square, BELOW);
+    return V::blendv(fit, one, (size >= V(RANGE)) | (fit > one)) | (x & V(-0.f));
 }
 
 // Once any lane is this large, Sleef reduces all angles in float32 in another way.
