@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import resource
 import sys
@@ -48,10 +49,19 @@ class Block(nn.Module):
         return x + self.down(self.up(x).relu())
 
 
-def capture(layers: int, is_training: bool) -> tuple[float, float]:
+# None stands for inference.
+OPTIMISERS: dict[str, Any] = {
+    "inference": None,
+    "training": torch.optim.SGD,
+    "training with foreach AdamW": functools.partial(torch.optim.AdamW, foreach=True),
+}
+
+
+def capture(layers: int, make_optimiser: Any) -> tuple[float, float]:
     """Seconds, and the most megabytes that Python holds for it."""
     model, data = nn.Sequential(*(Block() for _ in range(layers))), torch.randn(2, 4, 16)
-    optimiser = torch.optim.SGD(model.parameters(), lr=1e-6)
+    is_training = make_optimiser is not None
+    optimiser = is_training and make_optimiser(model.parameters(), lr=1e-6)
 
     def step() -> None:
         with torch.set_grad_enabled(is_training):
@@ -67,6 +77,7 @@ def capture(layers: int, is_training: bool) -> tuple[float, float]:
         compiled()
         return time.perf_counter() - start
 
+    step()  # The optimiser makes its state.
     compiled = magpy_nb.compile(step, backend="eager")
     seconds = min(first_call() for _ in range(4))
     tracemalloc.start()
@@ -107,8 +118,8 @@ def session_growth() -> dict[str, float]:
 
 def main() -> int:
     is_fine = True
-    for name, is_training in ("inference", False), ("training", True):
-        few, many = (capture(layers, is_training) for layers in LAYERS)
+    for name, make_optimiser in OPTIMISERS.items():
+        few, many = (capture(layers, make_optimiser) for layers in LAYERS)
         for unit, small, large in zip(("s", "MB"), few, many, strict=True):
             print(f"{name}: {small:.3f} to {large:.3f} {unit}, {large / small:.1f}x for {LAYERS}")
             is_fine &= large / small <= MAX_EXCESS * LAYERS[1] / LAYERS[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import pickle
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from magpy_nb.capture import output
 from magpy_nb.compiler.builds import Build, Compiler
 from magpy_nb.trace.reasons import Cause
 
@@ -35,6 +37,12 @@ def empty_session(strict_environment, tmp_path_factory):
         yield
     if module := sys.modules.get("magpy_nb.runtime.session"):
         module.session.reset()
+
+
+@pytest.fixture(autouse=True)
+def patient_output(monkeypatch):
+    """What is captured would otherwise depend on how long a test's ops take."""
+    monkeypatch.setattr(output, "MAX_DELAY_SECONDS", math.inf)
 
 
 @pytest.fixture

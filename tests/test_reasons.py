@@ -161,7 +161,17 @@ def missing(monkeypatch):
     repeat(lambda x: x * 2, torch.ones(2), backend="eager")
 
 
+def too_large(monkeypatch):
+    repeat(lambda x: x.add_(1), torch.ones(7 << 20), backend="eager")
+
+
+def late_output(monkeypatch):
+    repeat(lambda x: (print(x * 2), x + 1), torch.ones(9 << 20), backend="eager")
+
+
 OTHERS = {
+    Reason.TOO_LARGE: too_large,
+    Reason.OUTPUT: late_output,
     Reason.MISSING: missing,
     Reason.CACHE_FULL: cache_full,
     Reason.RACE: race,

@@ -15,7 +15,8 @@ populate(PyObject *module)
 {
     PyTypeObject *types[] = {&ProbeType, &SiteType, &WatcherType, &ProgramType};
     PyMethodDef *tables[] = {site_functions, hook_functions, frame_functions, watcher_functions,
-                             primitive_functions, signal_functions, autograd_functions};
+                             primitive_functions, signal_functions, autograd_functions,
+                             reachable_functions};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++) {
         if (PyModule_AddType(module, types[i]) < 0) {
             return -1;

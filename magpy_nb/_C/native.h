@@ -106,7 +106,7 @@ extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType;
 extern PyObject *missing; /* stands for an empty slot or an absent key */
 extern PyObject *left;    /* returned by a frame that left through a probe */
 extern PyMethodDef site_functions[], hook_functions[], frame_functions[], watcher_functions[],
-    primitive_functions[], signal_functions[], autograd_functions[];
+    primitive_functions[], signal_functions[], autograd_functions[], reachable_functions[];
 
 /* hook.c */
 void set_hook_state(PyThreadState *thread, HookState state);

@@ -329,28 +329,43 @@ FASTCALL_FUNCTION(are_distinct)
     return PyBool_FromLong(distinct);
 }
 
+typedef struct {
+    size_t start, end;
+    int is_written;
+} Range;
+
+static int
+compare_ranges(const void *first, const void *second)
+{
+    const Range *a = first, *b = second;
+    return a->start != b->start ? (a->start > b->start) - (a->start < b->start)
+                                : (a->end > b->end) - (a->end < b->end);
+}
+
 /* Takes the number of ranges that are written to, then an address and a size for each range. */
 FASTCALL_FUNCTION(are_disjoint)
 {
     if (count % 2 == 0) {
         return wrong_type("a count, then addresses and sizes");
     }
-    size_t *words = PyMem_Malloc(count * sizeof(size_t)), *range = words + 1;
-    if (words == NULL) {
+    size_t length = (size_t)count / 2, written = PyLong_AsSize_t(args[0]);
+    Range *ranges = PyMem_New(Range, length + 1);
+    if (ranges == NULL) {
         return PyErr_NoMemory();
     }
-    for (Py_ssize_t i = 0; i < count; i++) {
-        words[i] = PyLong_AsSize_t(args[i]);
+    for (size_t i = 0; i < length; i++) {
+        size_t start = PyLong_AsSize_t(args[2 * i + 1]);
+        ranges[i] = (Range){start, start + PyLong_AsSize_t(args[2 * i + 2]), i < written};
     }
-    size_t ranges = (size_t)count / 2;
+    qsort(ranges, length, sizeof(Range), compare_ranges);
+    size_t any_end = 0, written_end = 0;
     int disjoint = 1;
-    for (size_t a = 0; disjoint && a < Py_MIN(words[0], ranges); a++) {
-        for (size_t b = a + 1; disjoint && b < ranges; b++) {
-            disjoint = range[2 * a] + range[2 * a + 1] <= range[2 * b] ||
-                       range[2 * b] + range[2 * b + 1] <= range[2 * a];
-        }
+    for (Range *range = ranges; disjoint && range < ranges + length; range++) {
+        disjoint = range->start >= (range->is_written ? any_end : written_end);
+        any_end = Py_MAX(any_end, range->end);
+        written_end = Py_MAX(written_end, range->is_written ? range->end : 0);
     }
-    PyMem_Free(words);
+    PyMem_Free(ranges);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(disjoint);
 }
 

@@ -111,6 +111,7 @@ def _unbind(r: Recorder, method: Obj) -> tuple[Shadow, Shadow]:
     if rebound.real != method.real:
         raise Cut(Reason.UNKNOWN_CALL, f"{name}()")
     r.guard(_C.is_equal, method.step, rebound.step)
+    r.memory.suspect(rebound.real)
     return Plain(descriptor), owner
 
 

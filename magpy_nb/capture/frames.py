@@ -132,10 +132,11 @@ class Frame(_C.Watcher):
 class OpenLoop:
     """A loop that is being unrolled into the trace."""
 
-    def __init__(self, loop: Loop, entry: Checkpoint, operations: int) -> None:
+    def __init__(self, loop: Loop, entry: Checkpoint, operations: int, outputs: int) -> None:
         self.loop = loop
         self.entry = entry
-        self.operations = operations  # how many the trace held at its entry
+        # How many of each the trace held at its entry.
+        self.operations, self.outputs = operations, outputs
         self.turns = 0
 
 

@@ -6,6 +6,7 @@ may differ in more, such as its rank. So the graph checks whatever the trace lea
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
 _BASE: Any = torch_compat.TensorBase
 _SHAPE = _C.class_entry(_BASE, "shape")
 MAX_LAYOUTS = 16
+MIN_GROWTH = 1.4
 # Convolutions gain most from constants, so an image's sizes stay so until they have changed.
 IMAGE_RANK = 4
 _OF_RANK = ("dim", "ndimension", "result_type")
@@ -57,15 +59,10 @@ def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
 
 def _is_models_own(r: Recorder, step: Step) -> bool:
     """Whether it was read from a module, a parameter or an optimiser."""
-    owners = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
-    path, source = set(), step.args[0] if step.args else None
-    while isinstance(source, Step):
-        path.add(source)
+    source = step.args[0] if step.args else None
+    while isinstance(source, Step) and source not in r.model_parts:
         source = source.args[0] if source.args else None
-    return any(
-        outside.step in path and any(_C.is_subtype(type(outside.real), cls) for cls in owners)
-        for outside in r.outside.values()
-    )
+    return isinstance(source, Step)
 
 
 def guard_free_numbers(r: Recorder, value: Tensor) -> None:
@@ -88,6 +85,17 @@ def guard_free_numbers(r: Recorder, value: Tensor) -> None:
     for outer, inner in spec.free.links:
         length = parts[inner].step or max(spec.shape[inner], 1)
         r.guard(operator.eq, steps[outer], Step(Kind.HOST, operator.mul, (steps[inner], length)))
+
+
+def limit_growth(r: Recorder, factor: float) -> None:
+    """Guard that the graph's work grows no more than this. It may go with the square of a size."""
+    if math.isfinite(factor):
+        # With less room, a size that keeps growing would be captured again at each step.
+        growth = max(math.sqrt(factor), MIN_GROWTH)
+        for step, tensor in r.inputs.items():
+            if step.varies is Varies.SIZES:
+                count = Step(Kind.HOST, _BASE.numel, (step,))
+                r.guard(int.__le__, count, math.ceil(tensor.numel() * growth))
 
 
 def shape_of(r: Recorder, value: Tensor) -> Plain:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from magpy_nb.capture import paths
+from magpy_nb.capture import output, paths
 from magpy_nb.capture.bytecode.listing import Loop
 from magpy_nb.capture.frames import Checkpoint, Frame, OpenLoop
 from magpy_nb.capture.recorder import Recorder
@@ -37,7 +37,7 @@ def arrive(r: Recorder, frame: Frame, index: int, previous: int) -> None:
     ):
         raise Cut(Reason.LOOP)
     else:
-        entered = OpenLoop(loop, frame.checkpoint(), r.operations)
+        entered = OpenLoop(loop, frame.checkpoint(), r.operations, len(r.outputs))
         paths.enter_loop(r, frame, entered)
         unrolled.append(entered)
 
@@ -75,6 +75,8 @@ def _is_cells_own(routine: Routine, loop: Loop) -> bool:
 
 
 def _check_budget(r: Recorder, frame: Frame, unrolled: OpenLoop) -> None:
+    if output.is_overdue(r, unrolled.outputs):
+        raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
     has_tensors = r.operations > unrolled.operations
     if not has_tensors and r.instructions - unrolled.entry.time > MAX_INSTRUCTIONS_WITHOUT_TENSORS:
         raise Cut(Reason.LOOP, checkpoint=unrolled.entry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -56,6 +57,24 @@ _DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 _TENSOR_TYPE: Any = type(torch.FloatTensor)
 
 Operands = list[tuple[Tensor, torch.Tensor]]
+
+
+class _Index:
+    """Finds an op's results among its operands. A `_foreach` op has thousands of each."""
+
+    def __init__(self, operands: Operands) -> None:
+        self._operands = operands
+        self._by_identity = {id(tensor): shadow for shadow, tensor in reversed(operands)}
+
+    def same(self, real: Any) -> Tensor | None:
+        return self._by_identity.get(id(real))
+
+    def owner(self, real: torch.Tensor) -> Step | None:
+        return self._owners.get(storage_id(real))
+
+    @cached_property
+    def _owners(self) -> dict[int, Step]:
+        return {storage_id(tensor): shadow.node.owner for shadow, tensor in self._operands}
 
 
 class _Arguments:
@@ -132,6 +151,7 @@ def record(
 ) -> Run[Shadow]:
     if not tail:
         raise Cut(Reason.TENSOR_OP, f"{op.name}(), inside a native call,")
+    r.memory.before_operation()
     paths.note_operation(r)
     convert = _Arguments(r, op)
     node = convert.node(args, kwargs)
@@ -158,10 +178,11 @@ def record(
         _check_shapes(r, node, operands)
         written = [pair for pair in operands if storage_id(pair[1]) in witness.written]
         note_written(r, node, written)
-    same = _among(operands, real)
+    index = _Index(operands)
+    same = index.same(real)
     if isinstance(real, tuple | list) and not witness.dispatches:
         # Such as `broadcast_tensors` of tensors that are alike.
-        unchanged = [shadow for item in real if (shadow := _among(operands, item)) is not None]
+        unchanged = [shadow for item in real if (shadow := index.same(item)) is not None]
         if len(unchanged) == len(real):
             layouts.check_unchanged(r, node, [shadow.node for shadow in unchanged])
             return new_sequence(type(real), unchanged)
@@ -177,7 +198,7 @@ def record(
     layouts.check_structure(r, node, real)
     if node.writes and type(real) is list and r.kind(args[0]) is list:
         same = args[0]  # type: ignore[assignment]  # A `_foreach` op hands back its list.
-    result = same or (NONE if real is None else _result(r, node, real, operands))
+    result = same or (NONE if real is None else _result(r, node, real, index))
     if has_spent:
         _pass_on_spent(r, node, result)
     scalars.note_op(r, node)
@@ -209,13 +230,11 @@ def count_operation(r: Recorder) -> None:
         if type(step) is TensorStep:
             step.scope = r.frame.scope
     r.assign(r, "operations", r.operations + 1)
+    if r.outputs:
+        r.assign(r, "work_seconds", r.witness.seconds)
     r.assign(r, "last_operation", len(r.steps))
     if r.trailing_branch is not None:
         r.assign(r, "trailing_branch", None)
-
-
-def _among(operands: Operands, real: Any) -> Tensor | None:
-    return next((shadow for shadow, tensor in operands if tensor is real), None)
 
 
 def _changes_a_flag(r: Recorder, op: Op, tensor: Tensor) -> bool:
@@ -278,7 +297,14 @@ def _data_behind(view: Step) -> TensorStep | None:
 
 
 def _real_of(r: Recorder, node: Step) -> torch.Tensor | None:
-    return next(shadow.reference() for shadow in reversed(r.results) if shadow.node is node)
+    return next((one.reference() for one in _living_results(r, node) if one.node is node), None)
+
+
+def _living_results(r: Recorder, owner: Step) -> list[Tensor]:
+    """Those that share this one's memory."""
+    results = r.results_by_owner.get(owner, [])
+    results[:] = [shadow for shadow in results if shadow.reference() is not None]
+    return results
 
 
 def require_grad(r: Recorder, tensor: Tensor) -> Run[None]:
@@ -294,7 +320,7 @@ def require_grad(r: Recorder, tensor: Tensor) -> Run[None]:
 
 
 def _refresh_specs(r: Recorder, owner: Step) -> None:
-    for shadow in r.results:
+    for shadow in _living_results(r, owner):
         if shadow.node.owner is owner and (tensor := shadow.reference()) is not None:
             r.assign(shadow.node, "spec", TensorSpec.of(tensor))
             r.assign(shadow.node, "grad_fn_name", _grad_fn_name(tensor))
@@ -312,7 +338,7 @@ def _version(tensor: torch.Tensor) -> int:
 def _pass_on_spent(r: Recorder, node: TensorStep, result: Shadow) -> None:
     """What is computed from a spent result is spent too."""
     made = result.content.known if isinstance(result, Obj) and result.content else [result]
-    changed = [one for one in r.results if one.node.owner in node.writes] if node.writes else []
+    changed = [one for owner in node.writes for one in _living_results(r, owner)]
     new = [one for one in made if isinstance(one, Tensor) and one.is_new]
     histories.outline(r, [*new, *changed], after_a_pass=False)
 
@@ -335,24 +361,25 @@ def known_part(r: Recorder, node: TensorStep, position: int, known: Tensor | Non
 def new_result(r: Recorder, node: TensorStep, real: torch.Tensor) -> Tensor:
     node.spec, node.version = TensorSpec.of(real), _version(real)
     node.grad_fn_name, node.edge = _grad_fn_name(real), histories.edge_of(real)
+    if node.base is None:
+        r.memory.note_result(real)
     r.results.append(Tensor(real, node, is_result=True))
+    r.results_by_owner.setdefault(node.owner, []).append(r.results[-1])
+    r.uses_gpu |= not real.is_cpu
     return r.results[-1]
 
 
-def _result(r: Recorder, node: TensorStep, real: Any, operands: Operands) -> Shadow:
+def _result(r: Recorder, node: TensorStep, real: Any, operands: _Index) -> Shadow:
     kind = type(real)
     if kind is torch.Tensor and is_dense(real):
-        storage = storage_id(real)
-        for shadow, tensor in operands:
-            if storage_id(tensor) == storage:
-                node.base = shadow.node.owner
+        node.base = operands.owner(real) or node.base
         return new_result(r, node, real)
     if not issubclass(kind, tuple | list) or node.function.namespace == "operator":
         raise Cut(Reason.TENSOR_OP, f"{node.function.name}()")
     items = [
         NONE
         if item is None
-        else known_part(r, node, at, _among(operands, item))
+        else known_part(r, node, at, operands.same(item))
         or _result(r, part_of(r, node, at), item, operands)
         for at, item in enumerate(real)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,8 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.frames import Checkpoint, Frame, OpenLoop
+from magpy_nb.capture.memory import Memory
+from magpy_nb.capture.output import Output
 from magpy_nb.capture.paths import Paths
 from magpy_nb.capture.shadows import (
     BOOLEANS,
@@ -33,7 +36,7 @@ from magpy_nb.capture.shadows import (
 from magpy_nb.capture.sizes import Sizes
 from magpy_nb.capture.witness import Witness
 from magpy_nb.trace.reasons import Reason
-from magpy_nb.trace.steps import Kind, Step, gpu_of, tested_tensor
+from magpy_nb.trace.steps import Kind, Step, tested_tensor
 
 if TYPE_CHECKING:
     from magpy_nb.capture.histories import Link
@@ -41,6 +44,8 @@ if TYPE_CHECKING:
 
 # A value that has been this many things is not worth a record for each.
 MAX_PINNED_VALUES = 4
+MAX_REVERSALS = 32
+_MODEL_PARTS = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
 _ABSENT = object()
 
 # Old gradients this large are freed before the graph makes new ones, though that takes time.
@@ -50,8 +55,11 @@ EARLY_RELEASE_BYTES = 8 << 20
 class Lessons:
     """What earlier captures from the same place have shown."""
 
-    def __init__(self, wild_recursions: set[Any]) -> None:
+    def __init__(self, wild_recursions: set[Any], prompt_outputs: set[tuple[Any, int]]) -> None:
         self.paths = Paths(wild_recursions)
+        # Instructions whose output is left to Python. All places share this, since a trace that
+        # starts after one of them would only find the next.
+        self.prompt_outputs = prompt_outputs
         # The values that were seen at the end of each path of reads.
         self.values: dict[int, set[Any]] = {}
         # Instructions, as (routine, index).
@@ -72,6 +80,8 @@ class Lessons:
         self.dynamic: bool | None = None
         # Whether a backend has turned down a graph with symbolic sizes.
         self.needs_fixed_sizes = False
+        # Whether much was allocated between the dropping of old gradients and the backward pass.
+        self.ends_at_old_gradients = False
 
 
 class Span(NamedTuple):
@@ -93,10 +103,11 @@ class Recorder:
     __slots__ = """
         autocast calls changes cleared_bytes computed distinct dropped entry_grad_mode
         fixed_lookups frame frames grad_mode handled has_backward inputs inputs_must_be_distinct
-        instructions known_subclasses last_operation lasting_guards lessons links
-        must_be_distinct numbers obligations open_paths operations outside read_paths released_bytes
-        results sizes snapshots state_reads steps trailing_branch twins unaliased witness written
-        written_fields written_inputs
+        instructions known_subclasses last_operation lasting_guards lessons links memory
+        model_parts must_be_distinct numbers obligations open_paths operations outputs outside
+        read_paths released_bytes results results_by_owner reversals should_retry sizes snapshots
+        state_reads steps trailing_branch twins unaliased unaliased_groups uses_gpu witness
+        work_seconds written written_fields written_inputs
     """.split()
     frame: Frame  # the one that is running
 
@@ -121,6 +132,8 @@ class Recorder:
         self.written_fields: dict[tuple[Obj, str], Shadow] = {}
         # Effects that are calls, each a function and its operands.
         self.calls: list[tuple[Any, ...]] = []
+        self.outputs: list[Output] = []  # those of them that show something
+        self.work_seconds = 0.0  # in ops, since the first output
         # New objects that have to exist after a replay, even if nothing refers to them.
         self.obligations: dict[Obj, bool] = {}
         self.handled: Shadow | None = None  # the exception in hand
@@ -132,6 +145,7 @@ class Recorder:
         # The memory of inputs that the graph has written to, and of those read in spite of that.
         self.written_inputs: dict[Step, Span] = {}
         self.unaliased: dict[Step, Span] = {}
+        self.unaliased_groups: dict[frozenset[Step], None] = {}
         self.twins: dict[Step, Twin | None] = {}
         # Of old gradients that were dropped before the first op, and of each leaf's since then.
         self.released_bytes = 0
@@ -141,15 +155,24 @@ class Recorder:
         self.dropped: set[Step | None] = set()
         self.autocast = Autocast()
         self.results: list[Tensor] = []
+        self.results_by_owner: dict[Step, list[Tensor]] = {}
+        self.uses_gpu = False
         self.inputs: dict[Step, torch.Tensor] = {}
         self.numbers: dict[Step, Step] = {}
         self.sizes = Sizes(self)
         # For each unrolled loop, and each frame that a recursion starts from.
         self.open_paths: dict[OpenLoop | Frame, list[int]] = {}
         self.witness = Witness()
+        self.memory = Memory(self)
         # The first branch on a result of the graph, if no tensor op has followed it.
         self.trailing_branch: Checkpoint | None = None
         self.read_paths: dict[Step, int] = {}
+        # For each branch on a result: its last outcome, and how often that has changed.
+        self.reversals: dict[tuple[Any, int], tuple[Any, int]] = {}
+        # The reads that gave a module, a parameter or an optimiser.
+        self.model_parts: set[Step] = set()
+        # Whether the capture has learnt something that makes this trace not worth keeping.
+        self.should_retry = False
 
     # Changing shadows.
 
@@ -162,6 +185,11 @@ class Recorder:
         undo = (table.pop, key) if old is _ABSENT else (table.__setitem__, key, old)
         self.changes.append(undo)
         table[key] = value
+
+    def remove(self, table: dict[Any, Any], key: Any) -> None:
+        is_last = next(reversed(table)) == key
+        position = len(table) - 1 if is_last else operator.indexOf(table, key)
+        self.changes.append((_insert, table, position, key, table.pop(key)))
 
     def push(self, items: list[Any], value: Any) -> None:
         self.changes.append((items.pop,))
@@ -191,6 +219,7 @@ class Recorder:
         self.outside.clear()
         self.inputs.clear()
         self.changes.clear()
+        self.memory.release()
 
     # Reading.
 
@@ -224,6 +253,8 @@ class Recorder:
             self.snapshots.append(made)  # immutable, so which one it is doesn't matter
         else:
             self.outside[id(real)] = made
+            if self.lessons.dynamic and any(_C.is_subtype(kind, cls) for cls in _MODEL_PARTS):
+                self.model_parts.add(step)
         return made
 
     def unread(self, real: Any, step: Step) -> Unread:
@@ -253,9 +284,9 @@ class Recorder:
         if step.late:
             step.note = self.frame.routine, self.frame.index
             self._before_late_guard(step.note)
+            self._count_reversal(step)
             # An op that eager would have branched away from may assert, which ends a GPU's work.
-            tensors = (*self.inputs, *(result.node for result in self.results))
-            if tested_tensor(step) is None and gpu_of(tensors) is not None:
+            if tested_tensor(step) is None and self.uses_gpu:
                 raise Cut(Reason.NUMBER_FROM_TENSOR, "a branch")
         self.steps.append(step)
 
@@ -269,6 +300,16 @@ class Recorder:
         if place in self.lessons.unstable_branches:
             raise Cut(Reason.UNSTABLE_BRANCH)
         self.prefer_to_end_here()
+
+    def _count_reversal(self, guard: Step) -> None:
+        """A branch that keeps turning within one run won't take the same turns in the next."""
+        outcome = guard.function, guard.args[-1] is True
+        earlier, count = self.reversals.get(guard.note, (outcome, 0))
+        self.reversals[guard.note] = outcome, count + (outcome != earlier)
+        if count >= MAX_REVERSALS:
+            self.lessons.unstable_branches.add(guard.note)
+            self.should_retry = True
+            raise Cut(Reason.UNSTABLE_BRANCH)
 
     def prefer_to_end_here(self) -> None:
         """A replay could fail here, after its graph. If no tensor op follows, it needn't try."""
@@ -385,13 +426,14 @@ class Recorder:
             self.guard(_C.is_same, Step(Kind.HOST, _C.native_base, (cls.step,)), base)
         return base
 
-    def drop(self, real: Any, step: Step | None) -> None:
+    def drop(self, real: Any, step: Step | None, is_gradient: bool = False) -> None:
         """An outside value loses a reference. A replay frees it at the end, so no code may run."""
         if not _C.dies_quietly(real):
             raise Cut(Reason.FINALIZER)
         self.guard(_C.dies_quietly, step)
         known = self.outside.get(id(real))
         self.dropped.add(step if known is None else known.step)
+        self.memory.note_drop(real, step, is_gradient)
 
     def assume_unaliased(self, source: Step, span: Span) -> None:
         """It is read before the graph, though the graph has written to inputs by this point."""
@@ -420,6 +462,12 @@ class Recorder:
 
     def error(self, cls: type[BaseException]) -> Raised:
         return Raised(Transient(cls, self.frame.checkpoint()))
+
+
+def _insert(table: dict[Any, Any], position: int, key: Any, value: Any) -> None:
+    later = {other: table.pop(other) for other in list(table)[position:]}
+    table[key] = value
+    table |= later
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -112,8 +112,11 @@ def read_early(r: Recorder, tensor: Step) -> Step | None:
     twin = _twin(r, tensor)
     if twin is None or (r.written_inputs and r.lessons.has_aliases):
         return None
-    for source in twin.sources:
-        r.assume_unaliased(source, span_of(r, source))
+    # The counters of a `_foreach` op all have the same sources.
+    if r.written_inputs and twin.sources not in r.unaliased_groups:
+        r.put(r.unaliased_groups, twin.sources)
+        for source in twin.sources:
+            r.assume_unaliased(source, span_of(r, source))
     return twin.step
 
 

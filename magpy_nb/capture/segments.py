@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import loops
+from magpy_nb.capture import layouts, loops, output
 from magpy_nb.capture.escape import CannotEscape, Escape
 from magpy_nb.capture.failures import can_fail
 from magpy_nb.capture.frames import Checkpoint, Frame
@@ -97,6 +97,8 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
     if r.witness.doubts:
         r.lessons.warning_places |= r.witness.doubts
         return Ending(None, exit, should_retry=True)
+    if r.should_retry:
+        return Ending(None, exit, should_retry=True)
     detaches, operations = True, r.operations
     while True:
         if exit is not None:
@@ -132,6 +134,9 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
         elif not _guard_against_aliases(r):
             r.lessons.has_aliases = True
             return Ending(None, exit, should_retry=True)
+        elif overdue := output.overdue_places(r):
+            r.lessons.prompt_outputs |= overdue
+            return Ending(None, exit, should_retry=True)
         else:
             return Ending(_trace(r, origin, escape, exit, operand), exit)
 
@@ -154,6 +159,8 @@ def _trace(
             r.touch(outside)
     if r.must_be_distinct and len(r.distinct) > 1:
         r.guard(_C.are_distinct, *(outside.step for outside in r.distinct))
+    r.memory.add_guards()
+    layouts.limit_growth(r, min(r.memory.room_to_grow(), output.room_to_grow(r)))
     specs = [step.spec for step in (*r.steps, *r.inputs) if step.spec is not None]
     op_names = (step.function.name for step in r.steps if step.kind is Kind.TENSOR)
     is_whole = exit is None or (
@@ -176,4 +183,6 @@ def _trace(
         grad_enabled=r.entry_grad_mode,
         operations=r.operations,
         instructions=r.instructions if exit is None else exit.time,
+        peak_bytes=r.memory.peak,
+        released_bytes=r.memory.released_bytes,
     )

@@ -111,10 +111,22 @@ class Items:
             r.push(self.appended, item)
 
     def replace(self, r: Recorder, items: list[Shadow]) -> None:
-        for old in set(self.all(r)).difference(items):
+        gone = set(self.all(r)).difference(items)
+        r.assign(self, "known", items)
+        self._note_change(r, gone)
+
+    def splice(self, r: Recorder, start: int, stop: int, items: list[Shadow]) -> None:
+        """As `known[start:stop] = items`, for positions in range, with no copy of the others."""
+        known = self.all(r)
+        gone = known[start:stop]
+        r.changes.append((known.__setitem__, slice(start, start + len(items)), gone))
+        known[start:stop] = items
+        self._note_change(r, set(gone).difference(items))
+
+    def _note_change(self, r: Recorder, gone: Iterable[Shadow]) -> None:
+        for old in gone:
             if isinstance(old, Obj) and old.step is not None:
                 r.drop(old.real, old.step)
-        r.assign(self, "known", items)
         if not self.owner.is_new:
             r.mark_written(self.owner)
             r.assign(self, "is_replaced", True)
@@ -215,8 +227,8 @@ class Entries:
         if value is not None:
             if token not in self.written:
                 self._before_write(r, token, key)
-            kept = {other: pair for other, pair in self.written.items() if other != token}
-            r.assign(self, "written", kept)
+            else:
+                r.remove(self.written, token)
             r.assign(self, "version", self.version + 1)
             r.assign(self, "has_known_order", False)
             if not self.owner.is_new:

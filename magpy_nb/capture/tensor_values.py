@@ -44,6 +44,7 @@ def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
         value.node.spec = spec = layouts.choose_spec(r, value)
         r.guard(_metadata_check(r, tensor, spec), value.node, note=spec)
         r.inputs[value.node] = tensor
+        r.uses_gpu |= not tensor.is_cpu
         if spec.free is not None:
             layouts.guard_free_numbers(r, value)
     return tensor

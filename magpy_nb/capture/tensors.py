@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import classes, host, layouts, nodes, tensor_values
 from magpy_nb.capture.recorder import Recorder
@@ -50,6 +52,7 @@ _FIXED_QUERIES = frozenset(
     ).split()
 )
 _VIEW_FIELDS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
+_SHARING_MEMORY = ("detach", "view_as", "requires_grad_")
 _SLOTS = ("__getitem__", "__setitem__", "__len__")
 _GETITEM = Op("method", "__getitem__")
 GRAD = _C.class_entry(torch_compat.TensorBase, "grad")
@@ -154,11 +157,12 @@ def set_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
     if not leaf.is_new:
         old = leaf.fields.get("grad")
         if isinstance(old, Tensor) and not old.is_new:
-            r.drop(old.real, old.step)
+            r.drop(old.real, old.step, is_gradient=True)
             if not r.operations:
                 r.assign(r, "released_bytes", r.released_bytes + old.real.nbytes)
             elif old.step not in r.inputs:
                 r.put(r.cleared_bytes, leaf, old.real.nbytes)
+                r.memory.note_cleared(old.real)
         r.mark_written(leaf)
     r.put(leaf.fields, "grad", value)
     r.put(r.written_fields, (leaf, "grad"), Plain(GRAD))
@@ -228,6 +232,9 @@ def run_unseen(r: Recorder, op: Op, *args: Shadow) -> Tensor:
         tensor_values.guarded(r, value) if isinstance(value, Tensor) else value.real
         for value in args
     ]
+    sizes = (real.nbytes for real in reals if isinstance(real, torch.Tensor))
+    if op.name not in _SHARING_MEMORY and max(sizes, default=0) > r.memory.allowance:
+        raise Cut(Reason.TENSOR_OP, f"{op.name}() of a large tensor, inside a native call,")
     run = nodes.record(r, op, args, {}, tail=True)
     next(run)
     try:
@@ -304,7 +311,9 @@ def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) 
     r.guard(_C.is_falsy, Step(Kind.HOST, _C.field, (tensor.step, _REQUIRES_GRAD)))
     r.steps.append(step)
     if not value:
-        return r.wrap((yield WAIT), step)
+        window = r.wrap((yield WAIT), step)
+        r.memory.suspect(window.real)
+        return window
     try:
         window = r.wrap(tensor.real[real_index], step)
     except Exception:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,9 @@ class Witness:
         self.listener = Listener(__name__)
         # Instructions that have warned, and may or may not do so again.
         self.doubts: set[tuple[Any, int]] = set()
+        # The time of the ops' own kernels, from when that is asked for.
+        self.is_timing = False
+        self.seconds = 0.0
         self._clear()
 
     def start(self) -> None:
@@ -44,6 +48,14 @@ class Witness:
         if self.is_active:
             self.is_active = False
             torch_compat.pop_dispatch_mode(None)
+
+    def clock(self) -> float:
+        """This thread's own time, so that a busy machine doesn't change what is captured."""
+        if not self.is_timing:
+            return 0.0
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()
+        return time.thread_time()
 
     def _clear(self) -> None:
         self.dispatches = 0
@@ -77,7 +89,7 @@ class Witness:
             self.read_as_numbers.add(storage_id(args[0]))
         else:
             self.sizes_by_data |= traits.depends_on_data and not _is_integer_index(op, args)
-        native = torch_compat.native_of(op)
+        native, start = torch_compat.native_of(op), self.clock()
         if traits.bumps_versions_itself:
             with torch_compat.key_excluded(torch_compat.VERSIONING_KEY, False):
                 result = native(*args, **kwargs)
@@ -85,6 +97,7 @@ class Witness:
             result = native(*args, **kwargs)
         else:  # It may be the user's own Python.
             result = interruptible(partial(native, *args, **kwargs))()
+        self.seconds += self.clock() - start
         self.listener.pass_on()
         if traits.is_random:
             self.random_device = next(iter(tensors_in([result, *args]))).device

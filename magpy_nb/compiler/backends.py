@@ -25,6 +25,10 @@ class Backend:
     def is_inductor(self) -> bool:
         return self.function is None and self.name == "inductor"
 
+    @property
+    def is_own(self) -> bool:
+        return self.function is None and self.name in ("inductor", "eager")
+
     def _identity(self) -> object:
         # Not the callable's own `==`: it may be unhashable, or equal to another that differs.
         function: Any = self.function

@@ -151,7 +151,8 @@ def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:
     if not graph.mutated or graph.overlapping or len(inputs) == 1:
         return
     ranges: list[Any] = []
-    for index in sorted(range(len(inputs)), key=lambda index: index not in graph.mutated):
+    written = set(graph.mutated)
+    for index in sorted(range(len(inputs)), key=lambda index: index not in written):
         address = Step(Kind.HOST, torch_compat.TensorBase.data_ptr, (inputs[index],))
         ranges += address, extent_of(inputs[index])
     writer.check(_C.are_disjoint, len(graph.mutated), *ranges)

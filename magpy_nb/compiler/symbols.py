@@ -62,6 +62,18 @@ class Symbols:
     def at_example(self, expression: Any) -> Any:
         return expression.xreplace(self._examples)
 
+    def at_scale(self, expression: Any, scale: int) -> int:
+        """With each free number so many times its example. A size from data counts as nothing."""
+        if isinstance(expression, int):
+            return expression
+        values = {one: self._examples.get(one, 0) * scale for one in expression.free_symbols}
+        return int(expression.subs(values))
+
+    def bound(self, scale: int) -> str:
+        """The condition that no free number is over so many times its example."""
+        limits = (example * scale for example in self._examples.values())
+        return " and ".join(f"n[{at}] <= {limit}" for at, limit in enumerate(limits)) or "True"
+
     def formula(self, number: torch.SymInt) -> str:
         """Of the free numbers, as `sizes.evaluate` takes it."""
         if not number.node.expr.free_symbols <= self._examples.keys():

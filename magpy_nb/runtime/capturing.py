@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 # Compiled code can't be unloaded, so these bound a session's memory.
 MAX_GRAPHS = 2000
 MAX_REGIONS = 5000
+# These depend on sizes and timing, and not on how the code is written.
+_CHOSEN_BREAKS = (Reason.MEMORY, Reason.OUTPUT)
 
 
 class Capture:
@@ -55,12 +57,13 @@ class Capture:
             result = monitor.run(frames)
         finally:
             self._conclude(monitor, monitor.seconds - self.waited_seconds)
-        if monitor.breaks and self.options.fullgraph:
+        mendable = [cause for cause in monitor.breaks if cause.reason not in _CHOSEN_BREAKS]
+        if mendable and self.options.fullgraph:
             for point, record in self.kept:
                 point.records = [other for other in point.records if other is not record]
             self.point.empty.clear()
             self.point.forgive()
-            raise GraphBreakError(_describe(monitor.breaks[0]))
+            raise GraphBreakError(_describe(mendable[0]))
         with self.waiting():
             for shared in self.requested:
                 shared.wait()

@@ -23,6 +23,7 @@ from magpy_nb.runtime.records import Record
 from magpy_nb.runtime.sampling import Sampler
 from magpy_nb.trace import ambient
 from magpy_nb.trace.frames import Suspended
+from magpy_nb.trace.memory import megabytes
 from magpy_nb.trace.reasons import Cause, Reason
 
 HITS_PER_CAPTURE = 64
@@ -84,6 +85,10 @@ class Driver:
                 record.use(options)
             if record.awaited is not None and record.is_waiting(frames):
                 return interpret(frames, with_regions=False), True
+            if record.excess_bytes and record.program.check(frames)[0] < 0:
+                excess = megabytes(record.excess_bytes)
+                point.log.gave_up = Cause(Reason.TOO_LARGE, excess, record.origin)
+                return _given_up(point, frames, with_regions=True), False
             if (contest := record.contest) is not None:
                 if contest.is_plains_turn(frames):
                     return contest.run_plain(frames), True
@@ -96,7 +101,12 @@ class Driver:
                     candidates.append(record)
                     continue
                 if not _C.has_interrupt():
-                    failed, result = record.retry_uncompiled(frames)
+                    retried = record.retry_uncompiled(frames)
+                    if retried is None:
+                        closest = result = None
+                        return interpret(frames, with_regions=False), False
+                    failed, result = retried
+                    del retried
             if failed >= 0 and _C.has_interrupt():  # That may be why its graph was abandoned.
                 closest = result = None
                 return interpret(frames, with_regions=False), False

@@ -59,6 +59,10 @@ def _in_words(step: Step, subject: Any) -> str:
         return _tensor_change(name, step.note, subject)
     if function is _C.are_distinct:
         return "two objects that were separate are now one"
+    if function is int.__le__ and step.args[0].function is _C.reachable_bytes:
+        return "what the code lets go of has grown, and may have to be freed sooner"
+    if function is int.__le__:
+        return f"`{name_of(step.args[0].args[0])}` has grown past {step.args[1]:,} elements"
     if function is _C.are_disjoint:
         return "a tensor that is written to now overlaps another"
     if redefinition := _redefinition(step, subject):

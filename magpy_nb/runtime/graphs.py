@@ -194,14 +194,17 @@ class DynamicGraph(SharedGraph):
                 return self._chosen.setdefault(numbers, function) if is_trusted else function
         return None
 
+    @property
+    def may_add_variant(self) -> bool:
+        is_idle = all(build.is_done for build in self._variants)
+        return is_idle and self.compiled is not None and len(self._variants) < MAX_VARIANTS
+
     def request_variant(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], wait: bool
     ) -> None:
         """For the sizes of a run. One that is on its way may well serve them too."""
-        if any(not build.is_done for build in self._variants):
+        if not self.may_add_variant:
             self._graphs.compiler.resume()
-            return
-        if self.compiled is None or len(self._variants) >= MAX_VARIANTS:
             return
         compiler, graph = self._graphs.compiler, self.graph.at(inputs, outputs)
         build = compiler.request(graph, self.backend, inputs, self._count, self._count)

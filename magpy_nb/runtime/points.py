@@ -171,6 +171,7 @@ class Points:
         self._by_probe: dict[_C.Probe, list[Point]] = {}
         self._listed: set[int] = set()
         self._wild_recursions: set[Routine] = set()
+        self._prompt_outputs: set[tuple[Routine, int]] = set()
         self._next_sweep = MIN_SWEEP
         # Those that were no faster than plain Python, and under which options.
         self._losers: dict[Point, Options | None] = {}
@@ -180,7 +181,7 @@ class Points:
         key = _key(frames, flavour)
         point = self._points.get(key)
         if point is None and len(frames) == 1:
-            point = Point(frames, flavour, None, Lessons(self._wild_recursions))
+            point = Point(frames, flavour, None, self._new_lessons())
             return self._register(point) if point.starts_region else None
         return point
 
@@ -188,7 +189,7 @@ class Points:
         """It is not known to `find` until `register` is called."""
         key = _key(frames, origin.flavour)
         known = self._points.get(key)
-        return known or Point(frames, origin.flavour, origin.log, Lessons(self._wild_recursions))
+        return known or Point(frames, origin.flavour, origin.log, self._new_lessons())
 
     def register(self, point: Point) -> Point:
         """The point that stands for its place, from now on. Its region joins the statistics."""
@@ -222,6 +223,9 @@ class Points:
             is_small = all(record.operations < SMALL_GRAPH for record in point.records)
             if is_small and all(other.is_dormant or other.misses_in_a_row for other in others):
                 point.probe.skips = min(point.misses_in_a_row * 4, MAX_SKIPS)
+
+    def _new_lessons(self) -> Lessons:
+        return Lessons(self._wild_recursions, self._prompt_outputs)
 
     def _register(self, point: Point) -> Point:
         if len(self._points) >= self._next_sweep:

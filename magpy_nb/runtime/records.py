@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from magpy_nb.compiler.checking.atomic import made_atomic
 from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.races import Race
 from magpy_nb.compiler.record import Assembled
@@ -17,6 +18,7 @@ from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.usage import Usage
 from magpy_nb.runtime.verifying import Verified
 from magpy_nb.trace.frames import Suspended
+from magpy_nb.trace.memory import allowance
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.sizes import WrongSizeError
 from magpy_nb.trace.steps import Kind, TensorStep, Trace
@@ -66,6 +68,11 @@ class Record:
         self.ran_compiled = False
         # Its graph, while plain Python is to stand in until that has been compiled.
         self.awaited: SharedGraph | None = None
+        # How much more memory than plain Python it would need now, if that is too much.
+        self.excess_bytes = 0
+        self._allowance, self._released_bytes = allowance(trace.peak_bytes), trace.released_bytes
+        graph = self.graph
+        self._written_bytes = sum(graph.inputs[at].extent for at in graph.mutated) if graph else 0
         self.usage: Usage | None = None
         self._graphs = graphs
 
@@ -82,13 +89,24 @@ class Record:
             self.usage = shared.usage
             self.usage.add(self)
             shared.records.add(self)
+            may_be_atomic = options.backend.is_inductor and not options.verify
+            is_costly = self._written_bytes > MAX_BACKUP_BYTES or self._excess(is_atomic=False)
+            may_fit = not self._excess(is_atomic=True)
+            self.awaited = shared if may_be_atomic and is_costly and may_fit else None
             self.run_with(_Warmup(self, shared, options))
             self.contest = self.eager_seconds = None
             self.ran_compiled, self.next_sample = False, 0
-            written = sum(self.graph.inputs[index].extent for index in self.graph.mutated)
-            may_be_atomic = options.backend.is_inductor and not options.verify
-            self.awaited = shared if may_be_atomic and written > MAX_BACKUP_BYTES else None
         return shared
+
+    def _excess(self, is_atomic: bool) -> int:
+        """Of its backups, and of the old gradients that it would keep too long."""
+        assert self.graph is not None and self.options is not None
+        if self.options.verify or not self.options.backend.is_own:  # The user wants to see it run.
+            return 0
+        has_backups = not is_atomic or self._without_backups is None
+        frees = is_atomic and any("cleared" in node.kwargs for node in self.graph.nodes)
+        extra = self._written_bytes * has_backups + self._released_bytes * (not frees)
+        return extra if extra > self._allowance else 0
 
     def is_waiting(self, frames: list[Suspended]) -> bool:
         """Whether it fits the frames, but would have to copy too much to run uncompiled."""
@@ -104,6 +122,8 @@ class Record:
         if shared.compiled is not None:
             # Only plain Python can say whether it gains.
             self.adopt(shared, shared.compiled, eager_seconds=None if waits else 0.0)
+        else:
+            self.excess_bytes = self._excess(is_atomic=False)
         return False
 
     def adopt(
@@ -130,20 +150,30 @@ class Record:
         # Another thread may be about to replay, so the backups go last and come back first.
         self.program = self._with_backups
         self.function = function
-        if self._without_backups is not None and getattr(function, "is_atomic", False):
+        is_atomic = getattr(function, "is_atomic", False)
+        self.excess_bytes = 0 if self.awaited else self._excess(is_atomic)
+        if self._without_backups is not None and is_atomic:
             self.program = self._without_backups
 
     def give_up_code(self, shared: SharedGraph) -> None:
         if shared.usage is self.usage:  # or it has moved on to another backend
-            self.run_with(shared.uncompiled)
             self.ran_compiled, self.awaited = False, None
+            self.run_with(shared.uncompiled)
 
-    def retry_uncompiled(self, frames: list[Suspended]) -> tuple[int, Any]:
-        """Its graph raised. If that was the compiled code's own doing, the code is dropped."""
+    def retry_uncompiled(self, frames: list[Suspended]) -> tuple[int, Any] | None:
+        """Its graph raised. If that was the compiled code's own doing, the code is dropped.
+
+        None if plain Python had better run the frames.
+        """
         assert self.graph is not None and self.options is not None and self.graph_step is not None
         shared = self._graphs.share(self.graph, self.options.backend, self.origin)
         attempt = _SecondAttempt(shared, self.options.wait)
-        failed, result = self._with_backups.run(frames, attempt)
+        if self._without_backups is None or not self._excess(is_atomic=False):
+            failed, result = self._with_backups.run(frames, attempt)
+        elif isinstance(shared, DynamicGraph) and not shared.may_add_variant:
+            return None
+        else:
+            failed, result = self._without_backups.run(frames, made_atomic(self.graph, attempt))
         if attempt.wrong_sizes is not None:
             if len(self._wrong_sizes) >= MAX_REMEMBERED_SIZES:
                 self._wrong_sizes.clear()

@@ -51,6 +51,8 @@ class GeneratedCode:
     products: dict[str, tuple[Buffer, ...]]
     # The inputs that are 0-d tensors on the CPU, which a Triton kernel takes as numbers.
     host_scalars: frozenset[str]
+    # For each buffer with memory of its own: a number, or a formula of symbolic sizes.
+    buffer_bytes: dict[str, Any]
 
 
 class _Generated(BaseException):
@@ -63,6 +65,7 @@ def generate_code(
     formulas: Mapping[str, Callable[..., Any]],
     choose_last: inductor_scheduler.ChooseLast,
     divider: Any,
+    choose_phases: inductor_scheduler.ChoosePhases | None,
 ) -> GeneratedCode:
     """Functionalise and decompose `module`, and run Inductor as far as source code.
 
@@ -83,7 +86,7 @@ def generate_code(
             _kernels_as_strings(),
             _constants_as_numbers(),
             inductor_scheduler.second_writes_unfused(),
-            inductor_scheduler.divided(choose_last, divider),
+            inductor_scheduler.divided(choose_last, divider, choose_phases),
         ):
             compile_fx(module, list(fakes), decompositions=decompositions)
     except _Generated as generated:
@@ -106,6 +109,7 @@ def _stop(lowering: Any) -> None:
     source = lowering.codegen()[0].value
     tensor_class = load("_inductor.ir", "TensorBox")
     tensors = [name for name, one in lowering.graph_inputs.items() if isinstance(one, tensor_class)]
+    sizes = {one.get_name(): inductor_scheduler.buffer_bytes(one) for one in lowering.buffers}
     raise _Generated(
         GeneratedCode(
             source=source,
@@ -115,6 +119,7 @@ def _stop(lowering: Any) -> None:
             written_last=inductor_scheduler.written_last(lowering),
             products=_products(lowering),
             host_scalars=frozenset(filter(lowering.is_unspec_arg, tensors)),
+            buffer_bytes={name: size for name, size in sizes.items() if size != 0},
         )
     )
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from magpy_nb.torch_compat.lookup import load, replaced
 
+_OWNING_LAYOUTS = ("FixedLayout", "FlexibleLayout")
+
 
 @dataclass(slots=True, eq=False)
 class Task:
@@ -22,10 +24,15 @@ class Task:
     written_inputs: frozenset[int]
     # Every task that has to come first, directly or not.
     ancestors: set[Task]
+    # Of its results: a number, or a formula of symbolic sizes.
+    allocated_bytes: Any = 0
 
 
 # Given the tasks in order, chooses those that go last. That must include all that depend on them.
 ChooseLast = Callable[[Sequence[Task]], set[Task]]
+# Given the other tasks in order, numbers them. Each number's tasks run, and free what they can,
+# before the next's allocate anything.
+ChoosePhases = Callable[[Sequence[Task]], Sequence[int]]
 
 
 def _around(method: str, hook: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -35,8 +42,15 @@ def _around(method: str, hook: Callable[..., Any]) -> AbstractContextManager[Non
 
 
 @contextlib.contextmanager
-def divided(choose_last: ChooseLast, divider: Any) -> Iterator[None]:
+def divided(
+    choose_last: ChooseLast, divider: Any, choose_phases: ChoosePhases | None = None
+) -> Iterator[None]:
     last_names: set[str] = set()
+    phases: dict[str, int] = {}
+    current_phase = 0
+
+    def phase(node: Any) -> int:
+        return phases.get(node.get_first_name(), 0)
 
     def is_last(node: Any) -> bool:
         return node.get_first_name() in last_names
@@ -45,10 +59,22 @@ def divided(choose_last: ChooseLast, divider: Any) -> Iterator[None]:
         tasks = _tasks(scheduler, nodes)
         last = choose_last(list(tasks))
         last_names.update(name for task in last for name in tasks[task].get_operation_names())
+        if choose_phases is not None:
+            early = [task for task in tasks if task not in last]
+            for task, number in zip(early, choose_phases(early), strict=True):
+                phases.update(dict.fromkeys(tasks[task].get_operation_names(), number))
         return fuse(scheduler, nodes)
 
     def on_one_side(scheduler: Any, can_fuse: Any, a: Any, b: Any, *args: Any, **kw: Any) -> bool:
-        return is_last(a) == is_last(b) and bool(can_fuse(scheduler, a, b, *args, **kw))
+        is_together = is_last(a) == is_last(b) and phase(a) == phase(b)
+        return is_together and bool(can_fuse(scheduler, a, b, *args, **kw))
+
+    def end_earlier_phase(scheduler: Any, enter_context: Any, node: Any) -> None:
+        nonlocal current_phase
+        if phase(node) != current_phase:
+            current_phase = phase(node)
+            scheduler.flush()
+        enter_context(scheduler, node)
 
     def rank(node: Any) -> int:
         if is_last(node):
@@ -60,7 +86,7 @@ def divided(choose_last: ChooseLast, divider: Any) -> Iterator[None]:
 
     def finish_divided_order(scheduler: Any, finish_order: Any) -> None:
         finish_order(scheduler)
-        scheduler.nodes.sort(key=rank)
+        scheduler.nodes.sort(key=lambda node: (rank(node), phase(node)))
         if load("_inductor.config", "graph_partition"):
             scheduler.nodes = _host_work_outermost(scheduler.nodes, is_last)
 
@@ -68,6 +94,7 @@ def divided(choose_last: ChooseLast, divider: Any) -> Iterator[None]:
         _around("fuse_nodes", choose_and_fuse),
         _around("can_fuse", on_one_side),
         _around("process_grouped_nodes", finish_divided_order),
+        _around("enter_context", end_earlier_phase) if choose_phases else contextlib.nullcontext(),
     ):
         yield
 
@@ -85,6 +112,14 @@ def written_last(lowering: Any) -> frozenset[int]:
         for nodes in (scheduler.nodes[: len(scheduler.nodes) - len(last)], last)
     )
     return late - early
+
+
+def buffer_bytes(buffer: Any) -> Any:
+    """Nothing for one that is a view of another, or stands for a write or for several results."""
+    layout = getattr(buffer, "layout", None)
+    if type(layout) not in (load("_inductor.ir", name) for name in _OWNING_LAYOUTS):
+        return 0
+    return layout.storage_size() * layout.dtype.itemsize  # type: ignore[union-attr]
 
 
 def _calls_torch(node: Any) -> bool:
@@ -129,6 +164,7 @@ def _tasks(scheduler: Any, nodes: list[Any]) -> dict[Task, Any]:
             is_elementwise=all(type(p) is loop_class and not p.is_reduction() for p in parts),
             written_inputs=_written_inputs(scheduler, lowering, node),
             ancestors={by_name[name] for name in node.ancestors if name in by_name},
+            allocated_bytes=sum(buffer_bytes(one.node) for one in node.get_outputs()),
         )
         # To wait for one part of a `_foreach` op is to wait for all that its other parts need.
         task.ancestors.update(*(group.ancestors for group in groups & task.ancestors))

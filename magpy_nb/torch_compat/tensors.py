@@ -19,12 +19,15 @@ VERSION_FIELD = find("Tensor._version", REPLAY)
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 bump_versions: Callable[[Sequence[torch.Tensor]], None] = find("_C._increment_version", INDUCTOR)
 is_view: Callable[[torch.Tensor], bool] = find("Tensor._is_view", REPLAY)
+base_of: Callable[[torch.Tensor], Any] = operator.attrgetter("_base")
 negated_lazily: Callable[[torch.Tensor], torch.Tensor] = find("_neg_view")
 dispatch_keys: Callable[[torch.Tensor], object] = find("_C._dispatch_keys", HISTORY)
 leaves: Callable[[Any], list[Any]] = find("utils._pytree.tree_leaves", COMPILING, NUMBERS)
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = find("utils._pytree.tree_map", COMPILING)
 
 find("UntypedStorage._cdata", REPLAY)
+find("Tensor._base", REPLAY)
+_storage_uses = find("_C._storage_Use_Count", REPLAY)
 _set_conj = find("_C._set_conj", COMPILING)
 _set_neg = find("_C._set_neg", COMPILING)
 _guards = find("_C._dynamo.guards.TensorGuards", REPLAY)
@@ -40,6 +43,11 @@ set_version_counters: Callable[[tuple[Any, ...], tuple[int, ...]], None] = find(
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def tensors_sharing(tensor: torch.Tensor) -> int:
+    """How many tensors use its storage, itself among them. The storage's Python object is none."""
+    return int(_storage_uses(storage_id(tensor))) - 1
 
 
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:

@@ -31,7 +31,8 @@ class Reason(enum.Enum):
     CHANGING_VALUE = "a value that must be a constant keeps changing", "Make it a tensor."
     BACKWARD = "the backward pass runs in eager: {}", "Keep it in one region with its forward pass."
     CUSTOM_FUNCTION = "a custom Function needs its own backward", "Write it with tensor ops."
-    MEMORY = "old gradients are freed before the graph runs", "Nothing to do."
+    MEMORY = "large tensors are freed before the next op", "Nothing to do."
+    OUTPUT = "output can't wait for the end of the graph", "Show it after the tensor work."
     RAISES = "{} raises an exception", "Test for the condition instead of catching it."
     LOOP = "the loop is replayed one iteration at a time", "Nothing to do."
     RECURSION = "the recursion of {} is replayed one call at a time", "Batch the nodes of a level."
@@ -40,6 +41,7 @@ class Reason(enum.Enum):
     # Why a region runs as plain Python.
     TOO_MANY_RECORDS = "its guards keep failing: {}", "Keep shapes and types steady."
     NO_GAIN = "replay was no faster than plain Python ({})", "Nothing to do."
+    TOO_LARGE = "replay would need {} more memory than plain Python", "Nothing to do."
     CACHE_FULL = "the session's cache is full: {}", "Empty it with %magpy reset."
     RACE = "another thread keeps changing what it reads", "Read such state before the tensor work."
     INTERCEPTED = "{} is active", "Turn it off to get compiled code."

@@ -131,6 +131,10 @@ class Trace:
     # The tensor ops that the user's code called.
     operations: int
     instructions: int
+    # The most that the run added to the memory in use, and the old gradients that it had freed by
+    # its backward passes.
+    peak_bytes: int
+    released_bytes: int
     # Why it ends, unless it returns.
     cause: Cause | None = None
 

@@ -1,10 +1,13 @@
 """Native programs commit whole or not at all, and their checks are strict."""
 
+import itertools
 import math
 import operator
+import random
 from array import array
 from collections import OrderedDict
 
+import numpy as np
 import pytest
 
 from magpy_nb import _C
@@ -97,3 +100,24 @@ def test_distinct_and_disjoint():
     assert not _C.are_distinct(*objects, objects[57])
     assert _C.are_disjoint(1, 0, 8, 8, 8, 10, 8)
     assert not _C.are_disjoint(2, 0, 8, 8, 8, 10, 8)
+
+
+def test_disjoint_ranges_in_any_order():
+    generator = random.Random(0)
+    for _ in range(2000):
+        ranges = [(generator.randrange(40), generator.randrange(5)) for _ in range(5)]
+        written = generator.randrange(6)
+        overlaps = any(
+            start < other + other_size and other < start + size
+            for at, (start, size) in enumerate(ranges[:written])
+            for other, other_size in ranges[at + 1 :]
+        )
+        assert _C.are_disjoint(written, *itertools.chain(*ranges)) is not overlaps
+
+
+def test_bytes_in_reach():
+    array, cycle = np.ones(10, np.uint8), []
+    cycle += cycle, {"a": (array,)}
+    assert _C.reachable_bytes((np.ndarray,), None, array) == 10
+    assert _C.reachable_bytes((np.ndarray,), cycle, cycle) == 10
+    assert _C.reachable_bytes((np.ndarray,), lambda: array, [[] for _ in range(50_000)]) == 0

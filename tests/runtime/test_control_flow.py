@@ -182,3 +182,9 @@ def test_a_depth_that_a_user_edits_now_and_then_stays_unrolled():
     for depth in range(2, 6):
         pair.change(f"depth = {depth}").run(70)
     pair.change("x = x.double()").run(2).expect(hits=4 * 69 + 1, graphs=5)
+
+
+def test_a_branch_on_each_of_many_values_is_not_captured_again_and_again():
+    pair = Pair("def run(): return sum(1 for a in torch.randn(400) if a > 0)").run(8)
+    [region] = magpy_nb.stats()._log.regions
+    assert region.records == 1 and magpy_nb.stats().hits == 6 and pair.error is None

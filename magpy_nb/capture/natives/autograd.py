@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import time
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.capture.witness import storage_id
 from magpy_nb.trace.autograd_nodes import history_of
 from magpy_nb.trace.graph import Op
+from magpy_nb.trace.memory import megabytes
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import TensorStep
 
@@ -60,6 +62,7 @@ def _run_backward(
     if accumulates and r.pin(host.read_state(r, _has_process_group, (), {})):
         # DistributedDataParallel reduces gradients in native hooks, which nothing can ask about.
         raise _in_eager("a process group may have hooks on it")
+    r.memory.before_operation()
     history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
     leaves = yield from _leaves_beneath(r, roots, history)
     arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
@@ -134,7 +137,12 @@ def _real_pass(r: Recorder) -> Run[Any]:
     # Showing a warning runs Python, which would otherwise be a cut for good.
     tolerate = functools.partial(setattr, r.frame, "is_tolerant", True)
     r.witness.listener.start(r.frame.globals.real, tolerate)
+    # On a GPU, the engine's own threads do the work.
+    start, wall_start = r.witness.clock(), time.perf_counter()
     result = yield WAIT
+    own_seconds = r.witness.clock() - start
+    if r.witness.is_timing:
+        r.witness.seconds += time.perf_counter() - wall_start if r.uses_gpu else own_seconds
     if r.witness.listener.has_heard and op_warnings.has_warned_before(r):
         raise _in_eager("it warns")
     return result
@@ -151,14 +159,14 @@ def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
     for seed in arguments[1]:
         r.put(r.twins, seed.owner, None)
     gradients: list[Shadow] = []
+    known = {id(shadow.reference()): shadow for shadow in r.results}
     for position, real in enumerate(reals):
         if real is None:
             gradients.append(NONE)
             continue
-        same = next((shadow for shadow in reversed(r.results) if shadow.reference() is real), None)
-        gradients.append(
-            nodes.known_part(r, node, position, same) or _gradient(r, node, position, real)
-        )
+        same = nodes.known_part(r, node, position, known.get(id(real)))
+        known[id(real)] = same or _gradient(r, node, position, real)
+        gradients.append(known[id(real)])
     return new_sequence(tuple, gradients)
 
 
@@ -174,12 +182,17 @@ def _backward(
             earlier.append(None)
         else:
             raise _in_eager("a `.grad` is sparse or requires grad")
+    # A graph makes all of the new gradients before it adds any.
+    added = sum(total.tensor.nbytes for total in earlier if total)
+    if added > r.memory.allowance:
+        raise _in_eager(f"it adds to {megabytes(added)} of gradients")
     steps = [leaf.node for leaf in leaves], [total and total.node for total in earlier]
     op = Op("autograd", "backward")
     pairs = zip(leaves, earlier, strict=True)
     cleared = [leaf for leaf, total in pairs if total is None and leaf in r.cleared_bytes]
-    is_large = sum(r.cleared_bytes[leaf] for leaf in cleared) >= EARLY_RELEASE_BYTES
-    named = {"cleared": [leaf.node for leaf in cleared]} if is_large else {}
+    released = sum(r.cleared_bytes[leaf] for leaf in cleared)
+    r.memory.note_release(released)
+    named = {"cleared": [leaf.node for leaf in cleared]} if released >= EARLY_RELEASE_BYTES else {}
     node = TensorStep(op, (*arguments, *steps, retains), named, r.grad_mode, r.frame.origin())
     # Autograd's graph may be the only owner of a leaf that the run made.
     reals = [leaf.tensor for leaf in leaves]

@@ -20,6 +20,7 @@ from magpy_nb.capture.iteration import (
     iterate_all,
     unpack,
 )
+from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.mappings import members
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder, name_of_type
@@ -273,9 +274,11 @@ def _sum(r: Recorder, iterable: Shadow, /, start: Any = None, *, _tail: bool) ->
             total, numbers = host.compute(r, sum, [new_sequence(tuple, numbers), total]), []
         if item is None:
             break
+        stand_ins = [total] if is_unseen else []
         is_unseen = _tail and tensors.are_operands(r, total, item)
         if is_unseen:
             total = tensors.run_unseen(r, Op("operator", "add"), total, item)
+            unseen.forget(stand_ins)
         else:
             total = yield from operators.binary(r, "+", total, item, False)
     if is_unseen:

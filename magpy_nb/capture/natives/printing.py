@@ -12,6 +12,7 @@ from magpy_nb import _C
 from magpy_nb.capture import (
     classes,
     host,
+    output,
     scalars,
     stubs,
     tensor_values,
@@ -36,7 +37,7 @@ def _print(r: Recorder, *values: Shadow, **options: Shadow) -> None:
         if r.kind(option) not in ((bool,) if name == "flush" else (str, type(None))):
             raise Cut(Reason.RAISES, "print()")
         operands.append(r.operand(option))
-    r.push(r.calls, (_C.call_with_keywords, print, tuple(options), *operands))
+    output.defer(r, _C.call_with_keywords, print, tuple(options), *operands)
     r.frame.is_tolerant = True
 
 
@@ -52,6 +53,8 @@ def _printable(r: Recorder, value: Shadow) -> Any:
     if early is not None:
         r.steps.append(Step(Kind.HOST, str, (early,)))
         return r.steps[-1]
+    if not r.memory.may_copy(value):
+        raise Cut(Reason.OUTPUT)
     copy = tensor_values.snapshot(r, value)
     if tensor.grad_fn is not None:
         copy = Step(Kind.BUILD, stubs.spent, (copy, type(tensor.grad_fn).__name__))

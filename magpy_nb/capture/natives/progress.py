@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from types import CodeType
 
 from magpy_nb import _C
-from magpy_nb.capture import host
+from magpy_nb.capture import host, output
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import Obj, Shadow
 
@@ -37,7 +37,7 @@ def defer_update(
         return False
     r.guard(_C.is_same, function.step, function.real)
     operands = [host.Operands(r)(value)[1] for value in shown]
-    r.push(r.calls, (_C.call_with_keywords, function.real, tuple(kwargs), bar.step, *operands))
+    output.defer(r, _C.call_with_keywords, function.real, tuple(kwargs), bar.step, *operands)
     bar.fields[STALE] = None  # Until the effect, a replay would read its old state.
     frame.is_tolerant, frame.needs_check = True, False
     return True

@@ -157,6 +157,11 @@ def _setitem(r: Recorder, owner: Shadow, index: Shadow, value: Any = None, /) ->
         value = yield from iteration.unpack(r, value, True)
         if len(_all(r, owner)) != size:
             raise unmodelled("a list that changes while a slice of it is assigned")
+    size = len(_all(r, owner))
+    if isinstance(position, int) and -size <= position < size:
+        start = position % size
+        items_of(r, owner).splice(r, start, start + 1, [] if value is None else [value])
+        return
     items = _all(r, owner)[:]
     try:
         if value is None:
@@ -222,17 +227,18 @@ def _mul(r: Recorder, sequence: Shadow, count: Shadow, /) -> Shadow:
 @models(list.insert)
 def _insert(r: Recorder, owner: Shadow, index: Shadow, item: Shadow, /) -> Run[None]:
     position, items = r.pin((yield from operators.as_index(r, index))), _all(r, owner)
-    items_of(r, owner).replace(r, [*items[:position], item, *items[position:]])
+    start = slice(position).indices(len(items))[1]
+    items_of(r, owner).splice(r, start, start, [item])
 
 
 @models(list.pop)
 def _pop(r: Recorder, owner: Shadow, index: Shadow | None = None, /) -> Run[Shadow]:
     position = -1 if index is None else r.pin((yield from operators.as_index(r, index)))
-    items = _all(r, owner)[:]
+    items = _all(r, owner)
     if not -len(items) <= position < len(items):
         raise r.error(IndexError)
-    item = items.pop(position)
-    items_of(r, owner).replace(r, items)
+    item, start = items[position], position % len(items)
+    items_of(r, owner).splice(r, start, start + 1, [])
     return item
 
 

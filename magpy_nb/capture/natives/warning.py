@@ -6,6 +6,7 @@ import warnings
 from types import CodeType
 from typing import Any
 
+from magpy_nb.capture import output
 from magpy_nb.capture.frames import origin_of
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
@@ -28,9 +29,7 @@ def _warn(r: Recorder, message: Shadow, category: Any = NONE, stacklevel: Any = 
     if frame is None or not is_plain or is_changed or not _only_shows(kind):
         raise Cut(Reason.UNKNOWN_CALL, "this warn()")
     r.guard(_only_shows, kind)
-    r.push(
-        r.calls, (_warn_at, r.operand(message), kind, frame.code.step, index, frame.globals.step)
-    )
+    output.defer(r, _warn_at, r.operand(message), kind, frame.code.step, index, frame.globals.step)
     r.frame.is_tolerant = True
 
 

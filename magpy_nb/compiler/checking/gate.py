@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from magpy_nb import torch_compat
+from magpy_nb.compiler.checking.atomic import made_atomic
 from magpy_nb.compiler.checking.differences import Difference
 from magpy_nb.compiler.checking.observations import Name
 from magpy_nb.compiler.checking.rehearsal import Rehearsal, RunError, is_uniform
 from magpy_nb.compiler.declined import is_out_of_memory, summary
 from magpy_nb.compiler.fx_module import GraphFunction, uncompiled
-from magpy_nb.compiler.outputs import overwrite
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause, Reason
 
@@ -112,17 +112,9 @@ class Gate:
 
     def _run_uncompiled(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The caller of atomic code has kept no copies of what is written."""
-        written = [inputs[at] for at in self._whole.graph.mutated if self.is_atomic]
-        backups = [tensor.detach().clone() for tensor in written]
-        counted = [tensor for tensor in written if not tensor.is_inference()]
-        versions = list(map(torch_compat.version, counted))
-        try:
-            return self._uncompiled(*inputs)
-        except BaseException:
-            for tensor, backup in zip(written, backups, strict=True):
-                overwrite(tensor.data, backup)
-            torch_compat.set_versions(counted, versions)
-            raise
+        if self.is_atomic:
+            return made_atomic(self._whole.graph, self._uncompiled)(*inputs)
+        return self._uncompiled(*inputs)
 
     @functools.cached_property
     def _eager(self) -> GraphFunction:

@@ -16,6 +16,7 @@ from magpy_nb import torch_compat
 from magpy_nb.compiler.checking.pieces import PIECE_VALUES, pieces
 from magpy_nb.compiler.declined import is_out_of_memory
 from magpy_nb.compiler.outputs import copy_with_strides, overwrite
+from magpy_nb.trace.memory import Allocations, allowance
 
 # In units of a type's precision. A long sum in another order is off by many. Half types add up in
 # float32, so they are only ever off by their last bit.
@@ -81,9 +82,24 @@ class _Noise:
         self._trial = trial
         self._sign = -1 if trial % 2 else 1
         self._offsets = random.Random(trial // 2)
+        self._allocations, self._peak = Allocations(), 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = family(op), kwargs or {}
+        self._allocations.forget_freed()
+        result = self._run(op, args, kwargs or {})
+        given = {torch_compat.storage_id(one) for one in _dense_tensors((args, kwargs))}
+        for tensor in _dense_tensors(result):
+            if torch_compat.storage_id(tensor) not in given:
+                self._allocations.add(tensor)
+        self._peak = max(self._peak, self._allocations.live)
+        return result
+
+    def _room(self) -> int:
+        """The bytes that an op's copies may take. What doesn't fit is not disturbed."""
+        return self._peak - self._allocations.live + allowance(self._peak)
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name, room = family(op), self._room()
         if name in UNINITIALISED:
             blank = op(*args, **kwargs)
             return overwrite(blank, blank.new_tensor(self._garbage(blank)).expand(blank.shape))
@@ -97,8 +113,10 @@ class _Noise:
         originals: dict[int, Tensor] = {}
 
         def operand(value: Any) -> Any:
-            if id(value) in kept or not is_inexact(value):
+            nonlocal room
+            if id(value) in kept or not is_inexact(value) or value.nbytes > room:
                 return value
+            room -= value.nbytes
             disturbed = self._disturb(copy_with_strides(value, value.stride()))
             originals[id(disturbed)] = value
             return disturbed
@@ -114,13 +132,15 @@ class _Noise:
         if id(result) in originals:  # It had nothing to do.
             return originals[id(result)]
         is_repeatable = not written and torch.Tag.nondeterministic_seeded not in op.tags
-        if self._trial >= FIRST_THOROUGH_TRIAL and is_repeatable and not is_basic:
+        room -= sum(one.nbytes for one in _dense_tensors(result))
+        fits_again = 2 * sum(one.nbytes for one in _dense_tensors((args, result))) <= room
+        if self._trial >= FIRST_THOROUGH_TRIAL and is_repeatable and not is_basic and fits_again:
             self._vary_inner_errors(op, operands, kwargs, result)
         made = {id(one): one for one in (*torch_compat.leaves(result), *written)}
         for tensor in filter(is_inexact, made.values()):
             self._disturb(tensor)
         is_fused_backward = "backward" in name and torch.Tag.pointwise not in op.tags
-        if is_fused_backward and not written and is_inexact(args[0]):
+        if is_fused_backward and not written and is_inexact(args[0]) and 2 * args[0].nbytes <= room:
             # A norm takes a constant gradient to zero. A scrambled one shows the size of its terms.
             self._disturb_terms(result, op(self._scrambled(args[0]), *args[1:], **kwargs))
         elif name in _GELU:
@@ -193,6 +213,11 @@ class _Noise:
         is_whole = (size == size.round()) & (size * precision <= WHOLE_LIMIT)
         is_kept = is_whole | ~moved.to(tensor.dtype).isfinite()
         overwrite(tensor, torch.where(is_kept, wide, moved))
+
+
+def _dense_tensors(values: Any) -> list[Tensor]:
+    tensors = (one for one in torch_compat.leaves(values) if isinstance(one, Tensor))
+    return [one for one in tensors if one.layout is torch.strided and not one.is_nested]
 
 
 def _call(op: Any, args: Any, kwargs: Any) -> Any:

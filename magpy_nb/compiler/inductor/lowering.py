@@ -14,7 +14,7 @@ from magpy_nb.compiler import cache_keys
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend
 from magpy_nb.compiler.fx_module import to_module
 from magpy_nb.compiler.history.split import split
-from magpy_nb.compiler.inductor import kernels, loop_tuning, settings
+from magpy_nb.compiler.inductor import footprint, kernels, loop_tuning, settings
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.commit import add_commit, tasks_after_commit
 from magpy_nb.compiler.inductor.eager_call import EagerCall
@@ -33,6 +33,7 @@ from magpy_nb.compiler.inductor.passes.extremes import (
     scale_batch_norms_as_eager,
 )
 from magpy_nb.compiler.inductor.passes.fused_ops import spell_out_fused_ops
+from magpy_nb.compiler.inductor.passes.lifetimes import store_results_of_large_operands
 from magpy_nb.compiler.inductor.passes.literals import lift_literals
 from magpy_nb.compiler.inductor.passes.norms import unroll_norms
 from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
@@ -45,6 +46,7 @@ from magpy_nb.compiler.inductor.passes.releases import (
     cancel_releases_before_checks,
     check_numbers_before_releases,
     release_cleared_gradients,
+    released_bytes,
 )
 from magpy_nb.compiler.inductor.passes.sampling import spell_out_single_draws
 from magpy_nb.compiler.inductor.passes.size_literals import build_literals_from_sizes
@@ -64,6 +66,7 @@ from magpy_nb.requirements import is_torch_untested
 from magpy_nb.torch_compat import inductor, inductor_cpp
 from magpy_nb.torch_compat.gpu import require_cuda_graphs
 from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.memory import megabytes
 from magpy_nb.trace.specs import TensorSpec
 
 # Inductor reads its settings once.
@@ -124,6 +127,7 @@ class Lowered:
     eager_calls: tuple[EagerCall, ...]
     version_bumps: tuple[int, ...]
     condition: str
+    footprint: footprint.Footprint
 
 
 def compile_graph(graph: Graph, folder: Path, cuda_graphs: bool = False) -> Artifact:
@@ -187,6 +191,23 @@ def traceable_module(graph: Graph, steps: Steps = UNWATCHED) -> fx.GraphModule:
 
 @declining_unknown_sizes()
 def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> Lowered:
+    lowered, allowances = _lower(graph, cuda_graphs, steps, limit=None), 1
+    allowance = lowered.footprint.allowance()
+    if lowered.footprint.excess() > allowance:
+        steps.start_again()
+        # Eager's peak is taken at its lowest, so the last resort may have twice the allowance.
+        lowered, allowances = _lower(graph, cuda_graphs, steps, limit=allowance // 2), 2
+        if (excess := lowered.footprint.excess()) > allowances * allowance:
+            raise DeclinedError(f"its code would need {megabytes(excess)} more memory than eager")
+    scale = lowered.footprint.largest_scale(allowances) if graph.is_dynamic else None
+    if scale is None:
+        return lowered
+    bound = lowered.footprint.symbols.bound(scale)
+    return replace(lowered, condition=f"({lowered.condition}) and {bound}")
+
+
+def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> Lowered:
+    """With a `limit`, fusing holds back the freeing of no more than so many bytes."""
     recorded, symbols = traceable_module(graph, steps), Symbols(graph)
     with settings.applied(graph.ambient):
         traced = trace(graph, recorded, symbols)
@@ -196,6 +217,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     reject_lazy_conjugates(aten)
     reject_overlapping_lists(aten)
     reject_writes_through_foreign_views(aten)
+    in_eager, freed_in_eager = footprint.of_ops(aten), released_bytes(aten)
     literals = lift_literals(traced.module)
     steps.note("lift literals", aten)
     inputs = (*graph.inputs, *map(TensorSpec.of, literals))
@@ -211,6 +233,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     steps.run(check_numbers_before_releases, aten)
     flags = steps.run(fold_checks_into_flags, aten)
     untested = 0 if steps.run(cancel_releases_before_checks, aten) else flags
+    unreleased = freed_in_eager - released_bytes(aten)
     steps.run(stop_before_device_assertions, aten)
     eager_calls = steps.run(leave_ops_to_eager, aten, graph.gpu)
     if graph.is_dynamic:
@@ -224,12 +247,16 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
         steps.run(snapshot_overwritten_values, functional)
         steps.run(store_broadcast_operands, functional)
         steps.run(store_broadcast_masks, functional)
+        if limit is not None:
+            steps.run(store_results_of_large_operands, functional, limit, symbols)
         if commits:
             steps.run(
                 add_commit, functional, slice(len(graph.outputs), len(graph.outputs) + untested)
             )
 
     options = OPTIONS | (GPU_OPTIONS if graph.gpu else {})
+    if limit is not None:  # It would move all else past the calls of eager's kernels.
+        options["reorder_for_locality"] = False
     # Work on a second GPU would run while a graph is recorded, and never in its replays.
     gpus = {fake.device for node in aten.nodes for fake in nodes.tensors_of(node) if fake.is_cuda}
     if cuda_graphs and len(gpus) == 1:
@@ -252,10 +279,17 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
             FORMULAS,
             tasks_after_commit,
             torch.ops.magpy_nb.commit.default,
+            None if limit is None else footprint.in_phases(limit, symbols),
         )
     # With no extra inputs or outputs, AOTAutograd has left no work to its run-time wrappers.
     outputs = len(graph.outputs) + flags + bool(eager_calls) + commits
     if (code.inputs, code.outputs) != (len(inputs), outputs):
         raise DeclinedError("Inductor's code can't do all of its writes")
     wrapper = trim(code, settings.has_exact_cpu_matmul(graph.ambient), eager_calls)
-    return Lowered(code, wrapper, literals, eager_calls, traced.version_bumps, symbols.condition())
+    fakes = symbols.fakes(graph.inputs)
+    backups = [fakes[at] for at in graph.mutated if at not in code.written_last]
+    held = [(1, size) for size in (unreleased, *map(footprint.bytes_of, backups))]
+    compiled = held + footprint.of_code(wrapper.source, code.buffer_bytes)
+    memory = footprint.Footprint(in_eager, compiled, symbols)
+    bumps = traced.version_bumps
+    return Lowered(code, wrapper, literals, eager_calls, bumps, symbols.condition(), memory)

@@ -24,6 +24,9 @@ class Steps:
     def note(self, step: str, graph: fx.Graph) -> None:
         """The graph is as this step has left it."""
 
+    def start_again(self) -> None:
+        """The steps so far have led to nothing."""
+
 
 UNWATCHED = Steps()
 
@@ -31,6 +34,10 @@ UNWATCHED = Steps()
 class RecordedSteps(Steps):
     def __init__(self) -> None:
         self.versions: list[Version] = []
+        self._meaning = ""
+
+    def start_again(self) -> None:
+        self.versions.clear()
         self._meaning = ""
 
     def note(self, step: str, graph: fx.Graph) -> None:

@@ -121,10 +121,7 @@ def _results_used(trace: Trace) -> list[Step]:
 def _overlap(tensors: list[torch.Tensor], mutated: list[int]) -> bool:
     if not mutated:
         return False
-    spans = [(tensor.data_ptr(), TensorSpec.of(tensor).extent) for tensor in tensors]
-    return any(
-        start < other + other_size and other < start + size
-        for index in mutated
-        for start, size in spans[index : index + 1]
-        for other, other_size in spans[:index] + spans[index + 1 :]
-    )
+    written = set(mutated)
+    order = sorted(range(len(tensors)), key=lambda index: index not in written)
+    spans = ((tensors[at].data_ptr(), TensorSpec.of(tensors[at]).extent) for at in order)
+    return not _C.are_disjoint(len(written), *(part for span in spans for part in span))

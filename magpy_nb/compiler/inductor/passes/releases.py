@@ -15,6 +15,7 @@ from magpy_nb.compiler import number_ops
 from magpy_nb.compiler.inductor.passes import nodes
 from magpy_nb.compiler.inductor.passes.checks import FLAG, Check
 from magpy_nb.compiler.inductor.passes.eager_ops import can_fail
+from magpy_nb.compiler.symbols import example_of
 from magpy_nb.trace import gradients
 
 torch.library.define(
@@ -80,6 +81,12 @@ def cancel_releases_before_checks(graph: fx.Graph) -> bool:
                 nodes.set_argument(release, "leaves", [])
                 nodes.set_argument(release, "flags", [])
     return is_all_tested
+
+
+def released_bytes(graph: fx.Graph) -> int:
+    releases = graph.find_nodes(op="call_function", target=torch.ops.magpy_nb.release.default)
+    leaves = (leaf for node in releases for leaf in nodes.arguments(node)["leaves"])
+    return sum(example_of(nodes.value_of(leaf).untyped_storage().nbytes(), 0) for leaf in leaves)
 
 
 def _mark_end(seeds: list[Tensor]) -> None:

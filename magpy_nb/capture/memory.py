@@ -1,0 +1,162 @@
+"""Keeps what a trace holds on to within its allowance.
+
+Eager frees an object when its last reference goes. A capture and a replay hold whatever they have
+read until the trace ends, and a replay also holds a copy of each tensor that it is going to print.
+So once that is too much, the trace ends before its next op.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from magpy_nb import _C
+from magpy_nb.capture.garbage import Garbage, Objects
+from magpy_nb.capture.shadows import Cut, Tensor, is_plain, is_tensor_class
+from magpy_nb.trace import memory
+from magpy_nb.trace.reasons import Reason
+from magpy_nb.trace.steps import Kind, Step, TensorStep
+
+if TYPE_CHECKING:
+    from magpy_nb.capture.recorder import Recorder
+
+_ARRAY_TYPES = torch.Tensor, torch.nn.Parameter, np.ndarray
+# A dropped object that lives on is looked at before each op, until so many others have followed.
+MAX_SUSPECTS = 32
+
+
+class _Drop(NamedTuple):
+    step: Step
+    reachable_bytes: int
+    operations: int  # before it
+
+
+class Memory:
+    def __init__(self, r: Recorder) -> None:
+        self._r = r
+        self._allocations = memory.Allocations()
+        self._garbage = Garbage(self._count_own_references)
+        self._suspects: Objects = {}
+        self._drops: list[_Drop] = []
+        self._snapshots: Counter[int] = Counter()
+        self._snapshots_seen = 0
+        # The most that the run's own tensors have taken, and that less what it had freed by then.
+        self._most_allocated = self.peak = 0
+        # Of the copies that effects will show: all, and those whose sizes may change.
+        self._copied_bytes = self._varying_copied_bytes = 0
+        # Old gradients that were dropped after the first op, which compiled code frees itself.
+        self._cleared: Objects = {}
+        self._cleared_bytes = self._live_when_cleared = self.released_bytes = 0
+
+    @property
+    def allowance(self) -> int:
+        return memory.allowance(self.peak)
+
+    def note_result(self, tensor: torch.Tensor) -> None:
+        self._allocations.add(tensor)
+        live = self._allocations.live
+        freed = self._garbage.bytes + self._cleared_bytes + self.released_bytes
+        self._most_allocated = max(self._most_allocated, live)
+        self.peak = max(self.peak, live - freed)
+
+    def suspect(self, real: Any) -> None:
+        """The trace may be, or soon become, the only owner of this outside object."""
+        if not is_plain(real):
+            self._suspects[id(real)] = real
+
+    def note_drop(self, real: Any, step: Step | None, is_gradient: bool = False) -> None:
+        self.suspect(real)
+        # A gradient has the size of its leaf.
+        if step is not None and not step.late and not is_gradient:
+            size = _C.reachable_bytes(_ARRAY_TYPES, real)
+            self._r.push(self._drops, _Drop(step, size, self._r.operations))
+
+    def note_cleared(self, gradient: torch.Tensor) -> None:
+        """For an old gradient that has just been dropped, after an op and unread."""
+        if not self._cleared_bytes:
+            self._live_when_cleared = self._allocations.live
+        self._cleared[id(gradient)] = self._suspects.pop(id(gradient))
+        self._cleared_bytes += gradient.nbytes
+
+    def note_release(self, size: int) -> None:
+        """For a backward pass, before which compiled code frees so many bytes of old gradients."""
+        self._cleared_bytes = max(self._cleared_bytes - size, 0)
+        self._r.assign(self, "released_bytes", self.released_bytes + size)
+
+    def may_copy(self, tensor: Tensor) -> bool:
+        """Whether there is room for a copy that lasts until the effects. If so, it is counted."""
+        size = tensor.tensor.nbytes
+        if self._held_bytes + size > self.allowance:
+            return False
+        self._copied_bytes += size
+        self._varying_copied_bytes += size if tensor.node.varies else 0
+        return True
+
+    def before_operation(self) -> None:
+        self._allocations.forget_freed()
+        if self._suspects:
+            self._collect()
+        if self._cleared:
+            self._let_go_of_cleared()
+        if self._held_bytes > self.allowance:
+            raise Cut(Reason.MEMORY)
+        if self._cleared_bytes > memory.SLACK_BYTES:
+            lessons = self._r.lessons
+            if lessons.ends_at_old_gradients and not self._r.should_retry:
+                raise Cut(Reason.MEMORY)
+            # Compiled code frees them only at the backward pass.
+            if self._allocations.live - self._live_when_cleared > self.allowance // 2:
+                lessons.ends_at_old_gradients = self._r.should_retry = True
+
+    def add_guards(self) -> None:
+        """What is dropped may be larger at a replay, and most of it has no guard on its size."""
+        r = self._r
+        drops = [drop for drop in self._drops if drop.operations < r.operations]
+        may_grow = any(step.varies for step in r.steps if type(step) is TensorStep)
+        # If the graph allocates little, it makes no difference when the rest is freed.
+        if drops and (may_grow or self._most_allocated > memory.SLACK_BYTES):
+            reachable = sum(drop.reachable_bytes for drop in drops)
+            living = max(reachable - self._garbage.bytes, 0)
+            steps = dict.fromkeys(drop.step for drop in drops)
+            size = Step(Kind.HOST, _C.reachable_bytes, (_ARRAY_TYPES, *steps))
+            r.guard(int.__le__, size, reachable + living + memory.SLACK_BYTES // 3)
+
+    def room_to_grow(self) -> float:
+        """How many times larger the copies that a replay makes may get."""
+        written = (step for step in self._r.written_inputs if step.varies)
+        size = self._varying_copied_bytes + sum(step.spec.extent for step in written if step.spec)
+        return self.allowance / size if 0 < size <= self.allowance else math.inf
+
+    def release(self) -> None:
+        del self._garbage, self._suspects, self._cleared, self._allocations, self._r
+
+    @property
+    def _held_bytes(self) -> int:
+        return self._garbage.bytes + self._copied_bytes
+
+    def _collect(self) -> None:
+        for found in self._garbage.collect(self._suspects):
+            # The history of an input lives on in the results that were computed from it.
+            if is_tensor_class(type(found)) and not self._is_input(id(found)):
+                self._garbage.add_history(found)
+        for key in list(self._suspects)[:-MAX_SUSPECTS]:
+            del self._suspects[key]
+
+    def _let_go_of_cleared(self) -> None:
+        for key in self._cleared:
+            if not self._is_input(key) and self._garbage.is_unused(self._cleared, key):
+                self._r.outside.pop(key).real = None
+        self._cleared.clear()
+
+    def _is_input(self, key: int) -> bool:
+        return key in self._r.outside and self._r.outside[key].step in self._r.inputs
+
+    def _count_own_references(self, key: int) -> int:
+        snapshots = self._r.snapshots
+        self._snapshots.update(id(shadow.real) for shadow in snapshots[self._snapshots_seen :])
+        self._snapshots_seen = len(snapshots)
+        return self._snapshots[key] + (key in self._r.outside) + self._is_input(key)

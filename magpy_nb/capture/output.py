@@ -1,0 +1,54 @@
+"""Keeps output prompt. A replay shows it after the graph, so little work may follow it in a trace.
+
+A capture times the ops that follow. If they take too long, the loop around the output is replayed
+one turn at a time, or else the next capture ends its trace there, and leaves the output to Python.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from magpy_nb.capture.shadows import Cut
+from magpy_nb.trace.reasons import Reason
+
+if TYPE_CHECKING:
+    from magpy_nb.capture.recorder import Recorder
+
+# Half a second is promised. The rest is for larger sizes and for a busy machine.
+MAX_DELAY_SECONDS = 0.1
+
+
+class Output(NamedTuple):
+    place: tuple[Any, int]
+    work_seconds: float  # of the trace, so far
+
+
+def defer(r: Recorder, *call: Any) -> None:
+    """Make a call that shows something an effect."""
+    checkpoint = r.frame.checkpoint()
+    place = checkpoint.frame.routine, checkpoint.position
+    if place in r.lessons.prompt_outputs:
+        raise Cut(Reason.OUTPUT)
+    r.push(r.calls, call)
+    r.push(r.outputs, Output(place, r.work_seconds))
+    r.witness.is_timing = True
+
+
+def is_overdue(r: Recorder, position: int) -> bool:
+    """Whether the trace has an output at this position, and has held it back for too long."""
+    return position < len(r.outputs) and _delay(r, position) > MAX_DELAY_SECONDS
+
+
+def overdue_places(r: Recorder) -> set[tuple[Any, int]]:
+    return {output.place for at, output in enumerate(r.outputs) if is_overdue(r, at)}
+
+
+def room_to_grow(r: Recorder) -> float:
+    """How many times longer the work after the first output may take."""
+    delay = _delay(r, 0) if r.outputs else 0
+    return MAX_DELAY_SECONDS / delay if delay else math.inf
+
+
+def _delay(r: Recorder, position: int) -> float:
+    return r.work_seconds - r.outputs[position].work_seconds
