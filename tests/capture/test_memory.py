@@ -32,7 +32,7 @@ def dropping(value, drop="held = None"):
         "held = [big()[:1]]",
         "held = {'a': (big().detach(), 1)}",
         "held = [torch.ones(400) for _ in range(5)]",
-        "held = nn.Sequential(nn.Linear(50, 40))",
+        "held = types.SimpleNamespace(layers=[nn.Parameter(big())])",
         "held = torch.ones(700, requires_grad=True); held.grad = torch.ones(700)",
         "held = big().numpy().copy()",
         "held = (big() * torch.ones((), requires_grad=True)).exp().sum()",
@@ -53,7 +53,7 @@ def test_what_eager_frees_ends_the_trace(value, drop):
         "other = big(); held = other[:1900]",
         "other = big().view(2, -1); held = [other[0], other[1]]",
         "other = big(); held = other.detach()",
-        "other = nn.Linear(50, 40); held = nn.Sequential(other)",
+        "other = [big()]; held = types.SimpleNamespace(layers=other)",
         "other = big().requires_grad_(); held = (other @ other)",
     ],
 )
