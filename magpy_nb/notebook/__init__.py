@@ -12,4 +12,5 @@ and only this folder needs IPython or ipywidgets.
     widget.py    those in tabs                        inspector.py  its pages about one graph
     ticker.py    keeps the line and the widget live   cache.py    `%magpy cache`
     debuggers.py sets JupyterLab's idle debugger aside
+    clears.py    keeps our output from setting off a pending `clear_output`
 """

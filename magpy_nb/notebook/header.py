@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 import traceback
 
 from IPython.core.inputtransformer2 import cell_magic, leading_indent
@@ -19,11 +20,16 @@ _MAGIC_RUNNERS = (
 )
 
 
-class HeaderTransformer:
-    """An input transformer that turns the magic's line into a comment, and keeps its flags."""
+class HeaderTransformer(threading.local):
+    """An input transformer that turns the magic's line into a comment, and keeps its flags.
+
+    Each thread has flags of its own: a subshell transforms cells and fires events at any time.
+    """
 
     def __init__(self) -> None:
         self._flags: str | None = None
+        # Whether the last `take_flags` found any.
+        self.had_flags = False
 
     def __call__(self, lines: list[str]) -> list[str]:
         header = _HEADER.fullmatch(lines[0]) if lines else None
@@ -40,6 +46,7 @@ class HeaderTransformer:
     def take_flags(self) -> str | None:
         """The flags of the cell that was just transformed, or None if it had no header."""
         flags, self._flags = self._flags, None
+        self.had_flags = flags is not None
         return flags
 
 

@@ -14,6 +14,7 @@ from traitlets import Bool, Callable, Unicode, Union
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.notebook import flags
 from magpy_nb.notebook.cache import clear_cache, describe_cache
+from magpy_nb.notebook.clears import holding_clears
 from magpy_nb.notebook.flags import Settings
 from magpy_nb.notebook.header import HeaderTransformer
 from magpy_nb.notebook.labels import cell_label
@@ -59,7 +60,6 @@ class MagpyMagics(Magics):
         self._summaries = Summaries(shell, self._ticker)
         self._runner = CellRunner(shell, self._summaries)
         self._every_cell: Settings | None = None
-        self._has_header = False
         self._undo = contextlib.ExitStack()
 
     @cell_magic("magpy")  # type: ignore[arg-type]
@@ -168,6 +168,7 @@ class MagpyMagics(Magics):
     def install(self) -> None:
         shell, on_unload = self.shell, self._undo.callback
         shell.magics_manager.register(self)
+        self._undo.enter_context(holding_clears(shell))
         on_unload(self._ticker.close)
         on_unload(shell.configurables.remove, self)  # type: ignore[arg-type]
         on_unload(shell.magics_manager.registry.pop, type(self).__name__)
@@ -185,7 +186,7 @@ class MagpyMagics(Magics):
         for event, callback in (
             ("pre_execute", self._before_any_cell),
             ("pre_run_cell", self._before_user_cell),
-            ("post_execute", self._runner.release),  # The cell may not have parsed.
+            ("post_execute", self._after_any_cell),
             ("post_run_cell", self._after_user_cell),
         ):
             shell.events.register(event, callback)
@@ -220,7 +221,6 @@ class MagpyMagics(Magics):
     def _before_any_cell(self) -> None:
         self._summaries.begin_cell()
         line = self._header.take_flags()
-        self._has_header = line is not None
         if line is not None:
             try:
                 words = flags.split_words(self.shell.var_expand(line))
@@ -230,8 +230,11 @@ class MagpyMagics(Magics):
 
     def _before_user_cell(self, info: object) -> None:
         settings = enclosing.get() or self._every_cell
-        if settings and not self._has_header:
+        if settings and not self._header.had_flags:
             self._runner.take_next_cell(settings)
+
+    def _after_any_cell(self) -> None:
+        self._runner.release()  # The cell may not have parsed.
 
     def _after_user_cell(self, result: object) -> None:
         if enclosing.get() is None:  # A background compile may have failed since the last cell.

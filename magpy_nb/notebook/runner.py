@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import CodeType
@@ -13,6 +14,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
+from magpy_nb import _C
 from magpy_nb.interrupts import UndisturbedStack
 from magpy_nb.notebook.blocks import VALUE, Block, split
 from magpy_nb.notebook.debuggers import idle_debugger_aside
@@ -30,45 +32,66 @@ class CellRunner:
     def __init__(self, shell: InteractiveShell, summaries: Summaries) -> None:
         self._shell = shell
         self._summaries = summaries
+        # By thread: a subshell fires the same events, for its own cells and for widget messages.
+        self._next_cells: dict[int, Settings | UsageError] = {}
+        self._lock = threading.RLock()
         self._restore = contextlib.ExitStack()
 
+    @_C.undisturbed
     def take_next_cell(self, settings: Settings | UsageError) -> None:
-        """Stand in for the shell's `run_ast_nodes` once, or until `release`."""
-        self.release()
-        attributes = vars(self._shell)
+        """Stand in for the shell's `run_ast_nodes` on this thread: once, or until `release`."""
+        with self._lock:
+            if not self._next_cells:
+                self._stand_in()
+            self._next_cells[threading.get_ident()] = settings
+
+    @_C.undisturbed
+    def release(self) -> None:
+        with self._lock:
+            self._next_cells.pop(threading.get_ident(), None)
+            if not self._next_cells:
+                self._restore.close()
+
+    def _stand_in(self) -> None:
+        attributes, original = vars(self._shell), self._shell.run_ast_nodes
         if "run_ast_nodes" in attributes:  # Another extension's wrapper.
-            self._restore.callback(attributes.update, run_ast_nodes=attributes["run_ast_nodes"])
+            self._restore.callback(attributes.update, run_ast_nodes=original)
         else:
             self._restore.callback(attributes.pop, "run_ast_nodes", None)
 
-        async def run_ast_nodes(
-            statements: list[ast.stmt],
-            filename: str,
-            *,
-            interactivity: str,
-            compiler: Any,
-            result: ExecutionResult,
-        ) -> bool:
+        def run_ast_nodes(*args: Any, **kwargs: Any) -> Any:
+            settings = self._next_cells.get(threading.get_ident())
+            if settings is None:
+                return original(*args, **kwargs)
             self.release()
-            try:
-                if isinstance(settings, UsageError):
-                    raise settings
-                blocks = split(statements, interactivity)
-                with UndisturbedStack() as stack:
-                    stack.enter_context(self._running(blocks, filename, settings))
-                    for block in blocks:
-                        if await self._run_block(block, filename, settings, compiler, result):
-                            return True
-            except (UsageError, KeyboardInterrupt) as error:
-                result.error_in_exec = error
-                self._shell.showtraceback(exception_only=True)
-                return True
-            return False
+            return self._run_cell(settings, *args, **kwargs)
 
         attributes["run_ast_nodes"] = run_ast_nodes
 
-    def release(self) -> None:
-        self._restore.close()
+    async def _run_cell(
+        self,
+        settings: Settings | UsageError,
+        statements: list[ast.stmt],
+        filename: str,
+        *,
+        interactivity: str,
+        compiler: Any,
+        result: ExecutionResult,
+    ) -> bool:
+        try:
+            if isinstance(settings, UsageError):
+                raise settings
+            blocks = split(statements, interactivity)
+            with UndisturbedStack() as stack:
+                stack.enter_context(self._running(blocks, filename, settings))
+                for block in blocks:
+                    if await self._run_block(block, filename, settings, compiler, result):
+                        return True
+        except (UsageError, KeyboardInterrupt) as error:
+            result.error_in_exec = error
+            self._shell.showtraceback(exception_only=True)
+            return True
+        return False
 
     def run_nested(self, body: str, settings: Settings) -> Any:
         """Run a cell's body for a caller that wants its value, or its exception."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from magpy_nb.notebook.clears import new_display_id
 from magpy_nb.notebook.flags import Settings
 from magpy_nb.notebook.labels import cell_source
 from magpy_nb.notebook.ticker import Ticker
@@ -120,17 +121,23 @@ class _Line:
         return sum(graph.state == "compiling" for graph in self._awaited)
 
 
+class _LastShown(threading.local):
+    """By thread: on a subshell, each widget message fires the event that begins a cell."""
+
+    filename: str | None = None
+
+
 class Summaries:
     def __init__(self, shell: InteractiveShell, ticker: Ticker) -> None:
         self._shell = shell
         self._ticker = ticker
         self._log = session.log
         self._findings: dict[str, _Findings] = {}
-        self._last_shown: str | None = None
+        self._last_shown = _LastShown()
         self._asked_for_compiler = False
 
     def begin_cell(self) -> None:
-        self._last_shown = None
+        self._last_shown.filename = None
 
     @contextlib.contextmanager
     def measuring(self, filename: str, settings: Settings, has_code: bool) -> Iterator[None]:
@@ -145,8 +152,8 @@ class Summaries:
             if has_code or (log.hits, log.misses) != (start.hits, start.misses):
                 line = self._record(filename, seconds, start, settings.options.verify)
                 # %%timeit runs one body thousands of times.
-                if not settings.quiet and filename != self._last_shown:
-                    self._last_shown = filename
+                if not settings.quiet and filename != self._last_shown.filename:
+                    self._last_shown.filename = filename
                     self._show_live(line)
             self.ask_for_compiler()
 
@@ -159,7 +166,8 @@ class Summaries:
                 self._asked_for_compiler = True
                 hint = graph.cause.reason.hint
                 line = f"magpy: {graph.cause.message}, so graphs run uncompiled. {hint}"
-                self._shell.display_pub.publish(_display_data(line))
+                transient = {"display_id": new_display_id()}
+                self._shell.display_pub.publish(_display_data(line), transient=transient)
                 return
 
     def _record(self, filename: str, seconds: float, start: _Start, verifies: bool) -> _Line:
@@ -201,11 +209,10 @@ class Summaries:
 
     def _show_live(self, line: _Line) -> None:
         publish, shown = self._shell.display_pub.publish, line.text()
-        if line.is_final or not hasattr(self._shell, "kernel"):  # A terminal can't update a line.
-            publish(_display_data(shown))
-            return
-        transient = {"display_id": uuid.uuid4().hex}
+        is_final, transient = line.is_final, {"display_id": new_display_id()}
         publish(_display_data(shown), transient=transient)
+        if is_final or not hasattr(self._shell, "kernel"):  # A terminal can't update a line.
+            return
 
         def update() -> bool:
             nonlocal shown
