@@ -26,6 +26,7 @@ from magpy_nb.compiler.inductor.admission import admit, check_graph
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.client import Worker, WorkerStoppedError
 from magpy_nb.compiler.lanes import Lane
+from magpy_nb.compiler.pools import is_pool_worker
 from magpy_nb.compiler.races import Race
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.trace.graph import Graph
@@ -112,6 +113,8 @@ class _Job:
     # Set once the disk cache is known to lack the graph.
     entry: Entry | None = None
     not_before: float = field(default_factory=lambda: time.monotonic() + HEAD_START_SECONDS)
+    # A pool's worker compiles only what it waits for, or each would start a compiler of its own.
+    is_awaited: bool = False
 
 
 class Compiler:
@@ -161,7 +164,8 @@ class Compiler:
         """Return when `build`, or every build, is done or forgotten."""
         seconds = FIRST_SLICE_SECONDS
         while any(build is None or one is build for one, _ in self._pending()):
-            self.hurry()
+            for _, job in self._pending():
+                job.not_before, job.is_awaited = 0.0, True
             self._wake()
             _C.poll_signals()
             time.sleep(seconds)
@@ -199,6 +203,8 @@ class Compiler:
         crew, self._crew = self._crew, None
         if crew is not None:
             crew.worker.disown()
+        for _, job in self._pending():
+            job.is_awaited = False
 
 
 def _begin(graph: Graph, backend: Backend, example_inputs: Sequence[torch.Tensor]) -> Build:
@@ -236,6 +242,8 @@ class _Crew:
 
     def _next(self, is_missing: bool) -> tuple[Build, _Job] | None:
         pending = self._compiler._pending() if self._compiler._crew is self else ()
+        if is_missing and is_pool_worker():
+            pending = [(build, job) for build, job in pending if job.is_awaited]
         return next((work for work in pending if (work[1].entry is not None) is is_missing), None)
 
     def _run(

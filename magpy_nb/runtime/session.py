@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture.routines import reset_routines
 from magpy_nb.compiler.builds import Compiler
+from magpy_nb.compiler.pools import is_child_process, is_loader_worker
 from magpy_nb.runtime.driver import Driver
 from magpy_nb.runtime.entry import Entry
 from magpy_nb.runtime.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
+from magpy_nb.runtime.openmp import end_idle_threads
 from magpy_nb.runtime.options import Options
+from magpy_nb.trace.frames import Suspended
 
 
 class Session(Entry):
@@ -23,7 +28,12 @@ class Session(Entry):
 
     def __init__(self) -> None:
         self._compiler = Compiler()
+        self._is_child = is_child_process()
         self.reset()
+
+    def __reduce__(self) -> str:
+        """A compiled function that is pickled by value uses the session of its new process."""
+        return "session"
 
     @contextlib.contextmanager
     def watching(self, code: CodeType, options: Options) -> Iterator[None]:
@@ -60,14 +70,25 @@ class Session(Entry):
     def reset(self) -> None:
         self._compiler.reset()
         reset_routines()
-        driver = Driver(self._compiler)
-        self.drive, self.log, self.graphs = driver.drive, driver.log, driver.graphs
+        driver = self._driver = Driver(self._compiler)
+        self.drive = self._drive_in_child if self._is_child else driver.drive
+        self.log, self.graphs = driver.log, driver.graphs
         self.reconsider = driver.points.reconsider
 
     def close(self) -> None:
         """End the compile worker. It starts again when it is needed."""
         self._compiler.close()
 
+    def note_fork(self) -> None:
+        self._is_child, self.drive = True, self._drive_in_child
+
+    def _drive_in_child(self, frames: list[Suspended], options: Options) -> Any:
+        """A `DataLoader`'s workers are new in each epoch, too often to capture and compile in."""
+        if is_loader_worker():
+            return _C.resume(frames, None, None, False)
+        return self._driver.drive(frames, options)
+
 
 session = Session()
 atexit.register(session.close)
+os.register_at_fork(before=end_idle_threads, after_in_child=session.note_fork)
