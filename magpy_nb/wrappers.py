@@ -6,11 +6,14 @@ paths stay short and plain.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from types import FunctionType, MethodType, MethodWrapperType
+from typing import Any, SupportsIndex
 
 import torch
 
@@ -37,11 +40,112 @@ def make_options(
 
 
 def compiled_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """A true function where that pickles and copies as the original does, as under a decorator."""
+    if type(function) is FunctionType and not _has_own_name(function):
+        return wrapping_function(function, options)
+    return CompiledCallable(function, options)
+
+
+def wrapping_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return session.call(options, function, args, kwargs)
 
     return compiled
+
+
+class CompiledCallable:
+    """Stands in for a method, another callable object, or a function that already has its name.
+
+    A function could not: `pickle` would look for it under the original's name, and `deepcopy`
+    would leave it bound to the original's object.
+    """
+
+    # In slots, since a decorator on top copies the `__dict__`.
+    __slots__ = ("__dict__", "__weakref__", "_magpy_function", "_magpy_options")
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._magpy_function, self._magpy_options = function, options
+        functools.update_wrapper(self, function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return session.call(self._magpy_options, self._magpy_function, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__signature__":  # `getfullargspec` would take this for a builtin.
+            with contextlib.suppress(ValueError):
+                return inspect.signature(self._magpy_function)
+        return object.__getattribute__(self, name)
+
+    def __repr__(self) -> str:
+        return f"Compiled({self._magpy_function!r})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        function, options = self._magpy_function, self._magpy_options
+        if not _has_own_name(self):
+            return CompiledCallable, (function, options), self._added_attributes()
+        if int(protocol) < 4:  # These would pickle `f` itself, to reach `f.__call__`.
+            return function.__qualname__
+        # After `f = compile(f)` no name leads to the original, and a bare name is no use to a
+        # process that has no `f`. But `pickle` finds a function that is called `f.__call__`,
+        # whether or not `f` is compiled where it is loaded, and cloudpickle sends it by value.
+        if "__call__" not in vars(self):
+            call = wrapping_function(function, options)
+            call.__qualname__ += ".__call__"
+            vars(self)["__call__"] = call
+        return _from_call, (self.__call__, options)
+
+    def __copy__(self) -> CompiledCallable:
+        return self._around(copy.copy(self._magpy_function))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledCallable:
+        function = copy.deepcopy(self._magpy_function, memo)
+        # A method's object may hold this, and so have copied it by now.
+        return memo.get(id(self)) or self._around(function)
+
+    def _around(self, function: Callable[..., Any]) -> CompiledCallable:
+        if function is self._magpy_function:
+            return self
+        other = CompiledCallable(function, self._magpy_options)
+        vars(other).update(self._added_attributes())
+        return other
+
+    def _added_attributes(self) -> dict[str, Any]:
+        """Those that were set on this, and not copied from the original."""
+        copied = vars(CompiledCallable(self._magpy_function, self._magpy_options))
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in copied or copied[name] is not value
+        }
+
+
+def _from_call(call: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """What a pickled `f.__call__` stands for in this process."""
+    if isinstance(call, MethodWrapperType):  # `f` is a plain function here.
+        return CompiledCallable(call.__self__, options)  # type: ignore[arg-type]
+    if isinstance(call, MethodType):  # `f` is compiled here too.
+        return call.__self__  # type: ignore[return-value]
+    owner = _named(call.__module__, call.__qualname__.removesuffix(".__call__"))
+    return owner if callable(owner) and owner.__call__ is call else call
+
+
+def _has_own_name(function: Any) -> bool:
+    """Whether `pickle` would find it by its module and name."""
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    return _named(module, name) is function
+
+
+def _named(module: str, qualified_name: str) -> Any:
+    outermost, *inner = qualified_name.split(".")
+    # Not `getattr`: a module's own `__getattr__` may import or warn.
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(outermost)
+    for name in inner:
+        found = getattr(found, name, None)
+    return found
 
 
 class CompiledModule(torch.nn.Module):
@@ -108,6 +212,9 @@ class CompiledModule(torch.nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledModule, (self._magpy_module, *self._magpy_arguments)
+
+    def __copy__(self) -> CompiledModule:
+        return CompiledModule(copy.copy(self._magpy_module), *self._magpy_arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
         # The backend is shared, so that the copy finds the original's compiled code.

@@ -19,7 +19,7 @@ from magpy_nb import torch_compat
 from magpy_nb.compiler.declined import summary
 from magpy_nb.tools.bench.plan import GRADIENT, Case, Input
 from magpy_nb.tools.command import BadInput
-from magpy_nb.wrappers import CompiledModule, compiled_function
+from magpy_nb.wrappers import CompiledCallable, CompiledModule, wrapping_function
 
 Call = Callable[[], Any]
 MAX_RESULT_DEPTH = 12
@@ -38,17 +38,20 @@ def without_jit(target: Any) -> Any:
     if isinstance(target, nn.Module):
         original = torch_compat.module_under_dynamo(target)
         return target if original is None else without_jit(original)
-    if not inspect.isfunction(target) or not hasattr(target, "__wrapped__"):
-        return target
-    is_ours = target.__code__ in compiled_function.__code__.co_consts
-    # A decorator on top of torch's copies its attributes, but is written elsewhere.
-    is_torchs = torch_compat.is_dynamo_wrapper(target)
-    if not (is_ours or is_torchs):
+    if not isinstance(target, CompiledCallable) and not _is_compiled_function(target):
         return target
     original = without_jit(target.__wrapped__)
     if not hasattr(target, "example_inputs") or hasattr(original, "example_inputs"):
         return original
     return _with_examples(original, target.example_inputs)
+
+
+def _is_compiled_function(target: Any) -> bool:
+    if not inspect.isfunction(target) or not hasattr(target, "__wrapped__"):
+        return False
+    is_ours = target.__code__ in wrapping_function.__code__.co_consts
+    # A decorator on top of torch's copies its attributes, but is written elsewhere.
+    return is_ours or torch_compat.is_dynamo_wrapper(target)
 
 
 def _with_examples(function: Any, examples: Any) -> Any:
