@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from compiler.comparing import check, compiled, torch_calls
@@ -66,3 +67,15 @@ def test_quantile_gives_its_gradient_to_eagers_choice_among_equals():
     fast, x = magpy_nb.compile(run, backend="eager"), (torch.arange(90.0) % 3).requires_grad_()
     assert all(torch.equal(fast(x), run(x)) for _ in range(3))
     assert "quantile() under autograd" in magpy_nb.stats().to_frame("breaks")["reason"].iloc[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_number_that_an_op_reads_from_a_tensor_keeps_its_digits(dtype, unchecked):
+    def run(x, number):
+        return torch._foreach_add([x], number)[0].relu()
+
+    x, number = torch.zeros(40, dtype=dtype), torch.tensor(math.pi, dtype=dtype)
+    fast = magpy_nb.compile(run, wait=True)
+    assert all(torch.equal(fast(x, number), run(x, number)) for _ in range(2))
+    stats = magpy_nb.stats()
+    assert (stats.hits, stats.compiles, stats.breaks) == (1, 1, 0)

@@ -174,7 +174,8 @@ def test_each_tab_opens_and_the_counts_are_live(lab):
     graphs.get_by_text("Generated code").click()
     expect(graphs.get_by_text("Inside Block")).to_be_visible()
     passes = lab.open("Passes")
-    passes.locator("select[size]").select_option(label="3. fold checks into flags")
+    steps = passes.locator("select[size]")
+    steps.select_option(label=steps.get_by_text("fold checks into flags").inner_text())
     expect(passes).to_contain_text("added")
     if folder := os.environ.get("MAGPY_SCREENSHOTS"):
         lab.save_screenshots(Path(folder))

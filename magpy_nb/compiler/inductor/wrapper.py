@@ -122,7 +122,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         function = ast.unparse(node.func)
         if function == "async_compile.cpp_pybinding":
-            return self._kernel(loop_tuning.compute_sizes_once(ast.literal_eval(node.args[1])))
+            # Inductor would round a number that an op has read from a float64 tensor.
+            source = ast.literal_eval(node.args[1]).replace("const float ks", "const double ks")
+            return self._kernel(loop_tuning.compute_sizes_once(source))
         if function == "empty_strided_cpu_pinned":
             # Inductor reuses such a buffer while a copy from it may still be queued.
             node.func = _expression("empty_strided_cpu")
