@@ -78,6 +78,8 @@ class CompiledCallable:
         if name == "__signature__":  # `getfullargspec` would take this for a builtin.
             with contextlib.suppress(ValueError):
                 return inspect.signature(self._magpy_function)
+        if name in ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"):
+            return getattr(self._magpy_function, name)
         return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:

@@ -17,10 +17,12 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.capture.shadows import is_plain, is_tensor_class
-from magpy_nb.trace.autograd_nodes import history_of
+from magpy_nb.trace.autograd_nodes import edges_of
 
 # Objects by their ids. No other variable may refer to one while its references are counted.
 Objects = dict[int, Any]
+# Garbage with more objects, or a container with more values, counts as too large to hold.
+MAX_OBJECTS, MAX_VALUES = 10_000, 1_000_000
 
 
 class Garbage:
@@ -33,26 +35,28 @@ class Garbage:
         self._owned_natively: set[int] = set()
         self._tensors_by_storage: Counter[int] = Counter()
         self._counted_storages: set[int] = set()
+        self._nodes: set[Any] = set()
 
-    def collect(self, suspects: Objects) -> list[Any]:
-        """Take out and return those that are garbage. What goes with them is counted too."""
-        pending, given, taken = list(suspects), set(suspects), []
+    def collect(self, suspects: Objects) -> list[torch.Tensor]:
+        """Take out those that are garbage, and count what goes with them. Return its tensors."""
+        pending, given, tensors = list(suspects), set(suspects), []
         while pending:
             key = pending.pop()
             if key in suspects and key not in self._found and self.is_unused(suspects, key):
                 self._found[key] = suspects.pop(key)
-                taken += [self._found[key]] if key in given else []
+                tensors += [self._found[key]] if is_tensor_class(type(self._found[key])) else []
                 pending += self._add_parts(self._found[key], suspects)
         for key in [key for key in suspects if key not in given or key in self._found]:
             del suspects[key]
-        return taken
+        return tensors
 
     def add_history(self, tensor: torch.Tensor) -> None:
         """Nothing tells who else holds a history, so this takes the tensor for its last owner."""
-        for saved in _saved_tensors(tensor):
-            owner = torch_compat.base_of(saved) if torch_compat.is_view(saved) else saved
-            if not (owner.is_leaf and owner.requires_grad):
-                self._count_storage(saved)
+        for owners in _saved_tensors(tensor, self._nodes):
+            [key] = owners
+            self._owned_natively.add(key)
+            if key in self._found or self.is_unused(owners, key):
+                self._count_storage(owners[key])
 
     def is_unused(self, objects: Objects, key: int) -> bool:
         expected = self._references[key] + (key in self._owned_natively)
@@ -70,7 +74,11 @@ class Garbage:
             if self._tensors_by_storage[storage] >= torch_compat.tensors_sharing(whole):
                 self._count_storage(whole)
             natively = [torch_compat.base_of(whole), whole.grad if whole.is_leaf else None]
-        held = [part for part in held if not is_plain(part)]
+        is_huge = len(held) > MAX_VALUES
+        held = [] if is_huge else [part for part in held if not is_plain(part)]
+        if is_huge or len(self._found) + len(held) > MAX_OBJECTS:
+            self.bytes = sys.maxsize
+            return []
         self._references.update(map(id, held))
         self._owned_natively.update(map(id, natively))
         parts = {id(part): part for part in (*held, *natively) if part is not None}
@@ -83,14 +91,27 @@ class Garbage:
             self.bytes += tensor.untyped_storage().nbytes()
 
 
-def _saved_tensors(result: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Unpacking them would run hooks, such as a checkpoint's forward pass."""
-    for node in history_of([result.grad_fn]):
+def _saved_tensors(result: torch.Tensor, seen: set[Any]) -> Iterator[Objects]:
+    """Each by itself, or its base. Unpacking would run hooks, such as a checkpoint's."""
+    pending = [result.grad_fn]
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in edges_of(node)]
         node_type: type = type(node)
         for _, raw_name in torch_compat.saved_tensor_fields(node_type):
             with contextlib.suppress(RuntimeError):  # A backward pass has freed them.
                 raw = getattr(node, raw_name)
-                for saved in raw if isinstance(raw, tuple) else [raw]:
-                    data = getattr(saved, "data", None)
-                    if is_tensor_class(type(data)) and torch_compat.has_storage(data):  # type: ignore[arg-type]
-                        yield data  # type: ignore[misc]
+                yield from filter(None, map(_owner, raw if isinstance(raw, tuple) else [raw]))
+
+
+def _owner(saved: Any) -> Objects:
+    data: Any = getattr(saved, "data", None)
+    if not is_tensor_class(type(data)) or not torch_compat.has_storage(data):
+        return {}
+    if not torch_compat.is_view(data):
+        return {id(data): data}
+    # A small view of a tensor that Python doesn't hold is more likely a slice of a data set.
+    base = torch_compat.base_of(data)
+    return {id(base): base} if 2 * data.nbytes >= base.nbytes else {}

@@ -51,6 +51,9 @@ class Start(Protocol):
 
     def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None: ...
 
+    def keep_place(self) -> None:
+        """With no trace, so that a later run stops here and is captured with these lessons."""
+
 
 class Monitor:
     running = 0
@@ -313,6 +316,10 @@ class Monitor:
         trace, exit, should_retry = segments.conclude(r, self._origin, exit, result)
         inputs = dict(r.inputs)
         self._close(r)
+        if should_retry:
+            for keep_entry in self._entries:
+                keep_entry()
+            self._start.keep_place()
         if should_retry or _C.suspensions() != self._suspensions:  # It may have missed calls.
             self._stop()
             return

@@ -15,6 +15,7 @@ from magpy_nb.capture import (
     host,
     layouts,
     op_warnings,
+    output,
     paths,
     scalars,
     size_tensors,
@@ -220,6 +221,7 @@ def _size_by_data(r: Recorder, node: TensorStep) -> None:
     if place in r.lessons.unstable_branches:
         raise Cut(Reason.DATA_DEPENDENT, f"{node.function.name}()")
     node.sized_at, node.varies = place, Varies.SIZES
+    output.note_unknown_work(r)
     # A view that escapes is taken again after the graph, with the values that they have then.
     for operand in list(steps_in((node.args, node.kwargs)))[1:]:
         r.put(r.sizes.sources, operand.owner)

@@ -15,7 +15,8 @@ from magpy_nb.trace.reasons import Reason
 if TYPE_CHECKING:
     from magpy_nb.capture.recorder import Recorder
 
-# Half a second is promised. The rest is for larger sizes and for a busy machine.
+PROMISED_SECONDS = 0.5
+# The rest is for larger sizes and for a busy machine.
 MAX_DELAY_SECONDS = 0.1
 
 
@@ -26,13 +27,20 @@ class Output(NamedTuple):
 
 def defer(r: Recorder, *call: Any) -> None:
     """Make a call that shows something an effect."""
+    r.push(r.calls, call)
+    if r.lessons.wants_one_graph:
+        return
     checkpoint = r.frame.checkpoint()
     place = checkpoint.frame.routine, checkpoint.position
     if place in r.lessons.prompt_outputs:
         raise Cut(Reason.OUTPUT)
-    r.push(r.calls, call)
     r.push(r.outputs, Output(place, r.work_seconds))
     r.witness.is_timing = True
+
+
+def note_unknown_work(r: Recorder) -> None:
+    """For an op whose size depends on data: no guard bounds the time of those that follow."""
+    r.witness.seconds += PROMISED_SECONDS * r.witness.is_timing
 
 
 def is_overdue(r: Recorder, position: int) -> bool:

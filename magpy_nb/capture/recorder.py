@@ -80,8 +80,11 @@ class Lessons:
         self.dynamic: bool | None = None
         # Whether a backend has turned down a graph with symbolic sizes.
         self.needs_fixed_sizes = False
-        # Whether much was allocated between the dropping of old gradients and the backward pass.
-        self.ends_at_old_gradients = False
+        # Instructions before which a trace ends, so that what it has dropped is freed.
+        self.memory_exits: set[tuple[Any, int]] = set()
+        self.has_doubted_drops = False
+        # Under `fullgraph`, no trace ends for the sake of memory or output.
+        self.wants_one_graph = False
 
 
 class Span(NamedTuple):
@@ -101,7 +104,7 @@ class Autocast:
 
 class Recorder:
     __slots__ = """
-        autocast calls changes cleared_bytes computed distinct dropped entry_grad_mode
+        arguments autocast calls changes cleared_bytes computed distinct dropped entry_grad_mode
         fixed_lookups frame frames grad_mode handled has_backward inputs inputs_must_be_distinct
         instructions known_subclasses last_operation lasting_guards lessons links memory
         model_parts must_be_distinct numbers obligations open_paths operations outputs outside
@@ -167,12 +170,14 @@ class Recorder:
         # The first branch on a result of the graph, if no tensor op has followed it.
         self.trailing_branch: Checkpoint | None = None
         self.read_paths: dict[Step, int] = {}
-        # For each branch on a result: its last outcome, and how often that has changed.
-        self.reversals: dict[tuple[Any, int], tuple[Any, int]] = {}
+        # For each branch on a result: its last outcome, how often that has changed, and when.
+        self.reversals: dict[Any, tuple[Any, int, int]] = {}
         # The reads that gave a module, a parameter or an optimiser.
         self.model_parts: set[Step] = set()
         # Whether the capture has learnt something that makes this trace not worth keeping.
         self.should_retry = False
+        # The steps that read a call's arguments, which its caller holds until it returns.
+        self.arguments: set[Step | None] = set()
 
     # Changing shadows.
 
@@ -304,8 +309,10 @@ class Recorder:
     def _count_reversal(self, guard: Step) -> None:
         """A branch that keeps turning within one run won't take the same turns in the next."""
         outcome = guard.function, guard.args[-1] is True
-        earlier, count = self.reversals.get(guard.note, (outcome, 0))
-        self.reversals[guard.note] = outcome, count + (outcome != earlier)
+        site = guard.note, *(frame.caller_index for frame in self.frame.chain())
+        earlier, count, time = self.reversals.get(site, (outcome, 0, 0))
+        if time != self.instructions:  # `in` makes several tests at once.
+            self.reversals[site] = outcome, count + (outcome != earlier), self.instructions
         if count >= MAX_REVERSALS:
             self.lessons.unstable_branches.add(guard.note)
             self.should_retry = True
@@ -426,14 +433,15 @@ class Recorder:
             self.guard(_C.is_same, Step(Kind.HOST, _C.native_base, (cls.step,)), base)
         return base
 
-    def drop(self, real: Any, step: Step | None, is_gradient: bool = False) -> None:
+    def drop(self, real: Any, step: Step | None, has_known_size: bool = False) -> None:
         """An outside value loses a reference. A replay frees it at the end, so no code may run."""
         if not _C.dies_quietly(real):
             raise Cut(Reason.FINALIZER)
         self.guard(_C.dies_quietly, step)
         known = self.outside.get(id(real))
         self.dropped.add(step if known is None else known.step)
-        self.memory.note_drop(real, step, is_gradient)
+        if step not in self.arguments:
+            self.memory.note_drop(real, step, has_known_size)
 
     def assume_unaliased(self, source: Step, span: Span) -> None:
         """It is read before the graph, though the graph has written to inputs by this point."""

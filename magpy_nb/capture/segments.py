@@ -48,6 +48,8 @@ def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> 
         frame.globals = r.wrap(reals[GLOBALS], step(GLOBALS, ""))  # type: ignore[assignment]
         frame.names = r.wrap(reals[NAMES], step(NAMES, ""))
         frame.locals = [r.unread(reals[at], step(at, name)) for at, name in enumerate(names, SLOTS)]
+        if len(suspended) == 1 and reals[INDEX] == 0:
+            r.arguments.update(local.step for local in frame.locals)
         frame.stack = [
             _stack_value(r, reals[at], step(at, _stack_name(frame, reals, at)))
             for at in range(SLOTS + len(names), len(reals))
@@ -133,6 +135,9 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
             detaches = False
         elif not _guard_against_aliases(r):
             r.lessons.has_aliases = True
+            return Ending(None, exit, should_retry=True)
+        elif not r.lessons.has_doubted_drops and r.memory.has_doubts():
+            r.lessons.has_doubted_drops = True
             return Ending(None, exit, should_retry=True)
         elif overdue := output.overdue_places(r):
             r.lessons.prompt_outputs |= overdue

@@ -44,8 +44,10 @@ def execute(r: Recorder, frame: Frame, index: int) -> None:
     frame.ignored_calls = ()
     if frame.has_own_loops:
         loops.arrive(r, frame, index, previous)
-    if r.released_bytes >= EARLY_RELEASE_BYTES and _is_between_steps(r, frame):
-        raise Cut(Reason.MEMORY)
+    if r.memory.needs_exit and _is_between_steps(frame):
+        if r.released_bytes >= EARLY_RELEASE_BYTES and not r.operations:
+            raise Cut(Reason.MEMORY)
+        r.memory.note_exit((frame.routine, index))
     if not time & 1023:
         loops.check_hard_limit(r)
     name = instruction.name
@@ -97,10 +99,10 @@ def _unwind(frame: Frame, raised: Raised) -> None:
     frame.next = handler.target
 
 
-def _is_between_steps(r: Recorder, frame: Frame) -> bool:
-    """Whether a cut here would split neither tensor work, a loop, nor an optimiser's method."""
+def _is_between_steps(frame: Frame) -> bool:
+    """Whether a cut here would split neither a loop nor an optimiser's method."""
     is_own = frame.resumed_at is None and frame.routine.policy is Policy.REGION
-    return is_own and not r.operations and not any(outer.open_loops for outer in frame.chain())
+    return is_own and not any(outer.open_loops for outer in frame.chain())
 
 
 def _check_taken(r: Recorder, frame: Frame) -> None:
@@ -109,7 +111,7 @@ def _check_taken(r: Recorder, frame: Frame) -> None:
     while first and (len(first) > len(stack) or stack[len(first) - 1] is not first[-1]):
         taken = first.pop()
         if isinstance(taken, Obj):
-            r.drop(taken.real, taken.step)
+            r.drop(taken.real, taken.step, has_known_size=taken.step in r.inputs)
 
 
 def check_top(frame: Frame) -> None:

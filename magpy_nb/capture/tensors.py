@@ -131,6 +131,8 @@ def _assign_data(r: Recorder, owner: Tensor, value: Tensor) -> None:
     is_result = value.is_new and value.node.owner.kind is Kind.TENSOR
     if owner.is_new or not is_result or not is_alike:
         raise unmodelled("this assignment to .data")
+    if tensor_values.REBOUND not in owner.fields:
+        r.memory.note_new_data(old)
     r.mark_written(owner)
     r.put(owner.fields, tensor_values.REBOUND, value)
     r.put(r.written_fields, (owner, tensor_values.REBOUND), Plain(_DATA))
@@ -157,7 +159,7 @@ def set_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
     if not leaf.is_new:
         old = leaf.fields.get("grad")
         if isinstance(old, Tensor) and not old.is_new:
-            r.drop(old.real, old.step, is_gradient=True)
+            r.drop(old.real, old.step, has_known_size=True)
             if not r.operations:
                 r.assign(r, "released_bytes", r.released_bytes + old.real.nbytes)
             elif old.step not in r.inputs:

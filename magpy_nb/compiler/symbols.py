@@ -18,6 +18,7 @@ from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.outputs import empty_like_spec
 from magpy_nb.torch_compat import fakes
 from magpy_nb.trace.graph import Graph
+from magpy_nb.trace.sizes import SMALLEST
 from magpy_nb.trace.specs import TensorSpec
 
 
@@ -63,10 +64,10 @@ class Symbols:
         return expression.xreplace(self._examples)
 
     def at_scale(self, expression: Any, scale: int) -> int:
-        """With each free number so many times its example. A size from data counts as nothing."""
+        """With each free number so many times its example. A size from data counts as small."""
         if isinstance(expression, int):
             return expression
-        values = {one: self._examples.get(one, 0) * scale for one in expression.free_symbols}
+        values = {one: self._examples.get(one, SMALLEST) * scale for one in expression.free_symbols}
         return int(expression.subs(values))
 
     def bound(self, scale: int) -> str:

@@ -147,7 +147,8 @@ def holding_clears(shell: Any) -> Iterator[None]:
 
     outputs = contextlib.ExitStack()
     outputs.callback(router.close)
-    outputs.enter_context(_sending_through(thread.socket, router.send))
+    # On that thread, so that it comes after the end of an earlier load.
+    thread.schedule(partial(outputs.enter_context, _sending_through(thread.socket, router.send)))
     try:
         with _sending_through(kernel.stdin_socket, ask_for_input):
             yield

@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 # Compiled code can't be unloaded, so these bound a session's memory.
 MAX_GRAPHS = 2000
 MAX_REGIONS = 5000
-# These depend on sizes and timing, and not on how the code is written.
-_CHOSEN_BREAKS = (Reason.MEMORY, Reason.OUTPUT)
 
 
 class Capture:
@@ -57,13 +55,12 @@ class Capture:
             result = monitor.run(frames)
         finally:
             self._conclude(monitor, monitor.seconds - self.waited_seconds)
-        mendable = [cause for cause in monitor.breaks if cause.reason not in _CHOSEN_BREAKS]
-        if mendable and self.options.fullgraph:
+        if monitor.breaks and self.options.fullgraph:
             for point, record in self.kept:
                 point.records = [other for other in point.records if other is not record]
             self.point.empty.clear()
             self.point.forgive()
-            raise GraphBreakError(_describe(mendable[0]))
+            raise GraphBreakError(_describe(monitor.breaks[0]))
         with self.waiting():
             for shared in self.requested:
                 shared.wait()
@@ -126,9 +123,14 @@ class _Start:
     def __init__(self, capture: Capture, point: Point, is_wanted: bool) -> None:
         self.lessons = point.lessons
         self.lessons.dynamic = False if self.lessons.needs_fixed_sizes else capture.options.dynamic
+        self.lessons.wants_one_graph = capture.options.fullgraph
         self._capture = capture
         self._point = point
         self._is_wanted = is_wanted
+
+    def keep_place(self) -> None:
+        if self._is_wanted and not self._point.starts_region:
+            self._capture.driver.points.register(self._point).wake()
 
     def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None:
         if not self._is_wanted:

@@ -171,6 +171,7 @@ class Record:
         if self._without_backups is None or not self._excess(is_atomic=False):
             failed, result = self._with_backups.run(frames, attempt)
         elif isinstance(shared, DynamicGraph) and not shared.may_add_variant:
+            self._graphs.compiler.resume()
             return None
         else:
             failed, result = self._without_backups.run(frames, made_atomic(self.graph, attempt))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Pair, check, explanations
+from harness import Pair, check, counts, explanations
 
 import magpy_nb
 from magpy_nb.trace import memory
@@ -36,6 +36,8 @@ def dropping(value, drop="held = None"):
         "held = torch.ones(700, requires_grad=True); held.grad = torch.ones(700)",
         "held = big().numpy().copy()",
         "held = (big() * torch.ones((), requires_grad=True)).exp().sum()",
+        "held = {'loss': (big() * torch.ones((), requires_grad=True)).exp().sum()}",
+        "held = [[] for _ in range(20_000)]",
         "held = [big()] * 2; held.append(held[0][1:])",
     ],
 )
@@ -54,6 +56,7 @@ def test_what_eager_frees_ends_the_trace(value, drop):
         "other = big().view(2, -1); held = [other[0], other[1]]",
         "other = big(); held = other.detach()",
         "other = [big()]; held = types.SimpleNamespace(layers=other)",
+        "other = big(); held = (other[:9] * torch.ones((), requires_grad=True)).sum()",
         "other = big().requires_grad_(); held = (other @ other)",
     ],
 )
@@ -99,15 +102,51 @@ def test_replacing_the_items_of_a_list_holds_few_at_a_time():
             for i in range(len(xs)):
                 xs[i] = xs[i] * 2
     """).run()
-    assert magpy_nb.stats().hits and FREED in explanations()
+    assert magpy_nb.stats().hits >= 18
     assert max(len(graph._graph.inputs) for graph in magpy_nb.graphs()) <= 3
     assert pair.jitted.names["xs"][8][0] == 8
 
 
-def test_fullgraph_allows_such_an_end():
-    Pair(
-        f"{BIG}y = big()\ndef run():\n global y\n y = y * 2\n y = y + 1", fullgraph=True
-    ).run().expect(hits=2, graphs=2, breaks=1)
+def test_fullgraph_keeps_one_graph():
+    source = f"{BIG}y = big()\ndef run():\n global y\n y = y * 2\n print(y)\n y = y + 1"
+    Pair(source, fullgraph=True).run().expect(hits=2)
+
+
+def test_an_old_batch_is_freed_before_the_step_and_not_inside_it():
+    pair = Pair("""
+        net = nn.Sequential(nn.Linear(500, 1), nn.Tanh(), nn.Linear(1, 1), nn.Tanh())
+        def run():
+            global batch
+            batch = torch.ones(4, 500)
+            net.zero_grad()
+            net(batch).sum().backward()
+        run()
+    """).run(5)
+    before = counts()
+    pair.run(2).expect(before["hits"] + 2, before["graphs"], breaks=1)
+    names = [[node.op.name for node in graph._graph.nodes] for graph in magpy_nb.graphs()]
+    assert any(ops.count("linear") == 2 and "backward" in ops for ops in names)
+    assert set(explanations()) == {"first run", FREED}
+
+
+def test_replaced_data_is_held_too():
+    source = f"{BIG}p = nn.Parameter(big())\ndef run():\n p.data = p.data * 2\n return x + 1"
+    check(source, graphs=2, breaks=1)
+
+
+def test_a_start_value_that_lives_on_does_not_decide():
+    source = f"{BIG}y = start = big()\ndef run():\n global y\n y = y * 2\n y = y + 1"
+    Pair(source).run(4).expect(hits=2, graphs=2, breaks=1)
+
+
+def test_an_argument_is_held_by_the_caller():
+    def run(y):
+        y = y * 2
+        return y + 1
+
+    fast = magpy_nb.compile(run, backend="eager")
+    assert all(fast(torch.ones(2000)).sum() == 6000 for _ in range(3))
+    assert counts() == {"hits": 2, "graphs": 1, "breaks": 0}
 
 
 def test_a_large_tensor_is_printed_by_python():

@@ -76,3 +76,14 @@ def test_the_work_may_not_grow_for_ever():
     pair.change("x = torch.ones(5)").run(1).expect(hits=2)
     pair.change("x = torch.ones(50)").run(1).expect(hits=2)
     assert any("`x` has grown past" in text for text in explanations())
+
+
+def test_work_of_a_size_from_data_may_be_long(monkeypatch):
+    monkeypatch.setattr(Witness, "clock", lambda self: 0.0)
+    monkeypatch.setattr(output, "MAX_DELAY_SECONDS", 0.1)
+    Pair("def run():\n y = x * 2\n print('start')\n return y[y > 1]").run(4).expect(2, 2, 1)
+
+
+def test_a_trace_after_a_break_learns_too():
+    body = "y = x * 2\n os.getcwd()\n y = y + 1\n print(1)\n return y.sin().cos().exp()"
+    Pair(f"def run():\n {body}").run(4).expect(hits=3, graphs=3, breaks=2)

@@ -191,7 +191,7 @@ def _backward(
     pairs = zip(leaves, earlier, strict=True)
     cleared = [leaf for leaf, total in pairs if total is None and leaf in r.cleared_bytes]
     released = sum(r.cleared_bytes[leaf] for leaf in cleared)
-    r.memory.note_release(released)
+    r.memory.note_backward(released)
     named = {"cleared": [leaf.node for leaf in cleared]} if released >= EARLY_RELEASE_BYTES else {}
     node = TensorStep(op, (*arguments, *steps, retains), named, r.grad_mode, r.frame.origin())
     # Autograd's graph may be the only owner of a leaf that the run made.

@@ -19,7 +19,7 @@ from magpy_nb.compiler.checking.pieces import PIECE_VALUES, Piece, pieces
 from magpy_nb.compiler.inductor.folders import cache_path, private_folder
 from magpy_nb.compiler.outputs import overwrite
 
-MEMORY_BYTES = 24 << 20
+MEMORY_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, slots=True)

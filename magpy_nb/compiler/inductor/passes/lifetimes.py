@@ -35,7 +35,7 @@ def store_results_of_large_operands(graph: fx.Graph, limit: int, symbols: Symbol
         if sum(operands.values()) - size > limit and nodes.is_aten_call(node):
             with graph.inserting_after(node):
                 kept = nodes.call(graph, stored, node, like=node)
-            node.replace_all_uses_with(kept, lambda user, kept=kept: user is not kept)  # type: ignore[misc]
+            node.replace_all_uses_with(kept, lambda user, kept=kept: user is not kept)
             operands = {}
         # Inductor may store a result for its own reasons, so the larger of the two counts.
         reads[storage] = operands if sum(operands.values()) > size else {storage: size}
