@@ -65,6 +65,16 @@ def test_however_it_was_saved(content, read):
     assert read(content) == read(FILE)
 
 
+def test_quoted_text_keeps_its_no_break_spaces(read):
+    (case,) = read(f"{SIDES}cases:\n\xa0\xa0target:\xa0f\n  kwargs: {{unit: '1\xa0m'}}").cases
+    assert (case.target, case.kwargs) == ("f", {"unit": "1\xa0m"})
+
+
+def test_an_anchors_name_may_be_used_again(read):
+    cases = read(f"{SIDES}cases: [&a f, *a, &a g, *a]").cases
+    assert [case.target for case in cases] == ["f", "f", "g", "g"]
+
+
 @pytest.mark.parametrize(
     ("written", "shapes"),
     [
@@ -122,6 +132,8 @@ REFUSED = {
     "line 2: expected ',' or ']', but got ':'": "sides: [eager, magpy\ncases: f",
     "line 2: invalid start byte; save the file as UTF-8": "a: b\n# größer".encode("latin-1"),
     "line 2: YAML can't hold the character U+001B": "sides: a\ncases: \x1b",
+    "line 1: YAML can't hold the character U+0000; save the file as": SIDES.encode("utf-16-le"),
+    "line 2: expected a mapping or list of mappings for merging": f"{SIDES}cases: {{<<: f}}",
     "an escape or a directive is out of range": r'cases: "\UFFFFFFFF"',
     r"line 1: '\ud800' has an escape that is no character": r'env: "\ud800"',
     "line 4: a second document starts here": f"{SIDES}cases: f\n---\nseed: 1",
