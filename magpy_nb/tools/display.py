@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import html
-import math
+import contextlib
 import os
-import shutil
 import sys
-import time
-from typing import Any, Self, TextIO
+import threading
+from collections.abc import Callable, Iterator
+
+from tqdm.auto import tqdm
 
 from magpy_nb.tools.command import printable
 
-BAR_WIDTH = 24
-REDRAW_SECONDS = 0.1
 _COLOURS = {"bold": 1, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
 
@@ -37,52 +35,24 @@ def duration(seconds: float, digits: str = ".4g") -> str:
     return f"{seconds * scale:{digits}} {unit}"
 
 
-class Progress:
-    """A bar for a `with` block, which leaves nothing behind.
+class _Bar(tqdm):  # type: ignore[misc]
+    monitor_interval = 0  # or tqdm would leave a thread in the kernel
 
-    It is display data in a notebook, one line on stderr in a terminal, and absent from a log.
-    """
 
-    def __init__(self, label: str, total: int) -> None:
-        self._label = label
-        self._total = total
-        self._done = 0
-        self._drawn_at = -math.inf
-        self._display: Any = None
-        self._terminal: TextIO | None = None
+# Making tqdm's own lock would fix the start method of the user's `multiprocessing`.
+_Bar.set_lock(threading.RLock())
 
-    def __enter__(self) -> Self:
-        if in_notebook():
-            from IPython.display import display
 
-            self._display = display({"text/plain": ""}, raw=True, display_id=True)
-        elif sys.stderr.isatty():
-            self._terminal = sys.stderr
-        self._draw("")
-        return self
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[str], None]]:
+    """Gives a function that counts one step, with a note. A log gets no bar."""
+    with _Bar(desc=label, total=total, leave=False, disable=None, miniters=1) as bar:
 
-    def __exit__(self, *exception: object) -> None:
-        self._show("", "")
+        def advance(note: str) -> None:
+            bar.set_postfix_str(printable(note), refresh=False)
+            bar.update()
 
-    def advance(self, note: str = "") -> None:
-        self._done += 1
-        if self._done >= self._total or time.monotonic() - self._drawn_at >= REDRAW_SECONDS:
-            self._draw(printable(note))
-
-    def _draw(self, note: str) -> None:
-        self._drawn_at = time.monotonic()
-        total = max(self._total, self._done, 1)
-        bar = "#" * (BAR_WIDTH * self._done // total)
-        count = f"{self._done}/{self._total} {note}".rstrip()
-        element = f'<progress value="{self._done}" max="{total}"></progress>'
-        self._show(
-            f"{self._label} [{bar:<{BAR_WIDTH}}] {count}",
-            f"{html.escape(self._label)} {element} {html.escape(count)}",
-        )
-
-    def _show(self, text: str, markup: str) -> None:
-        if self._display is not None:
-            self._display.update({"text/plain": text, "text/html": markup}, raw=True)
-        elif self._terminal is not None:
-            width = shutil.get_terminal_size().columns - 1
-            print(f"\r{text[:width]}\x1b[K", end="", file=self._terminal, flush=True)
+        try:
+            yield advance
+        finally:
+            bar.total = bar.n  # An unfinished bar would stay in a notebook.

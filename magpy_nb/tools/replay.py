@@ -21,7 +21,7 @@ from magpy_nb.tools.command import (
     printable,
     shortened,
 )
-from magpy_nb.tools.display import Progress, coloured
+from magpy_nb.tools.display import coloured, progress
 from magpy_nb.tools.generating import Crashed, Generators, NotGenerated
 from magpy_nb.tools.recordings import Recording
 
@@ -117,14 +117,14 @@ def _compare_all(saved: Sequence[Recording], arguments: argparse.Namespace) -> l
     done: dict[int, Comparison] = {}
     changed = 0
     with (
-        Progress("replay", len(lowered)) as progress,
+        progress("replay", len(lowered)) as advance,
         Generators(arguments.jobs, arguments.timeout) as generators,
     ):
         # In order, so that it stops at the same graph however the processes are scheduled.
         for old, new in zip(lowered, generators.lower(lowered), strict=True):
             done[id(old)] = compare(old, new)
             changed += done[id(old)].result == CHANGED
-            progress.advance(f"{changed} changed")
+            advance(f"{changed} changed")
             if changed >= FEWEST_TO_STOP and changed > arguments.max_changed * len(lowered):
                 break
     return [

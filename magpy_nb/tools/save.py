@@ -18,7 +18,7 @@ import magpy_nb
 from magpy_nb.compiler.export import own_target
 from magpy_nb.tools import generating, recordings, storage
 from magpy_nb.tools.command import FINE, FOUND, BadInput, Outcome, counted, shortened
-from magpy_nb.tools.display import Progress
+from magpy_nb.tools.display import progress
 from magpy_nb.tools.generating import Generators, NotGenerated
 from magpy_nb.tools.recordings import Recording, Settings, tensors
 from magpy_nb.tools.recordings.fields import FormatError
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
 def _add_code(entries: Sequence[_Entry], arguments: argparse.Namespace) -> None:
     """The graphs are on disk by now, so an interrupt loses only code."""
     with (
-        Progress("save", len(entries)) as progress,
+        progress("save", len(entries)) as advance,
         Generators(arguments.jobs, arguments.timeout) as generators,
     ):
         results = generators.lower([entry.recording for entry in entries])
@@ -84,7 +84,7 @@ def _add_code(entries: Sequence[_Entry], arguments: argparse.Namespace) -> None:
                 entry.note = f"saved without its code ({lowered})"
             else:
                 entry.write(lowered)
-            progress.advance()
+            advance(entry.recording.name)
 
 
 class _Entry:

@@ -72,6 +72,8 @@ def test_a_kernel_shows_the_bar_apart_from_the_text(start_kernel, tmp_path):
     kernel.run("%%magpy --backend eager --quiet\ny = x + 1")
     kernel.run(f"%magpy save {tmp_path} --no-code")
     outputs = kernel.run(f"table = %magpy replay {tmp_path}")
-    assert [shown["transient"].keys() for shown in outputs["display_data"]] == [{"display_id"}]
+    (bar,) = (shown["data"] for shown in outputs["display_data"])
+    assert "application/vnd.jupyter.widget-view+json" in bar
+    assert bar["text/plain"].startswith("replay:")
     text = "".join(stream["text"] for stream in outputs["stream"])
-    assert text.startswith("\x1b[1mskipped: graph") and "#" not in text
+    assert text.startswith("\x1b[1mskipped: graph") and "it/s" not in text

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from magpy_nb import torch_compat
 from magpy_nb.tools import cli
 from magpy_nb.tools.command import BadInput, Outcome
-from magpy_nb.tools.display import Progress
+from magpy_nb.tools.display import progress
 
 
 @pytest.mark.parametrize("name", cli.TOOLS)
@@ -75,9 +76,24 @@ class Terminal(io.StringIO):
 @pytest.mark.parametrize("stream", [Terminal, io.StringIO])
 def test_the_bar_is_only_for_a_terminal_and_is_cleared(stream, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stderr", stream())
-    with Progress("replay", 2) as progress:
-        progress.advance()
-        progress.advance("done")
+    with progress("replay", 2) as advance:
+        advance("first")
+        advance("done")
     drawn = sys.stderr.getvalue()
-    assert drawn.endswith("#] 2/2 done\x1b[K\r\x1b[K") if stream is Terminal else not drawn
+    if stream is Terminal:
+        assert drawn.startswith("\rreplay:") and "0/2" in drawn and "\n" not in drawn
+        assert drawn.endswith("\r") and drawn.split("\r")[-2].isspace()
+    else:
+        assert not drawn
     assert not capsys.readouterr().out
+
+
+def test_the_bar_leaves_no_thread_and_chooses_no_start_method():
+    program = """if True:
+        import multiprocessing, threading
+        from magpy_nb.tools.display import progress
+        with progress("replay", 1) as advance:
+            advance("done")
+        print(threading.active_count(), multiprocessing.get_start_method(allow_none=True))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 None\n"

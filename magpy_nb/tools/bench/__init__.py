@@ -22,7 +22,7 @@ from magpy_nb.tools.bench.process import SideProcess
 from magpy_nb.tools.bench.reader import read_plan
 from magpy_nb.tools.bench.tuning import Choice, read_choices, write_choices
 from magpy_nb.tools.command import FINE, FOUND, BadInput, Outcome, counted
-from magpy_nb.tools.display import Progress
+from magpy_nb.tools.display import progress
 
 
 def _path(word: str) -> Path:
@@ -66,9 +66,9 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
     steps = sum(isinstance(case, Case) for case in plan.cases) * (len(plan.sides) + 1)
     processes = {side.name: SideProcess(side, plan.timeout) for side in plan.sides}
     tables: list[list[report.Row]] = []
-    with Progress("bench", steps) as progress, contextlib.ExitStack() as stack:
+    with progress("bench", steps) as advance, contextlib.ExitStack() as stack:
         dump, target = Dump(folder) if folder else None, arguments.dump_target
-        venue = Venue(plan, processes, variables, problems, choices, dump, target, progress.advance)
+        venue = Venue(plan, processes, variables, problems, choices, dump, target, advance)
         for process in processes.values() if steps else ():
             stack.callback(process.close)
             process.start()

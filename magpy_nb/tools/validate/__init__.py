@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from magpy_nb.tools.command import BadInput, Outcome, at_least
-from magpy_nb.tools.display import Progress
+from magpy_nb.tools.display import progress
 from magpy_nb.tools.recordings import Recording, read_folder
 from magpy_nb.tools.targets import FORMS
 from magpy_nb.tools.validate import report
@@ -94,13 +94,13 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
     findings = []
     with (
         contextlib.closing(Supervisor(request)) as checker,
-        Progress("validate", len(chosen)) as bar,
+        progress("validate", len(chosen)) as advance,
     ):
         for recording in chosen:
             finding = checker.check(recording)
             findings.append((recording, finding))
             problems += filter(None, [finding.problem])
-            bar.advance(f"{recording.name} {finding.verdict}")
+            advance(f"{recording.name} {finding.verdict}")
     return report.outcome(request, findings, len(recordings) - len(chosen), problems)
 
 
