@@ -11,14 +11,13 @@ import hashlib
 import os
 import pickle
 import re
-import secrets
 import shutil
 import stat
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from magpy_nb.compiler import cache_keys
+from magpy_nb.compiler import cache_keys, drafts
 from magpy_nb.compiler.declined import summary
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.folders import (
@@ -36,7 +35,7 @@ MAX_BYTES = 512 << 20
 ABANDONED_SECONDS = 24 * 3600
 
 ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.graph")
-DRAFT_NAME = re.compile(r"[0-9a-f]{64}\.[0-9a-f]{16}\.draft")
+DRAFT_NAME = re.compile("[0-9a-f]{64}" + drafts.SUFFIX_PATTERN)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -79,7 +78,7 @@ class Entry:
                 self.problem = "magpy_nb or its settings have changed under this kernel"
                 return
             folder, payload = private_folder(self._path.parent), encode(content)
-            _write_whole(self._path, _digest(self._path, payload) + payload)
+            _write_private(self._path, _digest(self._path, payload) + payload)
             _evict(folder)
         except FileNotFoundError:  # Another kernel has just cleared the cache.
             pass
@@ -129,16 +128,12 @@ def _read_private(path: Path) -> bytes:
         return file.read() if is_sound else b""
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def _write_private(path: Path, content: bytes) -> None:
     if len(content) > MAX_BYTES:
         raise OSError("its code is larger than the whole cache")
-    draft = path.with_suffix(f".{secrets.token_hex(8)}.draft")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with drafts.Draft(path.parent, path.stem, mode=0o600) as draft:
+        draft.file.write(content)
+        draft.publish(path.name, sync=False)  # A damaged entry fails its digest.
 
 
 def _evict(folder: Path) -> None:

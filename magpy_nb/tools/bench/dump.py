@@ -13,7 +13,7 @@ from magpy_nb.compiler.export import export
 from magpy_nb.compiler.fx_module import to_module
 from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.tools.command import BadInput
-from magpy_nb.tools.storage import cause_in
+from magpy_nb.tools.storage import blaming
 from magpy_nb.torch_compat import tuning_hooks
 
 # By path, from a side's folder.
@@ -76,12 +76,10 @@ class Dump:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        try:
+        with blaming(folder):
             folder.mkdir(parents=True, exist_ok=True)
             if any(folder.iterdir()):
                 raise BadInput(folder, "it is not empty; give --dump a new folder")
-        except OSError as error:
-            raise BadInput(folder, cause_in(error)) from None
 
     def write(self, names: Sequence[str], files: Mapping[str, str]) -> Path:
         first = self._folder.joinpath(*(file_name(name).lstrip(".") or "_" for name in names))
@@ -89,10 +87,8 @@ class Dump:
         while folder.exists():  # Two cases may have one name.
             copies += 1
             folder = first.with_name(f"{first.name}-{copies}")
-        try:
+        with blaming(folder):
             for name, text in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_text(text.strip("\n") + "\n", encoding="utf-8")
-        except OSError as error:
-            raise BadInput(folder, cause_in(error)) from None
         return folder

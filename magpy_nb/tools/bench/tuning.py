@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from magpy_nb.compiler.drafts import write_whole
 from magpy_nb.tools.command import BadInput
-from magpy_nb.tools.storage import Draft, cause_in, read_bytes
+from magpy_nb.tools.storage import blaming, read_bytes
 
 FORMAT, VERSION = "magpy_nb tuning", 1
 MAX_BYTES = 16 << 20
@@ -61,9 +62,5 @@ def _is_choice(choice: object) -> bool:
 
 def write_choices(path: Path, choices: Mapping[str, Choice]) -> None:
     text = json.dumps({"format": FORMAT, "version": VERSION, "choices": choices}, indent=1)
-    try:
-        with Draft(path.parent) as draft:
-            draft.file.write(f"{text}\n".encode())
-            draft.publish(path.name)
-    except OSError as error:
-        raise BadInput(path, cause_in(error)) from None
+    with blaming(path):
+        write_whole(path, f"{text}\n".encode())

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from magpy_nb.compiler.drafts import write_whole
 from magpy_nb.compiler.export import Part
 from magpy_nb.tools import storage
 from magpy_nb.tools.command import BadInput, printable
@@ -103,9 +104,7 @@ def write(
     saved = old = earlier.saved_inputs if earlier else None
     if inputs is not None:
         saved = tensors.save(inputs, folder, path.name.removesuffix(SUFFIX))
-    with storage.Draft(folder) as draft:
-        draft.file.write(_as_bytes(content | {"inputs": saved and tensors.encode(saved)}))
-        draft.publish(path.name)
+    write_whole(path, _as_bytes(content | {"inputs": saved and tensors.encode(saved)}))
     if old is not None and saved is not None and old.path != saved.path:
         _remove_replaced(old, path)
     return replace(written, saved_inputs=saved)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb import torch_compat
+from magpy_nb.compiler.drafts import Draft
 from magpy_nb.tools import storage
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.recordings import fields, graphs
@@ -60,7 +61,7 @@ def save(inputs: Sequence[torch.Tensor], folder: Path, stem: str) -> SavedInputs
     """The file is named after its content, so it replaces nothing that differs."""
     checksum, sizes = hashlib.sha256(), []
     placed: dict[int, Placed] = {}
-    with storage.Draft(folder) as draft:
+    with Draft(folder) as draft:
         for block in _copied_blocks(inputs, placed):
             checksum.update(block.numpy().data)
             draft.file.write(block.numpy().data)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from magpy_nb.compiler.drafts import write_whole
 from magpy_nb.tools.command import FINE, FOUND, printable
 from magpy_nb.tools.recordings import graphs
 from magpy_nb.tools.validate.functions import Function
@@ -83,8 +84,7 @@ def write_script(
 def _write(folder: Path, files: dict[str, bytes]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
-        (folder / name).unlink(missing_ok=True)  # It may be a link, in a folder from elsewhere.
-        (folder / name).write_bytes(content)
+        write_whole(folder / name, content)
     return folder / name
 
 
