@@ -6,28 +6,34 @@ from unittest import mock
 
 import torch
 
+from magpy_nb.compiler.inductor.messages import encode
 from magpy_nb.tools import bench, cli
-from magpy_nb.tools.bench import process
-from magpy_nb.tools.bench.runner import Runner
+from magpy_nb.tools.supervisor import Supervisor, answer_of
 
 QUICK = "rounds: 3\nround_seconds: 0\n"
 
 
-class InProcess(process.SideProcess):
+class InProcess:
     """All of these share one session and one TorchDynamo, so use one side of each kind.
 
     Let no `torch.compile` fail here: its frame hook would stay in, and keep ours out for good.
     """
 
+    def __init__(self, create, environment):
+        self.runner = create()
+
     def start(self):
-        self.runner = vars(self).get("runner") or Runner()
+        pass
 
     def close(self):
         self.runner.close()
 
-    def _exchange(self, method, arguments):
-        answer = process.answer_of(self.runner, method, pickle.loads(process.encode(arguments)))
-        return pickle.loads(process.encode(answer))
+    def call(self, method, *arguments, seconds):
+        copies = pickle.loads(encode(arguments))
+        answer = pickle.loads(encode(answer_of(lambda: getattr(self.runner, method)(*copies))))
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
 
 def run(folder, text, *words, source="", variables=None, in_process=True):
@@ -35,8 +41,8 @@ def run(folder, text, *words, source="", variables=None, in_process=True):
         "import os, time, torch\nfrom torch import nn\n" + textwrap.dedent(source)
     )
     (folder / "bench.yaml").write_text(textwrap.dedent(text).strip() + "\n" + QUICK)
-    kind = InProcess if in_process else process.SideProcess
-    with mock.patch.object(bench, "SideProcess", kind), torch.enable_grad():
+    kind = InProcess if in_process else Supervisor
+    with mock.patch.object(bench, "Supervisor", kind), torch.enable_grad():
         words = [str(word) for word in (folder / "bench.yaml", *words)]
         return cli.run("bench", words, variables or {}).outcome
 

@@ -56,9 +56,9 @@ def check(recording, *words, backend="eager", **variables):
     validate.add_arguments(parser)
     backend = f"{PLANTED}:{backend[1:]}" if backend.startswith(":") else backend
     arguments = parser.parse_args([str(recording.path), "--backend", backend, *words])
-    checker = Checker(validate.request_for(arguments, variables), lambda stage: None)
+    checker = Checker(validate.request_for(arguments, variables))
     try:
-        return checker.check(recording)
+        return checker.check(recording, lambda stage: None)
     finally:
         checker.referee.compiler.close()
 
@@ -330,6 +330,18 @@ def test_a_crash_and_a_hang_are_named_and_the_rest_go_on(save, tmp_path, capsys)
     assert "running the compiled code, the process died: Segmentation" in rows[crash]["detail"]
     assert "running the compiled code, the time limit of 5 s ran out" in rows[hang]["detail"]
     assert "damaged.magpy.json" in printed.err
+
+
+def test_a_subprocess_that_cannot_load_its_backend_gets_one_line(save, tmp_path):
+    save(lambda x: x.sin(), X)
+    (tmp_path / "dies.py").write_text("import os\nos._exit(3)")
+    causes = {
+        "nothing": "unknown backend 'nothing'",
+        f"{tmp_path}/dies.py:f": "while loading, the process died: exit status 3",
+    }
+    for backend, cause in causes.items():
+        (problem,) = cli.run("validate", [str(tmp_path), "--backend", backend], {}).outcome.problems
+        assert problem.cause.startswith(cause)
 
 
 def test_the_script_stands_alone_and_reproduces_it(save, tmp_path, tmp_path_factory):

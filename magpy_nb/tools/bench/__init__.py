@@ -18,11 +18,12 @@ from magpy_nb.tools.bench import report
 from magpy_nb.tools.bench.contest import DISAGREES, FAILED, Contest, Venue
 from magpy_nb.tools.bench.dump import Dump
 from magpy_nb.tools.bench.plan import BadCase, Case
-from magpy_nb.tools.bench.process import SideProcess
 from magpy_nb.tools.bench.reader import read_plan
+from magpy_nb.tools.bench.runner import Runner
 from magpy_nb.tools.bench.tuning import Choice, read_choices, write_choices
 from magpy_nb.tools.command import FINE, FOUND, BadInput, Outcome, counted
 from magpy_nb.tools.display import progress
+from magpy_nb.tools.supervisor import Supervisor
 
 
 def _path(word: str) -> Path:
@@ -64,7 +65,9 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
     problems = [case.problem for case in plan.cases if isinstance(case, BadCase)]
     problems = list({str(problem): problem for problem in problems}.values())
     steps = sum(isinstance(case, Case) for case in plan.cases) * (len(plan.sides) + 1)
-    processes = {side.name: SideProcess(side, plan.timeout) for side in plan.sides}
+    # A target that walks a set must do so in one order on all sides.
+    fixed = {"PYTHONHASHSEED": "0"}
+    processes = {side.name: Supervisor(Runner, fixed | side.environment) for side in plan.sides}
     tables: list[list[report.Row]] = []
     with progress("bench", steps) as advance, contextlib.ExitStack() as stack:
         dump, target = Dump(folder) if folder else None, arguments.dump_target

@@ -13,15 +13,16 @@ import cloudpickle
 
 from magpy_nb.compiler.backends import BUILT_IN
 from magpy_nb.compiler.declined import summary
+from magpy_nb.compiler.processes import ChildEnded, ChildTimedOut
 from magpy_nb.tools.bench.agreement import compare, first_all_nan
 from magpy_nb.tools.bench.dump import Dump
 from magpy_nb.tools.bench.plan import EAGER, TORCH_COMPILE, Case, Plan, Side
-from magpy_nb.tools.bench.process import SideFailed, SideProcess, SideRaised
 from magpy_nb.tools.bench.runner import Finished, Job, Prepared
 from magpy_nb.tools.bench.timers import CLOCK, CUDA_GRAPH, EVENTS
 from magpy_nb.tools.bench.tuning import Choice, Tuning
 from magpy_nb.tools.bench.workload import without_jit
 from magpy_nb.tools.command import BadInput, counted
+from magpy_nb.tools.supervisor import ChildRaised, Supervisor
 
 OK, DISAGREES, FAILED, BAD_INPUT = "ok", "disagrees", "failed", "bad input"
 MAX_CALLS = 100_000
@@ -53,7 +54,7 @@ class Venue:
     """What all the contests of one run share."""
 
     plan: Plan
-    processes: Mapping[str, SideProcess]
+    processes: Mapping[str, Supervisor]
     variables: Mapping[str, Any]
     problems: list[BadInput]
     # The autotuning choices so far, or None to leave autotuning alone.
@@ -98,16 +99,21 @@ class Contest:
         """None if the side drops out."""
         process = self._venue.processes[score.side.name]
         try:
-            return process.ask(method, *arguments)
+            return process.call(method, *arguments, seconds=self._venue.plan.timeout)
         except BadInput as problem:
             self._refuse(score, problem)
-        except SideFailed as error:
+        except (ChildEnded, ChildRaised) as error:
             score.status, score.seconds = FAILED, []
-            score.notes.append(str(error))
-            score.has_raised = isinstance(error, SideRaised)
+            score.notes.append(self._described(error))
+            score.has_raised = isinstance(error, ChildRaised)
             if self.case.device != "cpu":  # After some errors, CUDA refuses all further work.
                 process.close()
         return None
+
+    def _described(self, error: Exception) -> str:
+        if isinstance(error, ChildTimedOut):
+            return f"it took over {self._venue.plan.timeout:g} s; `timeout` sets that"
+        return f"its process ended: {error}" if isinstance(error, ChildEnded) else str(error)
 
     def _refuse(self, score: Score, problem: BadInput) -> None:
         score.status, score.seconds, score.notes = BAD_INPUT, [], [problem.cause]
@@ -178,11 +184,12 @@ class Contest:
         for score in self.running:
             process = self._venue.processes[score.side.name]
             try:
-                process.ask("use_timer", CUDA_GRAPH)
-            except SideFailed as error:
+                process.call("use_timer", CUDA_GRAPH, seconds=self._venue.plan.timeout)
+            except (ChildEnded, ChildRaised) as error:
                 for each in self._venue.processes.values():  # Their calls must stay in step.
                     each.close()
-                raise _NotRecordable(f"{score.side.name} can't be recorded: {error}") from None
+                cause = f"{score.side.name} can't be recorded: {self._described(error)}"
+                raise _NotRecordable(cause) from None
         self.timer = CUDA_GRAPH
 
     def _time(self) -> None:

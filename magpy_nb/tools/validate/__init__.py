@@ -1,6 +1,6 @@
 """`validate DIR`: run each recorded graph compiled and uncompiled, and compare the two.
 
-    here: options, `supervisor`, `report`
+    here: options, `client`, `report`
     in a subprocess: `checks`, which draws `inputs`, and after a wrong answer finds the first node
     that diverges (`divergence`) and writes a script that shows it (`scripts`)
 
@@ -23,10 +23,9 @@ from magpy_nb.tools.command import BadInput, Outcome, at_least
 from magpy_nb.tools.display import progress
 from magpy_nb.tools.recordings import Recording, read_folder
 from magpy_nb.tools.targets import FORMS
-from magpy_nb.tools.validate import report
+from magpy_nb.tools.validate import client, report
 from magpy_nb.tools.validate.functions import backend_named, function_named
 from magpy_nb.tools.validate.messages import Request
-from magpy_nb.tools.validate.supervisor import Supervisor
 
 SCRIPTS_FOLDER = "wrong-answers"
 MAX_SEED = 2**32 - 1
@@ -93,11 +92,11 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
 
     findings = []
     with (
-        contextlib.closing(Supervisor(request)) as checker,
+        contextlib.closing(client.checker_for(request)) as checker,
         progress("validate", len(chosen)) as advance,
     ):
         for recording in chosen:
-            finding = checker.check(recording)
+            finding = client.check(checker, request, recording)
             findings.append((recording, finding))
             problems += filter(None, [finding.problem])
             advance(f"{recording.name} {finding.verdict}")

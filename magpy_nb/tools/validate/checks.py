@@ -48,23 +48,25 @@ class GeneratorError(Exception):
 class Checker:
     """Raises `BadInput` if an option names something that isn't there."""
 
-    def __init__(self, request: Request, announce: Callable[[Stage], None]) -> None:
+    def __init__(self, request: Request) -> None:
         if request.device is not None and not _is_present(request.device):
             raise BadInput("--device", f"this machine has no {request.device}")
-        self.request, self.announce = request, announce
+        self.request = request
         self.referee = Referee(request)
         self.generator = request.generator.load() if request.generator else None
 
-    def check(self, recording: Recording) -> Finding:
+    def check(self, recording: Recording, announce: Callable[[Stage], None]) -> Finding:
         try:
-            return _Check(self, recording).run()
+            return _Check(self, recording, announce).run()
         finally:
             self.referee.compiler.reset()
 
 
 class _Check:
-    def __init__(self, checker: Checker, recording: Recording) -> None:
-        self._checker, self._recording = checker, recording
+    def __init__(
+        self, checker: Checker, recording: Recording, announce: Callable[[Stage], None]
+    ) -> None:
+        self._checker, self._recording, self._announce = checker, recording, announce
         self._request, self._referee = checker.request, checker.referee
         self._graph = recording.graph
         self._finding = Finding()
@@ -86,16 +88,12 @@ class _Check:
         except (GeneratorError, MetricError) as error:
             finding.verdict, finding.detail = EXCEPTION, str(error)
         except Exception as error:
-            story = f"while {self._activity}, {summary(error)}"
-            if finding.verdict == WRONG:
-                finding.first_node = finding.first_node or f"unknown: {story}"
-            else:
-                finding.verdict, finding.detail = EXCEPTION, story
+            return finding.cut_short(self._activity, summary(error))
         return finding
 
     def _begin(self, activity: str) -> None:
         self._activity = activity
-        self._checker.announce(Stage(activity, replace(self._finding)))
+        self._announce(Stage(activity, replace(self._finding)))
 
     def _compare_all(self) -> None:
         finding, sources = self._finding, []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +52,13 @@ class Finding:
     first_node: str | None = None
     script: str | None = None
     problem: BadInput | None = None
+
+    def cut_short(self, activity: str, ending: str) -> Finding:
+        """A wrong answer stands, even if the search for its first node fails."""
+        story = f"while {activity}, {ending}"
+        if self.verdict == WRONG:
+            return replace(self, first_node=self.first_node or f"unknown: {story}")
+        return replace(self, verdict=EXCEPTION, detail=story)
 
 
 class Stage(NamedTuple):
