@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from magpy_nb.compiler.inductor.steps import Version
+from magpy_nb.compiler.parts import Part as Part
 from magpy_nb.compiler.processes import Child, ChildEnded
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause
@@ -22,12 +23,6 @@ class Binary(NamedTuple):
     ptx: str
     cubin: bytes
     ttgir: str
-
-
-class Part(NamedTuple):
-    name: str
-    language: str
-    text: str
 
 
 class Listing(NamedTuple):

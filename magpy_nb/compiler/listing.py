@@ -26,7 +26,7 @@ from magpy_nb.compiler.builds import MIN_BACKWARD_NODES
 from magpy_nb.compiler.cuda import absent
 from magpy_nb.compiler.cuda.retarget import on_gpu
 from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend, cause_of
-from magpy_nb.compiler.export import Binary, Listing, Part, Request
+from magpy_nb.compiler.export import Binary, Listing, Request
 from magpy_nb.compiler.history.plan import Plan
 from magpy_nb.compiler.history.split import split
 from magpy_nb.compiler.inductor import products, settings
@@ -34,6 +34,7 @@ from magpy_nb.compiler.inductor.admission import check_graph
 from magpy_nb.compiler.inductor.lowering import Lowered, lower, traceable_module
 from magpy_nb.compiler.inductor.messages import encode
 from magpy_nb.compiler.inductor.steps import RecordedSteps, Version
+from magpy_nb.compiler.parts import Part, parts_of
 from magpy_nb.compiler.symbols import Symbols, example_of
 from magpy_nb.torch_compat.gpu import assemble_kernel
 from magpy_nb.trace.graph import Graph, Node, Op, Ref
@@ -95,9 +96,7 @@ def list_code(request: Request, is_for_gpu: bool) -> Listing:
 
 def _parts(lowered: Lowered) -> list[Part]:
     wrapper = lowered.wrapper
-    parts = [Part(name, "python", code.strip()) for name, code in wrapper.triton_kernels.items()]
-    parts += [Part(f"kernel_{at}", "cpp", code.strip()) for at, code in enumerate(wrapper.kernels)]
-    return [*parts, Part("call", "python", wrapper.source)]
+    return parts_of(wrapper.source, wrapper.kernels, wrapper.triton_kernels)
 
 
 def _beside_the_kernels(lowered: Lowered) -> list[Part]:

@@ -12,7 +12,7 @@ import pytest
 from tools import saving
 
 import magpy_nb
-from magpy_nb.compiler.export import Part
+from magpy_nb.compiler.parts import Part
 from magpy_nb.tools import cli, generating, recordings, replay
 from magpy_nb.tools.recordings import Recording, Settings
 from magpy_nb.trace.graph import Graph, Node, Op, Ref

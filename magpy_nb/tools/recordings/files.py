@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from magpy_nb.compiler.drafts import write_whole
-from magpy_nb.compiler.export import Part
+from magpy_nb.compiler.parts import Part
 from magpy_nb.tools import storage
 from magpy_nb.tools.command import BadInput, printable
 from magpy_nb.tools.recordings import fields, graphs, tensors

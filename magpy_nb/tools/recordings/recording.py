@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from magpy_nb.compiler.export import Part
+from magpy_nb.compiler.parts import Part
 from magpy_nb.tools.recordings.tensors import SavedInputs
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Origin
