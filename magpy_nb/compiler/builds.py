@@ -27,6 +27,7 @@ from magpy_nb.compiler.inductor.artifact import Artifact
 from magpy_nb.compiler.inductor.client import Worker, WorkerStoppedError
 from magpy_nb.compiler.lanes import Lane
 from magpy_nb.compiler.races import Race
+from magpy_nb.compiler.run_log import noting_uncompiled_backward
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause, Reason
@@ -330,6 +331,7 @@ class _BackwardFunction:
         if len(graph.nodes) < MIN_BACKWARD_NODES:
             self._chosen = self._uncompiled
         else:
+            self._uncompiled = noting_uncompiled_backward(self._uncompiled)
 
             def note_old_verdict(build: Build) -> None:
                 if build.is_dropped:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from magpy_nb import torch_compat
+from magpy_nb.compiler import run_log
 from magpy_nb.compiler.cuda.cuda_graphs import Call, Recordings, Signature
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.compiler.fx_module import GraphFunction
@@ -22,6 +23,7 @@ from magpy_nb.compiler.inductor.eager_call import EagerCall, require
 from magpy_nb.compiler.inductor.folders import scratch_folders
 from magpy_nb.compiler.inductor.varying_products import multiply
 from magpy_nb.compiler.outputs import conforming, copy_with_strides, overwrite
+from magpy_nb.compiler.parts import parts_of
 from magpy_nb.torch_compat.gpu import load_kernel
 from magpy_nb.trace import ambient, sizes
 from magpy_nb.trace.graph import Graph
@@ -87,6 +89,7 @@ class Artifact:
             call = _without_autocast(call)
         count, literals, bumps = len(graph.outputs), self.literals, self.version_bumps
         at_risk = self.written_early
+        parts = parts_of(self.source, self.cpp_kernels, self.triton_kernels)
         is_conforming, is_bare = False, call is module.call and not at_risk and _is_bare(call)
 
         def note_conformity() -> None:
@@ -114,6 +117,8 @@ class Artifact:
                     raise
 
         def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            if run_log.open_logs:
+                run_log.note_code(parts)
             try:
                 if is_conforming and is_bare:
                     results = tuple(call([*inputs, *literals])[:count])
