@@ -13,6 +13,8 @@ import torch
 from tools.benching import column, files_in, run
 
 import magpy_nb
+from magpy_nb.compiler import builds, run_log
+from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.tools import cli
 from magpy_nb.tools.bench import contest, timers
 from magpy_nb.tools.bench.agreement import compare
@@ -282,6 +284,26 @@ def test_a_dump_has_the_code_that_ran_for_each_shape(tmp_path):
     assert "sin" in kernel and "double" in kernel and "21" in kernel
     (problem,) = run(tmp_path, text, "--dump", tmp_path / "out").problems
     assert "it is not empty" in problem.cause
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_a_backward_graph_is_either_dumped_or_said_to_be_uncompiled(
+    has_code, tmp_path, monkeypatch
+):
+    def check_graph(graph):
+        if not (graph.histories or has_code):
+            raise DeclinedError("not today")
+
+    monkeypatch.setattr(builds, "check_graph", check_graph)
+    text = "sides: [eager, magpy]\ncases: code.py:f\nshapes: 4\nbackward: true"
+    source = "f = lambda x: x.sin().exp().tanh().cos().sigmoid()"
+    outcome = run(tmp_path, text, "--dump", tmp_path / "out", source=source)
+    calls = [name for name in files_in(tmp_path / "out") if name.endswith("call.py")]
+    is_uncompiled = "magpy: 1 backward graph ran uncompiled" in outcome.text
+    # Code that there is may still lose to the uncompiled graph.
+    assert is_uncompiled or has_code, outcome.text
+    assert len(calls) == (1 if is_uncompiled else 2) and not run_log.open_logs
+    assert outcome.rows[1]["ran_as"] == ("partly compiled" if is_uncompiled else "compiled")
 
 
 def test_an_algorithm_is_recorded_and_replayed(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 import magpy_nb
 from magpy_nb.compiler.export import export
 from magpy_nb.compiler.fx_module import to_module
-from magpy_nb.compiler.inductor.artifact import Artifact
+from magpy_nb.compiler.parts import Part
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.storage import blaming
 from magpy_nb.torch_compat import tuning_hooks
@@ -20,17 +20,15 @@ from magpy_nb.torch_compat import tuning_hooks
 Files = dict[str, str]
 
 MAX_NAME = 100
+_SUFFIXES = {"python": ".py", "cpp": ".cpp", "ttgir": ".ttgir", "ptx": ".ptx"}
 
 
-def of_artifacts(artifacts: Sequence[Artifact]) -> Files:
-    files = {}
-    for number, artifact in enumerate(artifacts):
-        files[f"graph_{number}/call.py"] = artifact.source
-        for at, source in enumerate(artifact.cpp_kernels):
-            files[f"graph_{number}/kernel_{at}.cpp"] = source
-        for name, source in artifact.triton_kernels.items():
-            files[f"graph_{number}/{file_name(name)}.py"] = source
-    return files
+def of_code(graphs: Iterable[Sequence[Part]], prefix: str = "") -> Files:
+    return {
+        f"{prefix}graph_{number}/{file_name(name)}{_SUFFIXES[language]}": text
+        for number, parts in enumerate(graphs)
+        for name, language, text in parts
+    }
 
 
 def of_sources(sources: Iterable[str], name: str) -> Files:
@@ -54,17 +52,13 @@ def of_launches(kernels: Sequence[Any]) -> Files:
 
 def for_target(target: str) -> Files:
     """What our graphs would be on a GPU that need not be there."""
-    files = {}
-    for number, captured in enumerate(magpy_nb.graphs()):
-        listing = export(captured._graph, target, with_binaries=True)
-        folder = f"not_run_{target}/graph_{number}"
-        for part in listing.parts:
-            suffix = "cpp" if part.language == "cpp" else "py"
-            files[f"{folder}/{file_name(part.name)}.{suffix}"] = part.text
-        for name, binary in (listing.kernels or {}).items():
-            files[f"{folder}/{file_name(name)}.ttgir"] = binary.ttgir
-            files[f"{folder}/{file_name(name)}.ptx"] = binary.ptx
-    return files
+    graphs = []
+    for captured in magpy_nb.graphs():
+        parts, kernels, _ = export(captured._graph, target, with_binaries=True)
+        for name, binary in (kernels or {}).items():
+            parts += Part(name, "ttgir", binary.ttgir), Part(name, "ptx", binary.ptx)
+        graphs.append(parts)
+    return of_code(graphs, f"not_run_{target}/")
 
 
 def file_name(name: str) -> str:

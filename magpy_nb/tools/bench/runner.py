@@ -65,7 +65,6 @@ class Runner:
     def prepare(self, job: Job) -> Prepared:
         self.close()
         self._job, case = job, job.case
-        self._loaded: watching.Loaded = []
         self._launched: list[Any] = []
         self._sources: list[str] = []
         seed_all(case.seed)
@@ -111,16 +110,17 @@ class Runner:
 
     def finish(self, gpu_target: str | None) -> Finished:
         side, dumps = self._job.side, self._job.dumps
-        seen = watching.watch(self._call, self._loaded)
+        seen = watching.watch(self._call)
         launched = self._launched
-        if self._loaded:  # Code that has lost its race was launched only in the warm-up.
-            names = {name for artifact in seen.artifacts for name in artifact.triton_kernels}
+        is_inductor = side.arguments.get("backend", "inductor") == "inductor"
+        if side.use == MAGPY and is_inductor:  # Code that proved slower ran only in the warm-up.
+            names = {part.name for parts in seen.log.code for part in parts}
             launched = [one for one in launched if tuning_hooks.kernel_name(one) in names]
         files = dump.of_launches(launched) if dumps else {}
         if side.use == MAGPY:
             ran_as, notes = watching.judge(seen)
             if dumps and ran_as != watching.PLAIN:
-                files |= dump.of_artifacts(seen.artifacts) or dump.of_captured_graphs()
+                files |= dump.of_code(seen.log.code) or dump.of_captured_graphs()
             if gpu_target is not None:
                 try:
                     files |= dump.for_target(gpu_target)
@@ -130,7 +130,6 @@ class Runner:
         ran_as, notes = (EAGER, []) if side.use == EAGER else self._judge_torch()
         if seen.hits:
             notes.append("the target itself calls code that is under magpy_nb.compile")
-        is_inductor = side.arguments.get("backend", "inductor") == "inductor"
         files |= dump.of_sources(self._sources, "output_code.py" if is_inductor else "captured.py")
         return Finished(ran_as, notes, files)
 
@@ -158,7 +157,6 @@ class Runner:
         try:
             if side.use == MAGPY:
                 self._lasting.callback(magpy_nb.reset)
-                self._lasting.enter_context(watching.listing_loads(self._loaded))
                 ours: Callable[..., Any] = magpy_nb.compile(target, wait=True, **arguments)
                 return ours
             self._lasting.callback(torch.compiler.reset)
