@@ -1,4 +1,8 @@
-"""Finds what the user has named: `package.module:name`, `file.py:name` or a notebook's variable."""
+"""What the user has named: `package.module:name`, `file.py:name` or a notebook's variable.
+
+A `Target` is made in the process that asked, and loaded in the subprocess that runs it. Both steps
+raise `BadInput` if the name leads nowhere.
+"""
 
 from __future__ import annotations
 
@@ -6,45 +10,97 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import pickle
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
+from magpy_nb.compiler.backends import BUILT_IN
 from magpy_nb.compiler.declined import summary
+from magpy_nb.tools.command import BadInput
 
 FORMS = "package.module:name, file.py:name or a notebook's variable"
 
 
-class TargetError(Exception):
-    """One line that says why a name leads nowhere."""
+@dataclass(frozen=True)
+class Target:
+    """Its `repr` is source, for a script."""
+
+    name: str  # as the user wrote it
+    # Files and modules are looked for here too.
+    folder: str
+    # A variable's value. A notebook's classes and functions are in it, with the globals they use.
+    pickled: bytes = b""
+
+    def load(self) -> Any:
+        """A file is run anew each time."""
+        with _blaming(self.name, "it can't be loaded"):
+            if self.pickled:
+                if self.folder not in sys.path:  # It may refer to a module beside the notebook.
+                    sys.path.append(self.folder)
+                return pickle.loads(self.pickled)
+            source, _, attributes = self.name.rpartition(":")
+            module = _load_module(self.name, source.strip(), Path(self.folder))
+            return functools.reduce(getattr, attributes.strip().split("."), module)
+
+    def load_function(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = self.load()
+        if not callable(function):
+            raise BadInput(self.name, f"it is {type(function).__name__}, not a function")
+        return function
 
 
-def find_target(name: str, variables: Mapping[str, Any], folder: Path | None = None) -> Any:
-    """Files and modules are looked for in `folder` too. A file is run anew each time."""
-    source, _, attributes = name.rpartition(":")
-    first, *rest = attributes.strip().split(".")
-    folder = folder or Path.cwd()
-    if not source and first not in variables:
-        raise TargetError(f"there is no variable {first!r}; give {FORMS}")
+def target_named(
+    name: str,
+    variables: Mapping[str, Any],
+    folder: Path,
+    unwrap: Callable[[Any], Any] = lambda value: value,
+) -> Target:
+    """`unwrap` is applied to a variable, and to each attribute that is taken from it."""
+    if ":" in name:
+        return Target(name, str(folder))
+    first, *attributes = name.strip().split(".")
+    if first not in variables:
+        raise BadInput(name, f"there is no variable {first!r}; give {FORMS}")
+    with _blaming(name, "it can't be loaded"):
+        value = unwrap(variables[first])
+        for attribute in attributes:
+            value = unwrap(getattr(value, attribute))
+    with _blaming(name, "it can't be sent to another process"):
+        return Target(name, str(folder), cloudpickle.dumps(value))
+
+
+def backend_named(name: str, variables: Mapping[str, Any], folder: Path) -> str | Target:
+    """In the order of `%%magpy --backend`: our names, variables, and then registered names."""
+    value = None if name in BUILT_IN else variables.get(name)
+    if isinstance(value, str):
+        return value
+    is_path = ":" in name or ("." in name and name.partition(".")[0] in variables)
+    return target_named(name, variables, folder) if callable(value) or is_path else name
+
+
+@contextlib.contextmanager
+def _blaming(name: str, what: str) -> Iterator[None]:
     try:
-        if not source:
-            return functools.reduce(getattr, rest, variables[first])
-        return functools.reduce(getattr, (first, *rest), _load(source.strip(), folder))
-    except TargetError:
+        yield
+    except BadInput:
         raise
     except (Exception, SystemExit) as error:
-        raise TargetError(f"{name} can't be loaded: {summary(error)}") from None
+        raise BadInput(name, f"{what}: {summary(error)}") from None
 
 
-def _load(source: str, folder: Path) -> types.ModuleType:
+def _load_module(name: str, source: str, folder: Path) -> types.ModuleType:
     if not source.endswith(".py"):
         with _on_the_path(folder):
             return importlib.import_module(source)
     path = folder / Path(source.replace("\\", "/")).expanduser()
     if not path.is_file():
-        raise TargetError(f"there is no file {path}")
+        raise BadInput(name, f"there is no file {path}")
     # Under its own name, a file called random.py would take that module's place.
     module = types.ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__ = str(path)

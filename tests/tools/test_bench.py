@@ -187,7 +187,7 @@ def mismatch():
         ("{target: code.py:wave, shapes: 2, device: 'cuda:99'}", "has no device cuda:99"),
         ("{target: code.py:wave, shapes: 2, dtypes: int64, backward: true}", "`backward` needs"),
         ("{target: code.py:wave, shapes: 2y}", "expected a shape"),
-        ("{target: unpicklable, shapes: 2}", "can't be copied to a side's process"),
+        ("{target: unpicklable, shapes: 2}", "unpicklable: it can't be sent to another process"),
     ],
 )
 def test_a_bad_case_gets_one_line_and_the_next_runs(case, cause, tmp_path):

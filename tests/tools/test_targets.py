@@ -6,12 +6,18 @@ import types
 import pytest
 import torch
 
-from magpy_nb.tools.targets import TargetError, find_target
+from magpy_nb.tools.command import BadInput
+from magpy_nb.tools.targets import target_named
 
 
-def test_a_module_and_a_variable():
-    assert find_target("torch.nn:functional.gelu", {}) is torch.nn.functional.gelu
-    assert find_target("model.head", {"model": types.SimpleNamespace(head=3)}) == 3
+def find_target(name, variables, folder):
+    return target_named(name, variables, folder).load()
+
+
+def test_a_module_and_a_variable(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert find_target("torch.nn:functional.gelu", {}, tmp_path) is torch.nn.functional.gelu
+    assert find_target("model.head", {"model": types.SimpleNamespace(head=3)}, tmp_path) == 3
 
 
 def test_a_file_sees_its_neighbours_and_hides_no_module(tmp_path):
@@ -32,10 +38,10 @@ def test_a_file_sees_its_neighbours_and_hides_no_module(tmp_path):
         ("absent.py:f", "there is no file .*absent.py"),
         ("no_such_package:f", "No module named 'no_such_package'"),
         ("torch:no_such_name", "no attribute 'no_such_name'"),
-        ("leaves.py:f", "leaves.py:f can't be loaded: SystemExit: 3"),
+        ("leaves.py:f", "leaves.py:f: it can't be loaded: SystemExit: 3"),
     ],
 )
 def test_a_name_that_leads_nowhere(name, cause, tmp_path):
     (tmp_path / "leaves.py").write_text("raise SystemExit(3)")
-    with pytest.raises(TargetError, match=cause):
+    with pytest.raises(BadInput, match=cause):
         find_target(name, {}, tmp_path)

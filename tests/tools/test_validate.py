@@ -298,7 +298,7 @@ BAD_OPTIONS = {
     f"--backend {PLANTED}:not_a_function": "it is int, not a function",
     "--generator make": "make: there is no variable 'make'",
     "--generator locked": "locked: it can't be sent to another process",
-    "--metric os:nothing": "os:nothing: can't be loaded: AttributeError",
+    "--metric os:nothing": "os:nothing: it can't be loaded: AttributeError",
     "--metric torch:equal --rtol 1": "give one or the other",
     "--device cuda:99": "this machine has no cuda:99",
 }

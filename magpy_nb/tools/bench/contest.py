@@ -9,10 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from magpy_nb.compiler.backends import BUILT_IN
-from magpy_nb.compiler.declined import summary
 from magpy_nb.compiler.processes import ChildEnded, ChildTimedOut
 from magpy_nb.tools.bench.agreement import compare, first_all_nan
 from magpy_nb.tools.bench.dump import Dump
@@ -23,6 +19,7 @@ from magpy_nb.tools.bench.tuning import Choice, Tuning
 from magpy_nb.tools.bench.workload import without_jit
 from magpy_nb.tools.command import BadInput, counted
 from magpy_nb.tools.supervisor import ChildRaised, Supervisor
+from magpy_nb.tools.targets import backend_named, target_named
 
 OK, DISAGREES, FAILED, BAD_INPUT = "ok", "disagrees", "failed", "bad input"
 MAX_CALLS = 100_000
@@ -137,13 +134,19 @@ class Contest:
                 self._ask(score, "use_timer", self.timer)
 
     def _prepare(self, score: Score) -> Prepared | None:
-        venue, side = self._venue, score.side
+        venue, side, case = self._venue, score.side, self.case
+        variables, folder = venue.variables, venue.plan.folder
         try:
-            variables = _pickled_variables(self.case, side, venue.variables)
+            with case.place.blamed():
+                target = target_named(case.target, variables, folder, unwrap=without_jit)
+            with side.place.blamed():
+                backend = backend_named(
+                    side.arguments.get("backend", "inductor"), variables, folder
+                )
         except BadInput as problem:
             self._refuse(score, problem)
             return None
-        job = Job(side, self.case, venue.plan.folder, variables, venue.choices, bool(venue.dump))
+        job = Job(side, case, target, backend, venue.choices, bool(venue.dump))
         prepared: Prepared | None = self._ask(score, "prepare", job)
         if prepared is not None:
             self.shapes, score.warm_up_seconds = prepared.shapes, prepared.warm_up_seconds
@@ -237,17 +240,3 @@ def turns(scores: Sequence[Score], rounds: int) -> Iterator[list[Score]]:
 
 def quartiles(values: Sequence[float]) -> list[float]:
     return statistics.quantiles(values, n=4, method="inclusive")
-
-
-def _pickled_variables(case: Case, side: Side, variables: Mapping[str, Any]) -> bytes:
-    """A notebook's classes and functions travel by value, with the globals that they use."""
-    names = [case.target, side.arguments.get("backend", "inductor")]
-    wanted = {}
-    for name in names[:1] if names[1] in BUILT_IN else names:
-        if ":" not in name and (root := name.split(".")[0]) in variables:
-            wanted[root] = without_jit(variables[root])
-    try:
-        return bytes(cloudpickle.dumps(wanted))
-    except Exception as error:
-        cause = f"{' or '.join(wanted)} can't be copied to a side's process: {summary(error)}"
-        raise case.place.error(cause) from None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +21,14 @@ class Place(NamedTuple):
 
     def error(self, cause: str) -> BadInput:
         return BadInput(self.file, f"line {self.line}: {cause}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """For bad input that only names a target."""
+        try:
+            yield
+        except BadInput as problem:
+            raise self.error(str(problem)) from None
 
 
 @dataclass(frozen=True, slots=True)

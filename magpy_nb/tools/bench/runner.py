@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 import magpy_nb
 from magpy_nb import torch_compat
-from magpy_nb.compiler.backends import BUILT_IN
 from magpy_nb.compiler.declined import summary
 from magpy_nb.tools.bench import dump, timers, watching
-from magpy_nb.tools.bench.plan import EAGER, MAGPY, TORCH_COMPILE, Case, Place, Side
+from magpy_nb.tools.bench.plan import EAGER, MAGPY, TORCH_COMPILE, Case, Side
 from magpy_nb.tools.bench.tuning import Choice, Tuning
 from magpy_nb.tools.bench.workload import Workload, seed_all
 from magpy_nb.tools.command import counted
-from magpy_nb.tools.targets import TargetError, find_target
+from magpy_nb.tools.targets import Target
 from magpy_nb.torch_compat import tuning_hooks
 
 # The same for all sides, so that a target with state is compared at the same step. A backward
@@ -34,9 +31,8 @@ WARM_UP_CALLS, WARM_UP_CALLS_WITH_BACKWARD = 4, 12
 class Job:
     side: Side
     case: Case
-    folder: Path
-    # The notebook's variables that the two name, pickled.
-    variables: bytes
+    target: Target
+    backend: str | Target
     # None leaves autotuning alone.
     choices: dict[str, Choice] | None
     dumps: bool
@@ -68,8 +64,9 @@ class Runner:
         self._launched: list[Any] = []
         self._sources: list[str] = []
         seed_all(case.seed)
-        self._variables = pickle.loads(job.variables)
-        workload = Workload(case, self._find(case.target, case.place))
+        with case.place.blamed():
+            target = job.target.load()
+        workload = Workload(case, target)
         self._lasting.enter_context(torch.set_grad_enabled(case.backward))
         if case.threads is not None:
             self._lasting.callback(torch.set_num_threads, torch.get_num_threads())
@@ -112,7 +109,7 @@ class Runner:
         side, dumps = self._job.side, self._job.dumps
         seen = watching.watch(self._call)
         launched = self._launched
-        is_inductor = side.arguments.get("backend", "inductor") == "inductor"
+        is_inductor = self._job.backend == "inductor"
         if side.use == MAGPY and is_inductor:  # Code that proved slower ran only in the warm-up.
             names = {part.name for parts in seen.log.code for part in parts}
             launched = [one for one in launched if tuning_hooks.kernel_name(one) in names]
@@ -139,21 +136,15 @@ class Runner:
         for name in ("_call", "_timer"):
             vars(self).pop(name, None)
 
-    def _find(self, name: str, place: Place) -> Any:
-        try:
-            return find_target(name, self._variables, self._job.folder)
-        except TargetError as error:
-            raise place.error(str(error)) from None
-
     def _wrap(self, target: Any) -> Callable[..., Any]:
         side = self._job.side
         if side.use == EAGER:
             plain: Callable[..., Any] = target
             return plain
-        arguments = dict(side.arguments)
-        backend = arguments.get("backend", "inductor")
-        if ":" in backend or (backend not in BUILT_IN and backend.split(".")[0] in self._variables):
-            arguments["backend"] = self._find(backend, side.place)
+        backend = self._job.backend
+        with side.place.blamed():
+            found = backend if isinstance(backend, str) else backend.load_function()
+        arguments = side.arguments | {"backend": found}
         try:
             if side.use == MAGPY:
                 self._lasting.callback(magpy_nb.reset)
@@ -162,7 +153,7 @@ class Runner:
             self._lasting.callback(torch.compiler.reset)
             self._counts_before = tuning_hooks.dynamo_counts()
             if self._job.dumps and backend != "inductor":
-                arguments["backend"] = self._noting_graphs(arguments["backend"])
+                arguments["backend"] = self._noting_graphs(found)
             theirs: Callable[..., Any] = torch.compile(target, **arguments)
             return theirs
         except Exception as error:

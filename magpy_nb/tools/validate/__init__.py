@@ -22,9 +22,8 @@ import torch
 from magpy_nb.tools.command import BadInput, Outcome, at_least
 from magpy_nb.tools.display import progress
 from magpy_nb.tools.recordings import Recording, read_folder
-from magpy_nb.tools.targets import FORMS
+from magpy_nb.tools.targets import FORMS, backend_named, target_named
 from magpy_nb.tools.validate import client, report
-from magpy_nb.tools.validate.functions import backend_named, function_named
 from magpy_nb.tools.validate.messages import Request
 
 SCRIPTS_FOLDER = "wrong-answers"
@@ -109,12 +108,12 @@ def request_for(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> 
     folder = Path(os.path.expanduser(arguments.folder))
     usual = (folder.parent if folder.is_file() else folder) / SCRIPTS_FOLDER
     generator, metric = (
-        None if text is None else function_named(text, variables)
+        None if text is None else target_named(text, variables, Path.cwd())
         for text in (arguments.generator, arguments.metric)
     )
     return Request(
         scripts=Path(os.path.expanduser(arguments.scripts or usual)),
-        backend=backend_named(arguments.backend, variables),
+        backend=backend_named(arguments.backend, variables, Path.cwd()),
         baseline=arguments.baseline,
         device=arguments.device,
         repeats=arguments.repeats,

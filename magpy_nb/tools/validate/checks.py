@@ -53,7 +53,7 @@ class Checker:
             raise BadInput("--device", f"this machine has no {request.device}")
         self.request = request
         self.referee = Referee(request)
-        self.generator = request.generator.load() if request.generator else None
+        self.generator = request.generator.load_function() if request.generator else None
 
     def check(self, recording: Recording, announce: Callable[[Stage], None]) -> Finding:
         try:

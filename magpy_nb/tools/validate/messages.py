@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from magpy_nb.tools.command import BadInput
-from magpy_nb.tools.validate.functions import Function
+from magpy_nb.tools.targets import Target
 
 PASS, WRONG, EXCEPTION, SKIPPED = VERDICTS = "pass", "wrong answer", "exception", "skipped"
 
@@ -19,15 +19,15 @@ class Request:
     """The options, for all graphs."""
 
     scripts: Path = Path()
-    backend: str | Function = "inductor"
+    backend: str | Target = "inductor"
     baseline: str = "eager"
     device: torch.device | None = None
     repeats: int = 3
     seed: int = 0
     rtol: float | None = None
     atol: float | None = None
-    generator: Function | None = None
-    metric: Function | None = None
+    generator: Target | None = None
+    metric: Target | None = None
     timeout: float = 600.0
 
     @property

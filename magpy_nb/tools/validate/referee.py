@@ -62,11 +62,13 @@ class Referee:
         self.compiler = _ListingCompiler()
         backend, metric = request.backend, request.metric
         try:
-            self.backend = resolve_backend(backend if isinstance(backend, str) else backend.load())
+            self.backend = resolve_backend(
+                backend if isinstance(backend, str) else backend.load_function()
+            )
         except ValueError as error:
             raise BadInput("--backend", f"{error}, or give module:function") from None
         self._standard = Standard(
-            request.rtol, request.atol, _checked(metric.load()) if metric else None
+            request.rtol, request.atol, _checked(metric.load_function()) if metric else None
         )
 
     def compile(self, graph: Graph, inputs: Sequence[Tensor], cuda_graphs: bool = False) -> Build:

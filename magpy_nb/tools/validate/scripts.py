@@ -18,12 +18,9 @@ from torch import Tensor
 from magpy_nb.compiler.drafts import write_whole
 from magpy_nb.tools.command import FINE, FOUND, printable
 from magpy_nb.tools.recordings import graphs
-from magpy_nb.tools.validate.functions import Function
 from magpy_nb.tools.validate.messages import Request
 from magpy_nb.tools.validate.referee import Referee, as_captured
 from magpy_nb.trace.graph import Graph
-
-__all__ = ["Function", "reproduce", "write_script"]
 
 # Larger inputs go in a file beside the script.
 MAX_INLINE_BYTES = 1 << 20
@@ -36,7 +33,8 @@ _TEMPLATE = """\
 
 from pathlib import Path
 
-from magpy_nb.tools.validate.scripts import Function, reproduce
+from magpy_nb.tools.targets import Target
+from magpy_nb.tools.validate.scripts import reproduce
 
 OPTIONS = {options}
 
