@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import base64
 import io
-import json
 import os
+import pprint
 import tempfile
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -70,7 +69,7 @@ def write_script(
         comments="\n".join(f"# {printable(line)}" for line in comments),
         options=_literal(options),
         count=len(inputs),
-        graph=_literal(json.loads(json.dumps(graphs.encode(graph)))),
+        graph=_literal(graphs.encode(graph)),
         inputs=source,
     ).encode()
     try:
@@ -86,16 +85,8 @@ def _write(folder: Path, files: dict[str, bytes]) -> Path:
     return folder / name
 
 
-def _literal(table: dict[str, Any]) -> str:
-    """An entry to a line, and likewise the items of a list of tables."""
-
-    def spelled(value: Any) -> str:
-        if value and isinstance(value, list) and isinstance(value[0], dict):
-            return "[\n{}]".format("".join(f"    {item!r},\n" for item in value))
-        return repr(value)
-
-    rows = "".join(f"{name!r}: {spelled(value)},\n" for name, value in table.items())
-    return f"{{\n{textwrap.indent(rows, '    ')}}}"
+def _literal(value: object) -> str:
+    return pprint.pformat(value, width=100, compact=True, sort_dicts=False)
 
 
 def reproduce(
