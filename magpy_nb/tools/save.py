@@ -126,11 +126,11 @@ class _Entry:
     def copy_inputs(self, inputs: Sequence[torch.Tensor]) -> Callable[[], None]:
         """The copies are kept only if the run then succeeds. Nothing here may stop the user's."""
         try:
-            return partial(self._add_inputs, tensors.copied(inputs))
+            return partial(self._add_inputs, tensors.snapshot(inputs))
         except Exception as error:
             return partial(self._complain, error)
 
-    def _add_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
+    def _add_inputs(self, inputs: tensors.Snapshot) -> None:
         assert self._written is not None and self._written.path is not None
         try:
             recordings.write(recordings.read(self._written.path), self._folder, inputs)

@@ -107,18 +107,20 @@ def test_saved_tensors_keep_their_layout_and_their_sharing(tmp_path):
     inputs[-1].fill_(False)
     node = Node(Op("method", "clone"), (Ref(0),), {}, False)
     graph = Graph(tuple(map(TensorSpec.of, inputs)), (node,), (), ())
-    path = recordings.write(Recording(graph, graph.key, ORIGIN), tmp_path, inputs).path
-    for loaded in (recordings.read(path).load_inputs(), tensors.copied(inputs)):
-        assert tuple(map(TensorSpec.of, loaded)) == graph.inputs
-        assert all(map(torch.equal, loaded, inputs))
-        loaded[0].zero_()
-        assert not loaded[1].any() and not loaded[2].any() and whole.any()
+    written = recordings.write(
+        Recording(graph, graph.key, ORIGIN), tmp_path, tensors.snapshot(inputs)
+    )
+    loaded = recordings.read(written.path).load_inputs()
+    assert tuple(map(TensorSpec.of, loaded)) == graph.inputs
+    assert all(map(torch.equal, loaded, inputs))
+    loaded[0].zero_()
+    assert not loaded[1].any() and not loaded[2].any() and whole.any()
 
 
 def test_a_batch_brings_nothing_else_of_its_data_set(tmp_path):
     data = torch.full((1000, 4), 7, dtype=torch.uint8)
     data[500:502, :2] = 1
-    saved = tensors.save([data[500:502, :2]], tmp_path, "batch")
+    saved = tensors.snapshot([data[500:502, :2]]).save(tmp_path, "batch")
     assert saved.path.read_bytes() == bytes([1, 1, 0, 0, 1, 1])
 
 

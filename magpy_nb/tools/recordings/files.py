@@ -6,12 +6,10 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from magpy_nb.compiler.drafts import write_whole
 from magpy_nb.compiler.parts import Part
@@ -83,7 +81,7 @@ def read(path: Path) -> Recording:
 def write(
     recording: Recording,
     folder: Path,
-    inputs: Sequence[torch.Tensor] | None = None,
+    inputs: tensors.Snapshot | None = None,
     label: Callable[[str], str] = str,
 ) -> Recording:
     """Returns it as it will be read. `label` names the files that its nodes come from.
@@ -103,7 +101,7 @@ def write(
     folder.mkdir(parents=True, exist_ok=True)
     saved = old = earlier.saved_inputs if earlier else None
     if inputs is not None:
-        saved = tensors.save(inputs, folder, path.name.removesuffix(SUFFIX))
+        saved = inputs.save(folder, path.name.removesuffix(SUFFIX))
     write_whole(path, _as_bytes(content | {"inputs": saved and tensors.encode(saved)}))
     if old is not None and saved is not None and old.path != saved.path:
         _remove_replaced(old, path)

@@ -54,39 +54,34 @@ class SavedInputs:
                 checksum.update(blocks[-1].numpy().data)
         if checksum.hexdigest() != self.sha256:
             raise BadInput(self.path, "it is damaged: its checksum is wrong")
-        return _tensors_in(blocks, self.tensors)
+        return [_tensor_in(blocks[block], spec, offset) for spec, block, offset in self.tensors]
 
 
-def save(inputs: Sequence[torch.Tensor], folder: Path, stem: str) -> SavedInputs:
-    """The file is named after its content, so it replaces nothing that differs."""
-    checksum, sizes = hashlib.sha256(), []
-    placed: dict[int, Placed] = {}
-    with Draft(folder) as draft:
-        for block in _copied_blocks(inputs, placed):
-            checksum.update(block.numpy().data)
-            draft.file.write(block.numpy().data)
-            sizes.append(len(block))
-        path = draft.publish(file_name(stem, checksum.hexdigest()))
-    tensors = tuple(placed[index] for index in range(len(inputs)))
-    return SavedInputs(path, checksum.hexdigest(), tuple(sizes), tensors)
+class Snapshot(NamedTuple):
+    """Copies of a run's inputs, laid out as in the file."""
+
+    blocks: list[torch.Tensor]
+    tensors: tuple[Placed, ...]
+
+    def save(self, folder: Path, stem: str) -> SavedInputs:
+        """The file is named after its content, so it replaces nothing that differs."""
+        checksum = hashlib.sha256()
+        with Draft(folder) as draft:
+            for block in self.blocks:
+                checksum.update(block.numpy().data)
+                draft.file.write(block.numpy().data)
+            path = draft.publish(file_name(stem, checksum.hexdigest()))
+        return SavedInputs(path, checksum.hexdigest(), tuple(map(len, self.blocks)), self.tensors)
 
 
-def copied(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """As they would be loaded."""
-    placed: dict[int, Placed] = {}
-    blocks = list(_copied_blocks(inputs, placed))
-    return _tensors_in(blocks, [placed[index] for index in range(len(inputs))])
-
-
-def _copied_blocks(
-    inputs: Sequence[torch.Tensor], placed: dict[int, Placed]
-) -> Iterator[torch.Tensor]:
-    """One at a time, to save memory. `placed` gets each input's place in them."""
+def snapshot(inputs: Sequence[torch.Tensor]) -> Snapshot:
+    blocks, placed = [], {}
     for number, (start, end, members) in enumerate(_blocks(inputs)):
+        blocks.append(_bytes_of(inputs, start, end, members))
         for index in members:
             spec = replace(TensorSpec.of(inputs[index]), device=_CPU)
             placed[index] = Placed(spec, number, _start(inputs[index]) - start if end else 0)
-        yield _bytes_of(inputs, start, end, members)
+    return Snapshot(blocks, tuple(placed[index] for index in range(len(inputs))))
 
 
 def file_name(stem: str, sha256: str) -> str:
@@ -131,10 +126,6 @@ def _bytes_of(
         source.set_(tensor.untyped_storage(), _start(tensor), *layout)
         block.as_strided(*layout, _start(tensor) - start).copy_(source)
     return block
-
-
-def _tensors_in(blocks: list[torch.Tensor], places: Sequence[Placed]) -> list[torch.Tensor]:
-    return [_tensor_in(blocks[block], spec, offset) for spec, block, offset in places]
 
 
 def _tensor_in(block: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tensor:
