@@ -82,14 +82,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def at_least(smallest: int) -> Callable[[str], int]:
+def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     """An argument's type."""
 
-    def whole_number(word: str) -> int:
+    def parse(word: str) -> int:
         if not re.fullmatch(r"[-+]?[0-9]+", word):
             raise argparse.ArgumentTypeError(f"must be a whole number, not {word!r}")
-        if int(word) < smallest:
-            raise argparse.ArgumentTypeError(f"must be at least {smallest}, not {word}")
+        if int(word) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {word}")
+        if int(word) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most}, not {word}")
         return int(word)
 
-    return whole_number
+    return parse

@@ -16,7 +16,7 @@ from typing import Self
 import torch
 
 from magpy_nb.compiler.export import Lister, Listing, Request, check_target
-from magpy_nb.tools.command import at_least
+from magpy_nb.tools.command import whole_number
 from magpy_nb.tools.recordings import Recording
 from magpy_nb.trace.reasons import Cause, Reason
 
@@ -38,14 +38,14 @@ class Crashed(NotGenerated):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs",
-        type=at_least(1),
+        type=whole_number(1),
         default=min(_usable_cores(), MAX_DEFAULT_JOBS),
         metavar="N",
         help="processes that generate code (default: %(default)s)",
     )
     parser.add_argument(
         "--timeout",
-        type=at_least(1),
+        type=whole_number(1),
         default=DEFAULT_SECONDS,
         metavar="SECONDS",
         help="the most that one graph's code may take (default: %(default)s)",

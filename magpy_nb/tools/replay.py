@@ -16,10 +16,10 @@ from magpy_nb.tools.command import (
     FOUND,
     BadInput,
     Outcome,
-    at_least,
     counted,
     printable,
     shortened,
+    whole_number,
 )
 from magpy_nb.tools.display import coloured, progress
 from magpy_nb.tools.generating import Crashed, Generators, NotGenerated
@@ -76,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-lines",
-        type=at_least(0),
+        type=whole_number(0),
         default=60,
         metavar="N",
         help="show this much of each graph's diff; 0 shows all (default: %(default)s)",

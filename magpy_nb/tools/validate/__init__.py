@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.tools.command import BadInput, Outcome, at_least
+from magpy_nb.tools.command import BadInput, Outcome, whole_number
 from magpy_nb.tools.display import progress
 from magpy_nb.tools.recordings import Recording, read_folder
 from magpy_nb.tools.targets import FORMS, backend_named, target_named
@@ -45,15 +45,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what gives the right answers (default: eager)",
     )
     add("--device", type=_device, help="cpu, cuda or cuda:N (default: as each was recorded)")
-    add("--top-k", type=at_least(1), metavar="K", help="only the K graphs that took the most time")
+    add(
+        "--top-k",
+        type=whole_number(1),
+        metavar="K",
+        help="only the K graphs that took the most time",
+    )
     add(
         "--repeats",
-        type=at_least(1),
+        type=whole_number(1),
         default=Request.repeats,
         metavar="N",
         help="sets of inputs for each graph (default: %(default)s)",
     )
-    add("--seed", type=_seed, default=0, help="of the inputs and the random state (default: 0)")
+    add(
+        "--seed",
+        type=whole_number(0, MAX_SEED),
+        default=0,
+        help="of the inputs and the random state (default: 0)",
+    )
     tolerance = "tolerance; with either one, nothing more is allowed for rounding"
     add("--rtol", type=_number(may_be_zero=True), help=f"relative {tolerance}")
     add("--atol", type=_number(may_be_zero=True), help=f"absolute {tolerance}")
@@ -133,12 +143,6 @@ def _device(word: str) -> torch.device:
     if kind != "cuda" or (colon and not (index.isdecimal() and len(index) < 3)):
         raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, not {word}")
     return torch.device("cuda", int(index or 0))
-
-
-def _seed(word: str) -> int:
-    if not word.isdecimal() or int(word) > MAX_SEED:
-        raise argparse.ArgumentTypeError(f"must be from 0 to {MAX_SEED}, not {word}")
-    return int(word)
 
 
 def _number(may_be_zero: bool) -> Callable[[str], float]:
