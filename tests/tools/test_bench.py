@@ -16,7 +16,7 @@ import magpy_nb
 from magpy_nb.compiler import builds, run_log
 from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.tools import cli
-from magpy_nb.tools.bench import contest, timers
+from magpy_nb.tools.bench import measurement, timers
 from magpy_nb.tools.bench.agreement import compare
 from magpy_nb.tools.bench.plan import Case
 from magpy_nb.tools.bench.tuning import Tuning, read_choices, write_choices
@@ -74,7 +74,7 @@ def test_sides_take_turns_and_a_ratio_is_taken_within_each_round(tmp_path, monke
     assert (eager["seconds"], ours["seconds"]) == (8, 4)
     assert [ours[f"speed_up{end}"] for end in ("_low", "", "_high")] == [2.5, 3, 4.5]
     assert "3.00x     2.50 to 4.50" in outcome.text and "differ widely" in outcome.text
-    assert len({tuple(order) for order in contest.turns("abc", 6)}) == 6
+    assert len({tuple(order) for order in measurement.turns("abc", 6)}) == 6
 
 
 def test_the_seed_fixes_inputs_and_weights(tmp_path):

@@ -1,6 +1,6 @@
 """`bench FILE.yaml`: the same functions on two or more sides, checked and timed against each other.
 
-`reader` makes a plan of the file. Each side is a process with a `Runner`, and a `Contest` leads
+`reader` makes a plan of the file. Each side is a process with a `Runner`, and a `Measurement` leads
 them through one case. Nothing of the user's is imported or run in the process that asked.
 """
 
@@ -15,8 +15,8 @@ from typing import Any
 
 from magpy_nb.compiler.export import capability_of
 from magpy_nb.tools.bench import report
-from magpy_nb.tools.bench.contest import DISAGREES, FAILED, Contest, Venue
 from magpy_nb.tools.bench.dump import Dump
+from magpy_nb.tools.bench.measurement import DISAGREES, FAILED, Context, Measurement
 from magpy_nb.tools.bench.plan import BadCase, Case
 from magpy_nb.tools.bench.reader import read_plan
 from magpy_nb.tools.bench.runner import Runner
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
     tables: list[list[report.Row]] = []
     with progress("bench", steps) as advance, contextlib.ExitStack() as stack:
         dump, target = Dump(folder) if folder else None, arguments.dump_target
-        venue = Venue(plan, processes, variables, problems, choices, dump, target, advance)
+        context = Context(plan, processes, variables, problems, choices, dump, target, advance)
         for process in processes.values() if steps else ():
             stack.callback(process.close)
             process.start()
@@ -79,9 +79,9 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
             if isinstance(case, BadCase):
                 tables.append([report.row_of_bad_case(case)])
             else:
-                contest = Contest(venue, case)
-                contest.run()
-                tables.append(report.rows_of(contest))
+                measurement = Measurement(context, case)
+                measurement.run()
+                tables.append(report.rows_of(measurement))
 
     rows = [row for table in tables for row in table]
     closing = [report.verdict(rows)]

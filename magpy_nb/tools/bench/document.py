@@ -62,8 +62,8 @@ class _Loader(yaml.SafeLoader):
         self._depths: dict[yaml.Node, int] = {}
 
     def roots(self) -> Iterator[yaml.Node]:
-        while self.check_node():
-            yield self.compose_document()
+        while self.check_node() and (root := self.get_node()) is not None:
+            yield root
 
     def check_printable(self, data: str) -> None:
         if found := self.NON_PRINTABLE.search(data):

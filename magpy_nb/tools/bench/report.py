@@ -1,11 +1,18 @@
-"""Contests as rows, and rows as text."""
+"""Measurements as rows, and rows as text."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from magpy_nb.tools.bench.contest import BAD_INPUT, DISAGREES, FAILED, OK, Contest, quartiles
+from magpy_nb.tools.bench.measurement import (
+    BAD_INPUT,
+    DISAGREES,
+    FAILED,
+    OK,
+    Measurement,
+    quartiles,
+)
 from magpy_nb.tools.bench.plan import BadCase
 from magpy_nb.tools.command import counted, printable
 from magpy_nb.tools.display import coloured, duration
@@ -27,12 +34,12 @@ def row_of_bad_case(case: BadCase) -> Row:
     return dict.fromkeys(COLUMNS) | known
 
 
-def rows_of(contest: Contest) -> list[Row]:
+def rows_of(measurement: Measurement) -> list[Row]:
     """The baseline is the first side that ran."""
-    case, rows = contest.case, []
-    for score in contest.scores:
+    case, rows = measurement.case, []
+    for score in measurement.scores:
         row: Row = dict.fromkeys(COLUMNS)
-        row.update(case=case.name, shapes=contest.shapes, dtype=case.dtype, device=case.device)
+        row.update(case=case.name, shapes=measurement.shapes, dtype=case.dtype, device=case.device)
         row.update(side=score.side.name, status=score.status, ran_as=score.ran_as)
         row.update(largest_difference=score.largest_difference, notes=score.notes)
         row.update(warm_up_seconds=score.warm_up_seconds)
@@ -41,21 +48,21 @@ def rows_of(contest: Contest) -> list[Row]:
             row.update(choices_replayed=len(score.tuning.replayed))
             row.update(choices_tuned=len(score.tuning.new))
         if score.is_running:
-            baseline = contest.running[0]
+            baseline = measurement.running[0]
             # Within a round, the sides have met the same machine.
             ratios = [a / b for a, b in zip(baseline.seconds, score.seconds, strict=True)]
             for name, values in (("seconds", score.seconds), ("speed_up", ratios)):
                 row[f"{name}_low"], row[name], row[f"{name}_high"] = quartiles(values)
             if row["speed_up_high"] > NOISY_SPREAD * row["speed_up_low"]:
                 row["notes"] = [*score.notes, "its rounds differ widely; is the machine busy?"]
-            row.update(baseline=baseline.side.name, rounds=len(ratios), calls=contest.calls)
-            row.update(timer=contest.timer, fallback=contest.fallback or None)
+            row.update(baseline=baseline.side.name, rounds=len(ratios), calls=measurement.calls)
+            row.update(timer=measurement.timer, fallback=measurement.fallback or None)
         rows.append(row)
     return rows
 
 
 def table(rows: Sequence[Row]) -> str:
-    """For one contest."""
+    """For one measurement."""
     first = next((row for row in rows if row["timer"]), rows[0])
     title = " ".join(filter(None, (first[key] for key in ("case", "shapes", "dtype"))))
     if all(row["status"] == BAD_INPUT for row in rows):

@@ -144,7 +144,7 @@ class Runner:
         backend = self._job.backend
         with side.place.blamed():
             found = backend if isinstance(backend, str) else backend.load_function()
-        arguments = side.arguments | {"backend": found}
+        arguments: dict[str, Any] = side.arguments | {"backend": found}
         try:
             if side.use == MAGPY:
                 self._lasting.callback(magpy_nb.reset)

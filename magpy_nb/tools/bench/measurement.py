@@ -47,8 +47,8 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
-class Venue:
-    """What all the contests of one run share."""
+class Context:
+    """What all the measurements of one run share."""
 
     plan: Plan
     processes: Mapping[str, Supervisor]
@@ -65,12 +65,12 @@ class _NotRecordable(Exception):
     pass
 
 
-class Contest:
-    def __init__(self, venue: Venue, case: Case) -> None:
-        self._venue = venue
+class Measurement:
+    def __init__(self, context: Context, case: Case) -> None:
+        self._context = context
         self.case = case
         self.shapes = case.shapes
-        self.scores = [Score(side) for side in venue.plan.sides]
+        self.scores = [Score(side) for side in context.plan.sides]
         self.calls = 0
         self.timer = CLOCK if case.device == "cpu" else EVENTS
         # Why it is timed with events, where it would have been with CUDA graphs.
@@ -78,15 +78,15 @@ class Contest:
 
     def run(self) -> None:
         try:
-            self._set_up(self._venue.advance)
+            self._set_up(self._context.advance)
         except _NotRecordable as error:
             # A recording that has failed may leave anything behind, so that process is gone.
             self.fallback, self.timer = str(error), EVENTS
-            self.scores = [Score(side) for side in self._venue.plan.sides]
+            self.scores = [Score(side) for side in self._context.plan.sides]
             self._set_up(lambda note: None)
         self._time()
         self._finish()
-        self._venue.advance(self.case.name)
+        self._context.advance(self.case.name)
 
     @property
     def running(self) -> list[Score]:
@@ -94,9 +94,9 @@ class Contest:
 
     def _ask(self, score: Score, method: str, *arguments: Any) -> Any:
         """None if the side drops out."""
-        process = self._venue.processes[score.side.name]
+        process = self._context.processes[score.side.name]
         try:
-            return process.call(method, *arguments, seconds=self._venue.plan.timeout)
+            return process.call(method, *arguments, seconds=self._context.plan.timeout)
         except BadInput as problem:
             self._refuse(score, problem)
         except (ChildEnded, ChildRaised) as error:
@@ -109,13 +109,13 @@ class Contest:
 
     def _described(self, error: Exception) -> str:
         if isinstance(error, ChildTimedOut):
-            return f"it took over {self._venue.plan.timeout:g} s; `timeout` sets that"
+            return f"it took over {self._context.plan.timeout:g} s; `timeout` sets that"
         return f"its process ended: {error}" if isinstance(error, ChildEnded) else str(error)
 
     def _refuse(self, score: Score, problem: BadInput) -> None:
         score.status, score.seconds, score.notes = BAD_INPUT, [], [problem.cause]
-        if str(problem) not in map(str, self._venue.problems):
-            self._venue.problems.append(problem)
+        if str(problem) not in map(str, self._context.problems):
+            self._context.problems.append(problem)
 
     def _set_up(self, advance: Callable[[str], None]) -> None:
         reference: tuple[Side, Prepared] | None = None
@@ -127,15 +127,15 @@ class Contest:
                 self._check(score, prepared, *reference)
         if reference is None:
             self._blame_the_case()
-        if self.timer == EVENTS and self._venue.plan.timer == "auto" and not self.fallback:
+        if self.timer == EVENTS and self._context.plan.timer == "auto" and not self.fallback:
             self._record_cuda_graphs()
         if self.timer != CUDA_GRAPH:
             for score in self.running:
                 self._ask(score, "use_timer", self.timer)
 
     def _prepare(self, score: Score) -> Prepared | None:
-        venue, side, case = self._venue, score.side, self.case
-        variables, folder = venue.variables, venue.plan.folder
+        context, side, case = self._context, score.side, self.case
+        variables, folder = context.variables, context.plan.folder
         try:
             with case.place.blamed():
                 target = target_named(case.target, variables, folder, unwrap=without_jit)
@@ -146,13 +146,13 @@ class Contest:
         except BadInput as problem:
             self._refuse(score, problem)
             return None
-        job = Job(side, case, target, backend, venue.choices, bool(venue.dump))
+        job = Job(side, case, target, backend, context.choices, bool(context.dump))
         prepared: Prepared | None = self._ask(score, "prepare", job)
         if prepared is not None:
             self.shapes, score.warm_up_seconds = prepared.shapes, prepared.warm_up_seconds
             score.tuning = prepared.tuning
-            if venue.choices is not None and prepared.tuning is not None:
-                venue.choices.update(prepared.tuning.new)
+            if context.choices is not None and prepared.tuning is not None:
+                context.choices.update(prepared.tuning.new)
         return prepared
 
     def _check(self, score: Score, prepared: Prepared, first: Side, expected: Prepared) -> None:
@@ -185,11 +185,11 @@ class Contest:
         if self.fallback:
             return
         for score in self.running:
-            process = self._venue.processes[score.side.name]
+            process = self._context.processes[score.side.name]
             try:
-                process.call("use_timer", CUDA_GRAPH, seconds=self._venue.plan.timeout)
+                process.call("use_timer", CUDA_GRAPH, seconds=self._context.plan.timeout)
             except (ChildEnded, ChildRaised) as error:
-                for each in self._venue.processes.values():  # Their calls must stay in step.
+                for each in self._context.processes.values():  # Their calls must stay in step.
                     each.close()
                 cause = f"{score.side.name} can't be recorded: {self._described(error)}"
                 raise _NotRecordable(cause) from None
@@ -197,7 +197,7 @@ class Contest:
 
     def _time(self) -> None:
         """Every side makes the same number of calls, enough to fill a turn of the slowest."""
-        plan, self.calls = self._venue.plan, 1
+        plan, self.calls = self._context.plan, 1
         for _ in range(2):  # One call alone is a poor guide.
             times = [self._ask(score, "take_turn", self.calls) for score in self.running]
             slowest = max(filter(None, times), default=1.0)
@@ -209,9 +209,9 @@ class Contest:
                     score.seconds.append(seconds)
 
     def _finish(self) -> None:
-        venue, case = self._venue, self.case
+        context, case = self._context, self.case
         for score in self.running:
-            finished: Finished | None = self._ask(score, "finish", venue.gpu_target)
+            finished: Finished | None = self._ask(score, "finish", context.gpu_target)
             if finished is None:
                 continue
             score.ran_as = finished.ran_as
@@ -219,13 +219,13 @@ class Contest:
             if score.tuning is not None and score.tuning.unavailable:
                 count = counted(len(score.tuning.unavailable), "recorded choice")
                 score.notes.append(f"{count} could not be used, so it runs other kernels")
-            if venue.dump is not None and finished.files:
+            if context.dump is not None and finished.files:
                 variant = "-".join(filter(None, (self.shapes, case.dtype)))
                 names = case.name, variant, score.side.name
                 try:
-                    score.dumped_to = venue.dump.write(names, finished.files)
+                    score.dumped_to = context.dump.write(names, finished.files)
                 except BadInput as problem:
-                    venue.problems.append(problem)
+                    context.problems.append(problem)
         for score in reversed(self.running):
             self._ask(score, "close")  # The next case's first side may need its memory.
 
