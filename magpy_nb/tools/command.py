@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from magpy_nb.compiler.declined import summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +32,17 @@ class BadInput(Exception):
 
     def __str__(self) -> str:
         return f"{printable(self.path)}: {self.cause}"
+
+
+@contextlib.contextmanager
+def as_bad_input(problem: Callable[[str], BadInput], what: str) -> Iterator[None]:
+    """For running the user's code, which may raise anything."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        raise problem(f"{what}: {summary(error)}") from None
 
 
 @dataclass(frozen=True)

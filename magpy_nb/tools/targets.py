@@ -21,8 +21,7 @@ from typing import Any
 import cloudpickle
 
 from magpy_nb.compiler.backends import BUILT_IN
-from magpy_nb.compiler.declined import summary
-from magpy_nb.tools.command import BadInput
+from magpy_nb.tools.command import BadInput, as_bad_input
 
 FORMS = "package.module:name, file.py:name or a notebook's variable"
 
@@ -39,7 +38,7 @@ class Target:
 
     def load(self) -> Any:
         """A file is run anew each time."""
-        with _blaming(self.name, "it can't be loaded"):
+        with as_bad_input(functools.partial(BadInput, self.name), "it can't be loaded"):
             if self.pickled:
                 if self.folder not in sys.path:  # It may refer to a module beside the notebook.
                     sys.path.append(self.folder)
@@ -67,11 +66,11 @@ def target_named(
     first, *attributes = name.strip().split(".")
     if first not in variables:
         raise BadInput(name, f"there is no variable {first!r}; give {FORMS}")
-    with _blaming(name, "it can't be loaded"):
+    with as_bad_input(functools.partial(BadInput, name), "it can't be loaded"):
         value = unwrap(variables[first])
         for attribute in attributes:
             value = unwrap(getattr(value, attribute))
-    with _blaming(name, "it can't be sent to another process"):
+    with as_bad_input(functools.partial(BadInput, name), "it can't be sent to another process"):
         return Target(name, str(folder), cloudpickle.dumps(value))
 
 
@@ -82,16 +81,6 @@ def backend_named(name: str, variables: Mapping[str, Any], folder: Path) -> str 
         return value
     is_path = ":" in name or ("." in name and name.partition(".")[0] in variables)
     return target_named(name, variables, folder) if callable(value) or is_path else name
-
-
-@contextlib.contextmanager
-def _blaming(name: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput:
-        raise
-    except (Exception, SystemExit) as error:
-        raise BadInput(name, f"{what}: {summary(error)}") from None
 
 
 def _load_module(name: str, source: str, folder: Path) -> types.ModuleType:

@@ -13,12 +13,11 @@ import torch
 
 import magpy_nb
 from magpy_nb import torch_compat
-from magpy_nb.compiler.declined import summary
 from magpy_nb.tools.bench import dump, timers, watching
 from magpy_nb.tools.bench.plan import EAGER, MAGPY, TORCH_COMPILE, Case, Side
 from magpy_nb.tools.bench.tuning import Choice, Tuning
 from magpy_nb.tools.bench.workload import Workload, seed_all
-from magpy_nb.tools.command import counted
+from magpy_nb.tools.command import as_bad_input, counted
 from magpy_nb.tools.targets import Target
 from magpy_nb.torch_compat import tuning_hooks
 
@@ -145,7 +144,7 @@ class Runner:
         with side.place.blamed():
             found = backend if isinstance(backend, str) else backend.load_function()
         arguments: dict[str, Any] = side.arguments | {"backend": found}
-        try:
+        with as_bad_input(side.place.error, f"side {side.name}"):
             if side.use == MAGPY:
                 self._lasting.callback(magpy_nb.reset)
                 ours: Callable[..., Any] = magpy_nb.compile(target, wait=True, **arguments)
@@ -156,8 +155,6 @@ class Runner:
                 arguments["backend"] = self._noting_graphs(found)
             theirs: Callable[..., Any] = torch.compile(target, **arguments)
             return theirs
-        except Exception as error:
-            raise side.place.error(f"side {side.name}: {summary(error)}") from None
 
     def _noting_graphs(self, backend: Any) -> Callable[..., Any]:
         compile_graph = torch_compat.registered_backend(backend)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import inspect
@@ -16,9 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from magpy_nb import torch_compat
-from magpy_nb.compiler.declined import summary
 from magpy_nb.tools.bench.plan import GRADIENT, Case, Input
-from magpy_nb.tools.command import BadInput
+from magpy_nb.tools.command import as_bad_input
 from magpy_nb.wrappers import CompiledModule, compiled_function
 
 Call = Callable[[], Any]
@@ -67,7 +65,7 @@ class Workload:
         self._generator = torch.Generator().manual_seed(case.seed)
         if self.device.type == "cuda" and (self.device.index or 0) >= torch.cuda.device_count():
             raise case.place.error(f"this machine has no device {case.device}")
-        with self._blaming(f"{case.target} can't be set up"):
+        with as_bad_input(self.case.place.error, f"{case.target} can't be set up"):
             self.target = self._make_target(without_jit(found))
             self.args, self.kwargs = self._make_inputs()
         self._check_signature()
@@ -129,15 +127,6 @@ class Workload:
         after = generators.get_rng_state()
         seed_all(self.case.seed)
         return not torch.equal(after, generators.get_rng_state())
-
-    @contextlib.contextmanager
-    def _blaming(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except BadInput:
-            raise
-        except Exception as error:
-            raise self.case.place.error(f"{what}: {summary(error)}") from None
 
     def _make_target(self, found: Any) -> Any:
         case = self.case
@@ -210,7 +199,9 @@ class Workload:
             signature = inspect.signature(function, follow_wrapped=False)
         except (TypeError, ValueError):  # Native functions have none.
             return
-        with self._blaming(f"{self.case.target} can't take {self.case.shapes}"):
+        with as_bad_input(
+            self.case.place.error, f"{self.case.target} can't take {self.case.shapes}"
+        ):
             signature.bind(*self.args, **self.kwargs)
 
 
