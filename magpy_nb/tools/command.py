@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from magpy_nb.compiler.declined import summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +32,17 @@ class BadInput(Exception):
 
     def __str__(self) -> str:
         return f"{printable(self.path)}: {self.cause}"
+
+
+@contextlib.contextmanager
+def as_bad_input(problem: Callable[[str], BadInput], what: str) -> Iterator[None]:
+    """For running the user's code, which may raise anything."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        raise problem(f"{what}: {summary(error)}") from None
 
 
 @dataclass(frozen=True)
@@ -82,14 +96,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def at_least(smallest: int) -> Callable[[str], int]:
+def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     """An argument's type."""
 
-    def whole_number(word: str) -> int:
+    def parse(word: str) -> int:
         if not re.fullmatch(r"[-+]?[0-9]+", word):
             raise argparse.ArgumentTypeError(f"must be a whole number, not {word!r}")
-        if int(word) < smallest:
-            raise argparse.ArgumentTypeError(f"must be at least {smallest}, not {word}")
+        if int(word) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {word}")
+        if int(word) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most}, not {word}")
         return int(word)
 
-    return whole_number
+    return parse

@@ -13,8 +13,10 @@ import torch
 from tools.benching import column, files_in, run
 
 import magpy_nb
+from magpy_nb.compiler import builds, run_log
+from magpy_nb.compiler.declined import DeclinedError
 from magpy_nb.tools import cli
-from magpy_nb.tools.bench import contest, timers
+from magpy_nb.tools.bench import measurement, timers
 from magpy_nb.tools.bench.agreement import compare
 from magpy_nb.tools.bench.plan import Case
 from magpy_nb.tools.bench.tuning import Tuning, read_choices, write_choices
@@ -72,7 +74,7 @@ def test_sides_take_turns_and_a_ratio_is_taken_within_each_round(tmp_path, monke
     assert (eager["seconds"], ours["seconds"]) == (8, 4)
     assert [ours[f"speed_up{end}"] for end in ("_low", "", "_high")] == [2.5, 3, 4.5]
     assert "3.00x     2.50 to 4.50" in outcome.text and "differ widely" in outcome.text
-    assert len({tuple(order) for order in contest.turns("abc", 6)}) == 6
+    assert len({tuple(order) for order in measurement.turns("abc", 6)}) == 6
 
 
 def test_the_seed_fixes_inputs_and_weights(tmp_path):
@@ -185,7 +187,7 @@ def mismatch():
         ("{target: code.py:wave, shapes: 2, device: 'cuda:99'}", "has no device cuda:99"),
         ("{target: code.py:wave, shapes: 2, dtypes: int64, backward: true}", "`backward` needs"),
         ("{target: code.py:wave, shapes: 2y}", "expected a shape"),
-        ("{target: unpicklable, shapes: 2}", "can't be copied to a side's process"),
+        ("{target: unpicklable, shapes: 2}", "unpicklable: it can't be sent to another process"),
     ],
 )
 def test_a_bad_case_gets_one_line_and_the_next_runs(case, cause, tmp_path):
@@ -282,6 +284,26 @@ def test_a_dump_has_the_code_that_ran_for_each_shape(tmp_path):
     assert "sin" in kernel and "double" in kernel and "21" in kernel
     (problem,) = run(tmp_path, text, "--dump", tmp_path / "out").problems
     assert "it is not empty" in problem.cause
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_a_backward_graph_is_either_dumped_or_said_to_be_uncompiled(
+    has_code, tmp_path, monkeypatch
+):
+    def check_graph(graph):
+        if not (graph.histories or has_code):
+            raise DeclinedError("not today")
+
+    monkeypatch.setattr(builds, "check_graph", check_graph)
+    text = "sides: [eager, magpy]\ncases: code.py:f\nshapes: 4\nbackward: true"
+    source = "f = lambda x: x.sin().exp().tanh().cos().sigmoid()"
+    outcome = run(tmp_path, text, "--dump", tmp_path / "out", source=source)
+    calls = [name for name in files_in(tmp_path / "out") if name.endswith("call.py")]
+    is_uncompiled = "magpy: 1 backward graph ran uncompiled" in outcome.text
+    # Code that there is may still lose to the uncompiled graph.
+    assert is_uncompiled or has_code, outcome.text
+    assert len(calls) == (1 if is_uncompiled else 2) and not run_log.open_logs
+    assert outcome.rows[1]["ran_as"] == ("partly compiled" if is_uncompiled else "compiled")
 
 
 def test_an_algorithm_is_recorded_and_replayed(tmp_path):

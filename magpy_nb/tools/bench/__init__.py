@@ -1,6 +1,6 @@
 """`bench FILE.yaml`: the same functions on two or more sides, checked and timed against each other.
 
-`reader` makes a plan of the file. Each side is a process with a `Runner`, and a `Contest` leads
+`reader` makes a plan of the file. Each side is a process with a `Runner`, and a `Measurement` leads
 them through one case. Nothing of the user's is imported or run in the process that asked.
 """
 
@@ -15,14 +15,15 @@ from typing import Any
 
 from magpy_nb.compiler.export import capability_of
 from magpy_nb.tools.bench import report
-from magpy_nb.tools.bench.contest import DISAGREES, FAILED, Contest, Venue
 from magpy_nb.tools.bench.dump import Dump
+from magpy_nb.tools.bench.measurement import DISAGREES, FAILED, Context, Measurement
 from magpy_nb.tools.bench.plan import BadCase, Case
-from magpy_nb.tools.bench.process import SideProcess
 from magpy_nb.tools.bench.reader import read_plan
+from magpy_nb.tools.bench.runner import Runner
 from magpy_nb.tools.bench.tuning import Choice, read_choices, write_choices
 from magpy_nb.tools.command import FINE, FOUND, BadInput, Outcome, counted
-from magpy_nb.tools.display import Progress
+from magpy_nb.tools.display import progress
+from magpy_nb.tools.supervisor import Supervisor
 
 
 def _path(word: str) -> Path:
@@ -64,11 +65,13 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
     problems = [case.problem for case in plan.cases if isinstance(case, BadCase)]
     problems = list({str(problem): problem for problem in problems}.values())
     steps = sum(isinstance(case, Case) for case in plan.cases) * (len(plan.sides) + 1)
-    processes = {side.name: SideProcess(side, plan.timeout) for side in plan.sides}
+    # A target that walks a set must do so in one order on all sides.
+    fixed = {"PYTHONHASHSEED": "0"}
+    processes = {side.name: Supervisor(Runner, fixed | side.environment) for side in plan.sides}
     tables: list[list[report.Row]] = []
-    with Progress("bench", steps) as progress, contextlib.ExitStack() as stack:
+    with progress("bench", steps) as advance, contextlib.ExitStack() as stack:
         dump, target = Dump(folder) if folder else None, arguments.dump_target
-        venue = Venue(plan, processes, variables, problems, choices, dump, target, progress.advance)
+        context = Context(plan, processes, variables, problems, choices, dump, target, advance)
         for process in processes.values() if steps else ():
             stack.callback(process.close)
             process.start()
@@ -76,9 +79,9 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
             if isinstance(case, BadCase):
                 tables.append([report.row_of_bad_case(case)])
             else:
-                contest = Contest(venue, case)
-                contest.run()
-                tables.append(report.rows_of(contest))
+                measurement = Measurement(context, case)
+                measurement.run()
+                tables.append(report.rows_of(measurement))
 
     rows = [row for table in tables for row in table]
     closing = [report.verdict(rows)]

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 import magpy_nb
 from magpy_nb import torch_compat
-from magpy_nb.compiler.backends import BUILT_IN
-from magpy_nb.compiler.declined import summary
 from magpy_nb.tools.bench import dump, timers, watching
-from magpy_nb.tools.bench.plan import EAGER, MAGPY, TORCH_COMPILE, Case, Place, Side
+from magpy_nb.tools.bench.plan import EAGER, MAGPY, TORCH_COMPILE, Case, Side
 from magpy_nb.tools.bench.tuning import Choice, Tuning
 from magpy_nb.tools.bench.workload import Workload, seed_all
-from magpy_nb.tools.command import counted
-from magpy_nb.tools.targets import TargetError, find_target
+from magpy_nb.tools.command import as_bad_input, counted
+from magpy_nb.tools.targets import Target
 from magpy_nb.torch_compat import tuning_hooks
 
 # The same for all sides, so that a target with state is compared at the same step. A backward
@@ -34,9 +30,8 @@ WARM_UP_CALLS, WARM_UP_CALLS_WITH_BACKWARD = 4, 12
 class Job:
     side: Side
     case: Case
-    folder: Path
-    # The notebook's variables that the two name, pickled.
-    variables: bytes
+    target: Target
+    backend: str | Target
     # None leaves autotuning alone.
     choices: dict[str, Choice] | None
     dumps: bool
@@ -65,12 +60,12 @@ class Runner:
     def prepare(self, job: Job) -> Prepared:
         self.close()
         self._job, case = job, job.case
-        self._loaded: watching.Loaded = []
         self._launched: list[Any] = []
         self._sources: list[str] = []
         seed_all(case.seed)
-        self._variables = pickle.loads(job.variables)
-        workload = Workload(case, self._find(case.target, case.place))
+        with case.place.blamed():
+            target = job.target.load()
+        workload = Workload(case, target)
         self._lasting.enter_context(torch.set_grad_enabled(case.backward))
         if case.threads is not None:
             self._lasting.callback(torch.set_num_threads, torch.get_num_threads())
@@ -111,16 +106,17 @@ class Runner:
 
     def finish(self, gpu_target: str | None) -> Finished:
         side, dumps = self._job.side, self._job.dumps
-        seen = watching.watch(self._call, self._loaded)
+        seen = watching.watch(self._call)
         launched = self._launched
-        if self._loaded:  # Code that has lost its race was launched only in the warm-up.
-            names = {name for artifact in seen.artifacts for name in artifact.triton_kernels}
+        is_inductor = self._job.backend == "inductor"
+        if side.use == MAGPY and is_inductor:  # Code that proved slower ran only in the warm-up.
+            names = {part.name for parts in seen.log.code for part in parts}
             launched = [one for one in launched if tuning_hooks.kernel_name(one) in names]
         files = dump.of_launches(launched) if dumps else {}
         if side.use == MAGPY:
             ran_as, notes = watching.judge(seen)
             if dumps and ran_as != watching.PLAIN:
-                files |= dump.of_artifacts(seen.artifacts) or dump.of_captured_graphs()
+                files |= dump.of_code(seen.log.code) or dump.of_captured_graphs()
             if gpu_target is not None:
                 try:
                     files |= dump.for_target(gpu_target)
@@ -130,7 +126,6 @@ class Runner:
         ran_as, notes = (EAGER, []) if side.use == EAGER else self._judge_torch()
         if seen.hits:
             notes.append("the target itself calls code that is under magpy_nb.compile")
-        is_inductor = side.arguments.get("backend", "inductor") == "inductor"
         files |= dump.of_sources(self._sources, "output_code.py" if is_inductor else "captured.py")
         return Finished(ran_as, notes, files)
 
@@ -140,35 +135,26 @@ class Runner:
         for name in ("_call", "_timer"):
             vars(self).pop(name, None)
 
-    def _find(self, name: str, place: Place) -> Any:
-        try:
-            return find_target(name, self._variables, self._job.folder)
-        except TargetError as error:
-            raise place.error(str(error)) from None
-
     def _wrap(self, target: Any) -> Callable[..., Any]:
         side = self._job.side
         if side.use == EAGER:
             plain: Callable[..., Any] = target
             return plain
-        arguments = dict(side.arguments)
-        backend = arguments.get("backend", "inductor")
-        if ":" in backend or (backend not in BUILT_IN and backend.split(".")[0] in self._variables):
-            arguments["backend"] = self._find(backend, side.place)
-        try:
+        backend = self._job.backend
+        with side.place.blamed():
+            found = backend if isinstance(backend, str) else backend.load_function()
+        arguments: dict[str, Any] = side.arguments | {"backend": found}
+        with as_bad_input(side.place.error, f"side {side.name}"):
             if side.use == MAGPY:
                 self._lasting.callback(magpy_nb.reset)
-                self._lasting.enter_context(watching.listing_loads(self._loaded))
                 ours: Callable[..., Any] = magpy_nb.compile(target, wait=True, **arguments)
                 return ours
             self._lasting.callback(torch.compiler.reset)
             self._counts_before = tuning_hooks.dynamo_counts()
             if self._job.dumps and backend != "inductor":
-                arguments["backend"] = self._noting_graphs(arguments["backend"])
+                arguments["backend"] = self._noting_graphs(found)
             theirs: Callable[..., Any] = torch.compile(target, **arguments)
             return theirs
-        except Exception as error:
-            raise side.place.error(f"side {side.name}: {summary(error)}") from None
 
     def _noting_graphs(self, backend: Any) -> Callable[..., Any]:
         compile_graph = torch_compat.registered_backend(backend)

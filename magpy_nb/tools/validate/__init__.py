@@ -1,6 +1,6 @@
 """`validate DIR`: run each recorded graph compiled and uncompiled, and compare the two.
 
-    here: options, `supervisor`, `report`
+    here: options, `client`, `report`
     in a subprocess: `checks`, which draws `inputs`, and after a wrong answer finds the first node
     that diverges (`divergence`) and writes a script that shows it (`scripts`)
 
@@ -19,14 +19,12 @@ from typing import Any
 
 import torch
 
-from magpy_nb.tools.command import BadInput, Outcome, at_least
-from magpy_nb.tools.display import Progress
+from magpy_nb.tools.command import BadInput, Outcome, whole_number
+from magpy_nb.tools.display import progress
 from magpy_nb.tools.recordings import Recording, read_folder
-from magpy_nb.tools.targets import FORMS
-from magpy_nb.tools.validate import report
-from magpy_nb.tools.validate.functions import backend_named, function_named
+from magpy_nb.tools.targets import FORMS, backend_named, target_named
+from magpy_nb.tools.validate import client, report
 from magpy_nb.tools.validate.messages import Request
-from magpy_nb.tools.validate.supervisor import Supervisor
 
 SCRIPTS_FOLDER = "wrong-answers"
 MAX_SEED = 2**32 - 1
@@ -47,15 +45,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what gives the right answers (default: eager)",
     )
     add("--device", type=_device, help="cpu, cuda or cuda:N (default: as each was recorded)")
-    add("--top-k", type=at_least(1), metavar="K", help="only the K graphs that took the most time")
+    add(
+        "--top-k",
+        type=whole_number(1),
+        metavar="K",
+        help="only the K graphs that took the most time",
+    )
     add(
         "--repeats",
-        type=at_least(1),
+        type=whole_number(1),
         default=Request.repeats,
         metavar="N",
         help="sets of inputs for each graph (default: %(default)s)",
     )
-    add("--seed", type=_seed, default=0, help="of the inputs and the random state (default: 0)")
+    add(
+        "--seed",
+        type=whole_number(0, MAX_SEED),
+        default=0,
+        help="of the inputs and the random state (default: 0)",
+    )
     tolerance = "tolerance; with either one, nothing more is allowed for rounding"
     add("--rtol", type=_number(may_be_zero=True), help=f"relative {tolerance}")
     add("--atol", type=_number(may_be_zero=True), help=f"absolute {tolerance}")
@@ -93,14 +101,14 @@ def run(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> Outcome:
 
     findings = []
     with (
-        contextlib.closing(Supervisor(request)) as checker,
-        Progress("validate", len(chosen)) as bar,
+        contextlib.closing(client.checker_for(request)) as checker,
+        progress("validate", len(chosen)) as advance,
     ):
         for recording in chosen:
-            finding = checker.check(recording)
+            finding = client.check(checker, request, recording)
             findings.append((recording, finding))
             problems += filter(None, [finding.problem])
-            bar.advance(f"{recording.name} {finding.verdict}")
+            advance(f"{recording.name} {finding.verdict}")
     return report.outcome(request, findings, len(recordings) - len(chosen), problems)
 
 
@@ -110,12 +118,12 @@ def request_for(arguments: argparse.Namespace, variables: Mapping[str, Any]) -> 
     folder = Path(os.path.expanduser(arguments.folder))
     usual = (folder.parent if folder.is_file() else folder) / SCRIPTS_FOLDER
     generator, metric = (
-        None if text is None else function_named(text, variables)
+        None if text is None else target_named(text, variables, Path.cwd())
         for text in (arguments.generator, arguments.metric)
     )
     return Request(
         scripts=Path(os.path.expanduser(arguments.scripts or usual)),
-        backend=backend_named(arguments.backend, variables),
+        backend=backend_named(arguments.backend, variables, Path.cwd()),
         baseline=arguments.baseline,
         device=arguments.device,
         repeats=arguments.repeats,
@@ -135,12 +143,6 @@ def _device(word: str) -> torch.device:
     if kind != "cuda" or (colon and not (index.isdecimal() and len(index) < 3)):
         raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, not {word}")
     return torch.device("cuda", int(index or 0))
-
-
-def _seed(word: str) -> int:
-    if not word.isdecimal() or int(word) > MAX_SEED:
-        raise argparse.ArgumentTypeError(f"must be from 0 to {MAX_SEED}, not {word}")
-    return int(word)
 
 
 def _number(may_be_zero: bool) -> Callable[[str], float]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from magpy_nb.tools.command import BadInput
-from magpy_nb.tools.validate.functions import Function
+from magpy_nb.tools.targets import Target
 
 PASS, WRONG, EXCEPTION, SKIPPED = VERDICTS = "pass", "wrong answer", "exception", "skipped"
 
@@ -19,15 +19,15 @@ class Request:
     """The options, for all graphs."""
 
     scripts: Path = Path()
-    backend: str | Function = "inductor"
+    backend: str | Target = "inductor"
     baseline: str = "eager"
     device: torch.device | None = None
     repeats: int = 3
     seed: int = 0
     rtol: float | None = None
     atol: float | None = None
-    generator: Function | None = None
-    metric: Function | None = None
+    generator: Target | None = None
+    metric: Target | None = None
     timeout: float = 600.0
 
     @property
@@ -52,6 +52,13 @@ class Finding:
     first_node: str | None = None
     script: str | None = None
     problem: BadInput | None = None
+
+    def cut_short(self, activity: str, ending: str) -> Finding:
+        """A wrong answer stands, even if the search for its first node fails."""
+        story = f"while {activity}, {ending}"
+        if self.verdict == WRONG:
+            return replace(self, first_node=self.first_node or f"unknown: {story}")
+        return replace(self, verdict=EXCEPTION, detail=story)
 
 
 class Stage(NamedTuple):

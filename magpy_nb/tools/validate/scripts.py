@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import base64
 import io
-import json
 import os
+import pprint
 import tempfile
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from magpy_nb.compiler.drafts import write_whole
 from magpy_nb.tools.command import FINE, FOUND, printable
 from magpy_nb.tools.recordings import graphs
-from magpy_nb.tools.validate.functions import Function
 from magpy_nb.tools.validate.messages import Request
 from magpy_nb.tools.validate.referee import Referee, as_captured
 from magpy_nb.trace.graph import Graph
-
-__all__ = ["Function", "reproduce", "write_script"]
 
 # Larger inputs go in a file beside the script.
 MAX_INLINE_BYTES = 1 << 20
@@ -35,7 +32,8 @@ _TEMPLATE = """\
 
 from pathlib import Path
 
-from magpy_nb.tools.validate.scripts import Function, reproduce
+from magpy_nb.tools.targets import Target
+from magpy_nb.tools.validate.scripts import reproduce
 
 OPTIONS = {options}
 
@@ -71,7 +69,7 @@ def write_script(
         comments="\n".join(f"# {printable(line)}" for line in comments),
         options=_literal(options),
         count=len(inputs),
-        graph=_literal(json.loads(json.dumps(graphs.encode(graph)))),
+        graph=_literal(graphs.encode(graph)),
         inputs=source,
     ).encode()
     try:
@@ -83,21 +81,12 @@ def write_script(
 def _write(folder: Path, files: dict[str, bytes]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
-        (folder / name).unlink(missing_ok=True)  # It may be a link, in a folder from elsewhere.
-        (folder / name).write_bytes(content)
+        write_whole(folder / name, content)
     return folder / name
 
 
-def _literal(table: dict[str, Any]) -> str:
-    """An entry to a line, and likewise the items of a list of tables."""
-
-    def spelled(value: Any) -> str:
-        if value and isinstance(value, list) and isinstance(value[0], dict):
-            return "[\n{}]".format("".join(f"    {item!r},\n" for item in value))
-        return repr(value)
-
-    rows = "".join(f"{name!r}: {spelled(value)},\n" for name, value in table.items())
-    return f"{{\n{textwrap.indent(rows, '    ')}}}"
+def _literal(value: object) -> str:
+    return pprint.pformat(value, width=100, compact=True, sort_dicts=False)
 
 
 def reproduce(

@@ -9,19 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from magpy_nb.compiler.backends import BUILT_IN
-from magpy_nb.compiler.declined import summary
+from magpy_nb.compiler.processes import ChildEnded, ChildTimedOut
 from magpy_nb.tools.bench.agreement import compare, first_all_nan
 from magpy_nb.tools.bench.dump import Dump
 from magpy_nb.tools.bench.plan import EAGER, TORCH_COMPILE, Case, Plan, Side
-from magpy_nb.tools.bench.process import SideFailed, SideProcess, SideRaised
 from magpy_nb.tools.bench.runner import Finished, Job, Prepared
 from magpy_nb.tools.bench.timers import CLOCK, CUDA_GRAPH, EVENTS
 from magpy_nb.tools.bench.tuning import Choice, Tuning
 from magpy_nb.tools.bench.workload import without_jit
 from magpy_nb.tools.command import BadInput, counted
+from magpy_nb.tools.supervisor import ChildRaised, Supervisor
+from magpy_nb.tools.targets import backend_named, target_named
 
 OK, DISAGREES, FAILED, BAD_INPUT = "ok", "disagrees", "failed", "bad input"
 MAX_CALLS = 100_000
@@ -49,11 +47,11 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
-class Venue:
-    """What all the contests of one run share."""
+class Context:
+    """What all the measurements of one run share."""
 
     plan: Plan
-    processes: Mapping[str, SideProcess]
+    processes: Mapping[str, Supervisor]
     variables: Mapping[str, Any]
     problems: list[BadInput]
     # The autotuning choices so far, or None to leave autotuning alone.
@@ -67,12 +65,12 @@ class _NotRecordable(Exception):
     pass
 
 
-class Contest:
-    def __init__(self, venue: Venue, case: Case) -> None:
-        self._venue = venue
+class Measurement:
+    def __init__(self, context: Context, case: Case) -> None:
+        self._context = context
         self.case = case
         self.shapes = case.shapes
-        self.scores = [Score(side) for side in venue.plan.sides]
+        self.scores = [Score(side) for side in context.plan.sides]
         self.calls = 0
         self.timer = CLOCK if case.device == "cpu" else EVENTS
         # Why it is timed with events, where it would have been with CUDA graphs.
@@ -80,15 +78,15 @@ class Contest:
 
     def run(self) -> None:
         try:
-            self._set_up(self._venue.advance)
+            self._set_up(self._context.advance)
         except _NotRecordable as error:
             # A recording that has failed may leave anything behind, so that process is gone.
             self.fallback, self.timer = str(error), EVENTS
-            self.scores = [Score(side) for side in self._venue.plan.sides]
+            self.scores = [Score(side) for side in self._context.plan.sides]
             self._set_up(lambda note: None)
         self._time()
         self._finish()
-        self._venue.advance(self.case.name)
+        self._context.advance(self.case.name)
 
     @property
     def running(self) -> list[Score]:
@@ -96,23 +94,28 @@ class Contest:
 
     def _ask(self, score: Score, method: str, *arguments: Any) -> Any:
         """None if the side drops out."""
-        process = self._venue.processes[score.side.name]
+        process = self._context.processes[score.side.name]
         try:
-            return process.ask(method, *arguments)
+            return process.call(method, *arguments, seconds=self._context.plan.timeout)
         except BadInput as problem:
             self._refuse(score, problem)
-        except SideFailed as error:
+        except (ChildEnded, ChildRaised) as error:
             score.status, score.seconds = FAILED, []
-            score.notes.append(str(error))
-            score.has_raised = isinstance(error, SideRaised)
+            score.notes.append(self._described(error))
+            score.has_raised = isinstance(error, ChildRaised)
             if self.case.device != "cpu":  # After some errors, CUDA refuses all further work.
                 process.close()
         return None
 
+    def _described(self, error: Exception) -> str:
+        if isinstance(error, ChildTimedOut):
+            return f"it took over {self._context.plan.timeout:g} s; `timeout` sets that"
+        return f"its process ended: {error}" if isinstance(error, ChildEnded) else str(error)
+
     def _refuse(self, score: Score, problem: BadInput) -> None:
         score.status, score.seconds, score.notes = BAD_INPUT, [], [problem.cause]
-        if str(problem) not in map(str, self._venue.problems):
-            self._venue.problems.append(problem)
+        if str(problem) not in map(str, self._context.problems):
+            self._context.problems.append(problem)
 
     def _set_up(self, advance: Callable[[str], None]) -> None:
         reference: tuple[Side, Prepared] | None = None
@@ -124,26 +127,32 @@ class Contest:
                 self._check(score, prepared, *reference)
         if reference is None:
             self._blame_the_case()
-        if self.timer == EVENTS and self._venue.plan.timer == "auto" and not self.fallback:
+        if self.timer == EVENTS and self._context.plan.timer == "auto" and not self.fallback:
             self._record_cuda_graphs()
         if self.timer != CUDA_GRAPH:
             for score in self.running:
                 self._ask(score, "use_timer", self.timer)
 
     def _prepare(self, score: Score) -> Prepared | None:
-        venue, side = self._venue, score.side
+        context, side, case = self._context, score.side, self.case
+        variables, folder = context.variables, context.plan.folder
         try:
-            variables = _pickled_variables(self.case, side, venue.variables)
+            with case.place.blamed():
+                target = target_named(case.target, variables, folder, unwrap=without_jit)
+            with side.place.blamed():
+                backend = backend_named(
+                    side.arguments.get("backend", "inductor"), variables, folder
+                )
         except BadInput as problem:
             self._refuse(score, problem)
             return None
-        job = Job(side, self.case, venue.plan.folder, variables, venue.choices, bool(venue.dump))
+        job = Job(side, case, target, backend, context.choices, bool(context.dump))
         prepared: Prepared | None = self._ask(score, "prepare", job)
         if prepared is not None:
             self.shapes, score.warm_up_seconds = prepared.shapes, prepared.warm_up_seconds
             score.tuning = prepared.tuning
-            if venue.choices is not None and prepared.tuning is not None:
-                venue.choices.update(prepared.tuning.new)
+            if context.choices is not None and prepared.tuning is not None:
+                context.choices.update(prepared.tuning.new)
         return prepared
 
     def _check(self, score: Score, prepared: Prepared, first: Side, expected: Prepared) -> None:
@@ -176,18 +185,19 @@ class Contest:
         if self.fallback:
             return
         for score in self.running:
-            process = self._venue.processes[score.side.name]
+            process = self._context.processes[score.side.name]
             try:
-                process.ask("use_timer", CUDA_GRAPH)
-            except SideFailed as error:
-                for each in self._venue.processes.values():  # Their calls must stay in step.
+                process.call("use_timer", CUDA_GRAPH, seconds=self._context.plan.timeout)
+            except (ChildEnded, ChildRaised) as error:
+                for each in self._context.processes.values():  # Their calls must stay in step.
                     each.close()
-                raise _NotRecordable(f"{score.side.name} can't be recorded: {error}") from None
+                cause = f"{score.side.name} can't be recorded: {self._described(error)}"
+                raise _NotRecordable(cause) from None
         self.timer = CUDA_GRAPH
 
     def _time(self) -> None:
         """Every side makes the same number of calls, enough to fill a turn of the slowest."""
-        plan, self.calls = self._venue.plan, 1
+        plan, self.calls = self._context.plan, 1
         for _ in range(2):  # One call alone is a poor guide.
             times = [self._ask(score, "take_turn", self.calls) for score in self.running]
             slowest = max(filter(None, times), default=1.0)
@@ -199,9 +209,9 @@ class Contest:
                     score.seconds.append(seconds)
 
     def _finish(self) -> None:
-        venue, case = self._venue, self.case
+        context, case = self._context, self.case
         for score in self.running:
-            finished: Finished | None = self._ask(score, "finish", venue.gpu_target)
+            finished: Finished | None = self._ask(score, "finish", context.gpu_target)
             if finished is None:
                 continue
             score.ran_as = finished.ran_as
@@ -209,13 +219,13 @@ class Contest:
             if score.tuning is not None and score.tuning.unavailable:
                 count = counted(len(score.tuning.unavailable), "recorded choice")
                 score.notes.append(f"{count} could not be used, so it runs other kernels")
-            if venue.dump is not None and finished.files:
+            if context.dump is not None and finished.files:
                 variant = "-".join(filter(None, (self.shapes, case.dtype)))
                 names = case.name, variant, score.side.name
                 try:
-                    score.dumped_to = venue.dump.write(names, finished.files)
+                    score.dumped_to = context.dump.write(names, finished.files)
                 except BadInput as problem:
-                    venue.problems.append(problem)
+                    context.problems.append(problem)
         for score in reversed(self.running):
             self._ask(score, "close")  # The next case's first side may need its memory.
 
@@ -230,17 +240,3 @@ def turns(scores: Sequence[Score], rounds: int) -> Iterator[list[Score]]:
 
 def quartiles(values: Sequence[float]) -> list[float]:
     return statistics.quantiles(values, n=4, method="inclusive")
-
-
-def _pickled_variables(case: Case, side: Side, variables: Mapping[str, Any]) -> bytes:
-    """A notebook's classes and functions travel by value, with the globals that they use."""
-    names = [case.target, side.arguments.get("backend", "inductor")]
-    wanted = {}
-    for name in names[:1] if names[1] in BUILT_IN else names:
-        if ":" not in name and (root := name.split(".")[0]) in variables:
-            wanted[root] = without_jit(variables[root])
-    try:
-        return bytes(cloudpickle.dumps(wanted))
-    except Exception as error:
-        cause = f"{' or '.join(wanted)} can't be copied to a side's process: {summary(error)}"
-        raise case.place.error(cause) from None
