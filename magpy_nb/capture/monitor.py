@@ -320,6 +320,7 @@ class Monitor:
             for keep_entry in self._entries:
                 keep_entry()
             self._start.keep_place()
+            self._count_breaks(None, operations, lost=0)
         if should_retry or _C.suspensions() != self._suspensions:  # It may have missed calls.
             self._stop()
             return

@@ -39,7 +39,7 @@ from magpy_nb.capture.shadows import (
     Tensor,
 )
 from magpy_nb.capture.stores import items_of, new_sequence
-from magpy_nb.capture.witness import storage_id
+from magpy_nb.torch_compat import storage_id
 from magpy_nb.trace import numbers
 from magpy_nb.trace.graph import PART, Op
 from magpy_nb.trace.reasons import Reason

@@ -15,7 +15,8 @@ from magpy_nb.capture.listener import Listener
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import Cut, Plain, Shadow, Shape, Tensor
 from magpy_nb.capture.stores import items_of
-from magpy_nb.capture.witness import storage_id, tensors_in
+from magpy_nb.capture.witness import tensors_in
+from magpy_nb.torch_compat import storage_id
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.specs import Varies
 from magpy_nb.trace.steps import TensorStep, steps_in

@@ -14,7 +14,7 @@ import torch
 from magpy_nb.capture import size_arithmetic
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import Plain, Shadow, Tensor
-from magpy_nb.capture.witness import storage_id
+from magpy_nb.torch_compat import storage_id
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.steps import TensorStep
 

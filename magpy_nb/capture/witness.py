@@ -11,6 +11,7 @@ import torch
 from magpy_nb import torch_compat
 from magpy_nb._C import interruptible
 from magpy_nb.capture.listener import Listener
+from magpy_nb.torch_compat import storage_id
 
 
 class _Traits(NamedTuple):
@@ -102,10 +103,6 @@ class Witness:
         if traits.is_random:
             self.random_device = next(iter(tensors_in([result, *args]))).device
         return result
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return torch_compat.storage_address(tensor) if torch_compat.has_storage(tensor) else id(tensor)
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from magpy_nb.compiler.inductor.steps import Version
-from magpy_nb.compiler.parts import Part as Part
+from magpy_nb.compiler.parts import Part
 from magpy_nb.compiler.processes import Child, ChildEnded
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause

@@ -25,7 +25,6 @@ dispatch_keys: Callable[[torch.Tensor], object] = find("_C._dispatch_keys", HIST
 leaves: Callable[[Any], list[Any]] = find("utils._pytree.tree_leaves", COMPILING, NUMBERS)
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = find("utils._pytree.tree_map", COMPILING)
 
-find("UntypedStorage._cdata", REPLAY)
 find("Tensor._base", REPLAY)
 _storage_uses = find("_C._storage_Use_Count", REPLAY)
 _set_conj = find("_C._set_conj", COMPILING)
@@ -42,12 +41,14 @@ set_version_counters: Callable[[tuple[Any, ...], tuple[int, ...]], None] = find(
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    """The same for tensors that share memory."""
+    return storage_address(tensor) if has_storage(tensor) else id(tensor)
 
 
 def tensors_sharing(tensor: torch.Tensor) -> int:
-    """How many tensors use its storage, itself among them. The storage's Python object is none."""
-    return int(_storage_uses(storage_id(tensor))) - 1
+    """How many tensors use its storage, itself among them."""
+    tensor.untyped_storage()  # From now on, this object is one more user.
+    return int(_storage_uses(storage_address(tensor))) - 1
 
 
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:

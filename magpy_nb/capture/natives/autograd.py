@@ -24,7 +24,7 @@ from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Recorder, is_dense
 from magpy_nb.capture.shadows import NONE, WAIT, Cut, Obj, Run, Shadow, Tensor, Transient
 from magpy_nb.capture.stores import items_of, new_sequence
-from magpy_nb.capture.witness import storage_id
+from magpy_nb.torch_compat import storage_id
 from magpy_nb.trace.autograd_nodes import history_of
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.memory import megabytes

@@ -21,7 +21,7 @@ from magpy_nb.capture.natives.folding import attempt
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import WAIT, Cut, Obj, Plain, Run, Shadow, Tensor, is_plain
 from magpy_nb.capture.stores import MAX_ITEMS, items_of, new_sequence
-from magpy_nb.capture.witness import storage_id
+from magpy_nb.torch_compat import storage_id
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.specs import TensorSpec
