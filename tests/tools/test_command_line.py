@@ -13,6 +13,7 @@ from magpy_nb import torch_compat
 from magpy_nb.tools import cli
 from magpy_nb.tools.command import BadInput, Outcome
 from magpy_nb.tools.display import progress
+from magpy_nb.tools.recordings import operators
 
 
 @pytest.mark.parametrize("name", cli.TOOLS)
@@ -53,6 +54,7 @@ def test_bad_usage_is_one_line(words, message, capsys):
 
 
 def test_a_private_name_that_a_tool_needs_is_one_line(monkeypatch, capsys):
+    operators.named.cache_clear()
     monkeypatch.setattr(torch_compat, "aten_schemas", torch_compat.Missing("torch._C._gone"))
     assert cli.main(["replay", str(Path(__file__).with_name("version_1"))]) == 2
     printed = capsys.readouterr().err
