@@ -14,21 +14,21 @@ import numpy as np
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import calls, classes, host, tensors
+from magpy_nb.capture.cuts import Raised, Transient, unmodelled
 from magpy_nb.capture.natives import arrays, members, progress
-from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.natives.table import models
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
     DATA_TYPES,
     NONE,
     NULL,
     Obj,
     Plain,
-    Raised,
     Run,
     Shadow,
     Tensor,
-    Transient,
     new_method,
-    unmodelled,
 )
 from magpy_nb.capture.stores import Entries, items_of, namespace, new_dict
 from magpy_nb.trace.steps import Kind, Step
@@ -203,6 +203,11 @@ def _is_data_descriptor(r: Recorder, descriptor: Shadow) -> bool:
         return False
     has = functools.partial(classes.special, r, descriptor)
     return has("__get__") is not None and (has("__set__") or has("__delete__")) is not None
+
+
+@models(calls.bind_special)
+def _bind_special(r: Recorder, descriptor: Shadow, owner: Shadow, /) -> Run[Shadow | None]:
+    return (yield from bind(r, descriptor, owner, r.class_of(owner), "a special method"))
 
 
 def bind(

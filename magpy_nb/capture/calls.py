@@ -9,23 +9,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.capture import attributes, cells, classes, host, iteration, tensors
+from magpy_nb.capture import cells, classes, host, tensors
+from magpy_nb.capture.cuts import Cut, Transient, unmodelled
 from magpy_nb.capture.frames import Frame
+from magpy_nb.capture.iterators import Generator
 from magpy_nb.capture.natives import arrays, progress, scripts, table, texts
 from magpy_nb.capture.policy import Policy, is_bookkeeping
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import (
-    DESCRIPTORS,
-    NONE,
-    NULL,
-    Cut,
-    Obj,
-    Plain,
-    Run,
-    Shadow,
-    Transient,
-    unmodelled,
-)
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import DESCRIPTORS, NONE, NULL, Obj, Plain, Run, Shadow
 from magpy_nb.capture.stores import entries_of, items_of, new_dict, new_sequence
 from magpy_nb.trace.reasons import Reason
 
@@ -81,8 +73,13 @@ def call_method(
     kind = r.kind(method)
     if kind in (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType):
         return (yield from call(r, method, [owner, *args], kwargs, tail))
-    bound = yield from attributes.bind(r, method, owner, r.class_of(owner), "a special method")
-    return (yield from call(r, bound or NONE, args, kwargs, tail))
+    bound = yield from table.MODELS[bind_special].run(r, [method, owner], {}, tail=False)
+    return (yield from call(r, bound, args, kwargs, tail))
+
+
+def bind_special(descriptor: Any, owner: Any) -> Any:
+    """What the interpreter does with a special method. `attributes` has the model of this."""
+    return type(descriptor).__get__(descriptor, owner, type(owner))
 
 
 def call_special(
@@ -153,7 +150,7 @@ def construct(r: Recorder, cls: Shadow, args: Sequence[Shadow], kwargs: Keywords
         if not all(isinstance(classes.lookup(r, cls, name), Plain) for name in _MAKERS):
             raise unmodelled("an exception with a constructor of its own")
         return Transient(r.layout_of(cls), r.frame.checkpoint(), cls)
-    maker = yield from attributes.get(r, cls, "__new__")
+    maker = yield from call(r, Plain(getattr), [cls, Plain("__new__")])
     made = yield from call(r, maker, [cls, *args], kwargs)
     if classes.is_subclass(r, r.class_of(made), cls):
         initialiser = classes.special(r, made, "__init__")
@@ -187,7 +184,7 @@ def call_function(
     if free:
         frame.locals += items_of(r, _member(r, function, "__closure__")).all(r)
     if code.real.co_flags & inspect.CO_GENERATOR:
-        return iteration.Generator(r, function, frame)
+        return Generator(r, function, frame)
     if frame.routine.can_suspend:
         raise unmodelled("a coroutine")
     if r.frame.depth > MAX_DEPTH:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from types import CellType
 
 from magpy_nb import _C
+from magpy_nb.capture.cuts import unmodelled
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import NULL, Obj, Plain, Shadow, new_object, unmodelled
+from magpy_nb.capture.shadows import NULL, Obj, Plain, Shadow, new_object
 from magpy_nb.trace.steps import Kind, Step
 
 CONTENTS = "cell_contents"

@@ -9,12 +9,14 @@ import types
 from typing import Any
 
 from magpy_nb import _C, torch_compat
+from magpy_nb.capture.builder import Rebuildable
 from magpy_nb.capture.cells import CONTENTS
+from magpy_nb.capture.cuts import Identity, Transient
 from magpy_nb.capture.frames import Checkpoint
-from magpy_nb.capture.iteration import VIEWS
+from magpy_nb.capture.iterators import VIEWS
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.results import Results
-from magpy_nb.capture.shadows import NONE, Obj, Shadow, Tensor, Transient
+from magpy_nb.capture.shadows import NONE, Obj, Shadow, Tensor
 from magpy_nb.capture.stores import Entries, Items
 from magpy_nb.trace.steps import Kind, Step
 
@@ -102,8 +104,10 @@ class Escape:
             return self.results(value.node)
         if base in (set, frozenset):
             return self._set(value)
+        if isinstance(value, Identity) and not value.target.is_new:
+            return self.build(id, value.target.step)
         if isinstance(value, Transient):
-            made = value.rebuild(self)
+            made = value.rebuild(self) if isinstance(value, Rebuildable) else None
             if made is None:
                 raise CannotEscape(value.birth, "<block>" in value.fields)
             return made

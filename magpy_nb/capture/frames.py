@@ -6,18 +6,15 @@ import itertools
 from collections.abc import Callable
 from inspect import CO_VARARGS
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from magpy_nb import _C
 from magpy_nb.capture.bytecode.listing import Loop
 from magpy_nb.capture.policy import is_users
 from magpy_nb.capture.routines import Routine, routine_of
-from magpy_nb.capture.shadows import NONE, Obj, Plain, Raised, Run, Shadow
+from magpy_nb.capture.shadows import NONE, Obj, Plain, Run, Shadow
 from magpy_nb.trace.graph import Scope
 from magpy_nb.trace.reasons import Origin
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.monitor import Monitor
 
 _calls = itertools.count()
 
@@ -33,6 +30,18 @@ class Checkpoint(NamedTuple):
     time: int  # in instructions
 
 
+class Observer(Protocol):
+    """Hears of a frame's instructions, calls and return. The monitor is one."""
+
+    def step(self, frame: Frame, index: int) -> None: ...
+
+    def enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Any: ...
+
+    def leave(self, frame: Frame, result: Any) -> None: ...
+
+    def handle(self, event: Callable[..., Any], frame: Frame, *args: Any) -> Any: ...
+
+
 class Frame(_C.Watcher):
     __slots__ = """
         awaited caller caller_index caller_stack code depth draining first_stack globals
@@ -40,7 +49,7 @@ class Frame(_C.Watcher):
         keep_entry locals model monitor names needs_check next open_loops outcome resumed_at
         routine scope stack start
     """.split()
-    monitor: Monitor
+    monitor: Observer
     globals: Obj
     # Where its instruction began: the fields of a checkpoint, after `frame`.
     start: tuple[int, list[Shadow], int, int, int]
@@ -64,7 +73,7 @@ class Frame(_C.Watcher):
         self.is_tolerant = False
         self.ignored_calls: tuple[CodeType, ...] = ()
         self.needs_check = False
-        self.outcome: Shadow | Raised | None = None
+        self.outcome: Shadow | Exception | None = None  # its result, or else a `Raised`
         self.has_returned = False
         self.open_loops: list[OpenLoop] = []
         # A loop that was given up in mid-turn, while the rest of that turn runs.
@@ -81,7 +90,7 @@ class Frame(_C.Watcher):
         # Keeps the trace that entered this frame, though it holds no tensor work.
         self.keep_entry: Callable[[], None] | None = None
 
-    def attach(self, monitor: Monitor, caller: Frame | None) -> None:
+    def attach(self, monitor: Observer, caller: Frame | None) -> None:
         self.monitor, self.caller = monitor, caller
         self.attached, self.hooks_callees = True, False
         if caller is not None:

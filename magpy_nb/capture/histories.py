@@ -5,33 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 
 from magpy_nb import torch_compat
+from magpy_nb.capture.links import Edge, Link
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import Tensor
 from magpy_nb.trace.autograd_nodes import edges_of
 from magpy_nb.trace.steps import Step, TensorStep
 
-if TYPE_CHECKING:
-    from magpy_nb.capture.recorder import Recorder
-    from magpy_nb.capture.shadows import Tensor
-
 ACCUMULATE: Any = torch_compat.AccumulateGrad
-
-# Where a gradient goes. That is a node's number and one of its outputs; or the step of an input
-# or of a new leaf; or None, for a leaf that the trace has lost sight of.
-Edge = tuple[int, int] | Step | None
-
-
-class Link(NamedTuple):
-    """One node of autograd's."""
-
-    saved: str  # whether its saved tensors are "freed" or "held", or there are "none"
-    edges: tuple[Edge, ...]
-    # These two hold here, or further down among the trace's own nodes.
-    meets_freed: bool
-    meets_leaf: bool
 
 
 @dataclass

@@ -9,19 +9,11 @@ from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture import classes, size_arithmetic
+from magpy_nb.capture.cuts import Cut, Raised, Transient, unmodelled
 from magpy_nb.capture.failures import can_fail
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import (
-    SUBCLASSED,
-    Cut,
-    Obj,
-    Plain,
-    Raised,
-    Shadow,
-    Transient,
-    is_plain,
-    unmodelled,
-)
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import SUBCLASSED, Obj, Plain, Shadow, is_plain
 from magpy_nb.capture.stores import constant, entries_of, items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step

@@ -15,8 +15,10 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import size_arithmetic
-from magpy_nb.capture.recorder import MAX_PINNED_VALUES, Recorder
-from magpy_nb.capture.shadows import Cut, Plain, Shadow, Shape, Tensor
+from magpy_nb.capture.cuts import Cut
+from magpy_nb.capture.reader import MAX_PINNED_VALUES
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import Plain, Shadow, Shape, Tensor
 from magpy_nb.capture.sizes import CONSTANT_VALUES, SIZE
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from magpy_nb.capture import output, paths
 from magpy_nb.capture.bytecode.listing import Loop
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.frames import Checkpoint, Frame, OpenLoop
 from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.routines import Routine
-from magpy_nb.capture.shadows import Cut
 from magpy_nb.trace.reasons import Reason
 
 # Beyond these, a loop is no longer unrolled.

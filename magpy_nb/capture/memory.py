@@ -9,20 +9,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from magpy_nb import _C, torch_compat
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.garbage import Garbage, Objects
-from magpy_nb.capture.shadows import Cut, Tensor, is_plain
+from magpy_nb.capture.reader import Reader
+from magpy_nb.capture.shadows import Tensor, is_plain
 from magpy_nb.trace import memory
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step, TensorStep
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.recorder import Recorder
 
 _ARRAY_TYPES = torch.Tensor, torch.nn.Parameter, np.ndarray
 # A dropped object that lives on is looked at before each op, until so many others have followed.
@@ -38,7 +37,7 @@ class _Drop(NamedTuple):
 
 
 class Memory:
-    def __init__(self, r: Recorder) -> None:
+    def __init__(self, r: Reader) -> None:
         self._r = r
         self._allocations = memory.Allocations()
         self._garbage = Garbage(self._count_own_references)

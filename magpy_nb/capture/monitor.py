@@ -17,16 +17,13 @@ from typing import Any, Protocol
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import collector, iteration, loops, segments
+from magpy_nb.capture import collector, loops, segments
+from magpy_nb.capture.cuts import Cut, Raised
 from magpy_nb.capture.frames import Checkpoint, Frame
-from magpy_nb.capture.recorder import Lessons, Recorder
-from magpy_nb.capture.shadows import (
-    WAIT,
-    Cut,
-    Plain,
-    Raised,
-    Shadow,
-)
+from magpy_nb.capture.iterators import Generator
+from magpy_nb.capture.lessons import Lessons
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import WAIT, Plain, Shadow
 from magpy_nb.capture.stepping import MismatchError, advance, check_top, execute
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.torch_compat import MissingError
@@ -237,6 +234,7 @@ class Monitor:
         elif isinstance(outcome, Raised):
             raise Cut(Reason.RAISES, "the code", outcome.exception.birth)
         else:
+            assert isinstance(outcome, Shadow)
             self._end(r, None, None, outcome)
 
     def _surprise(self, r: Recorder, frame: Frame) -> None:
@@ -413,6 +411,6 @@ def _closes_quietly(r: Recorder, code: CodeType) -> bool:
     cleanups = [
         has_cleanup
         for made, has_cleanup in r.obligations.items()
-        if isinstance(made, iteration.Generator) and made.frame.code.real is code
+        if isinstance(made, Generator) and made.frame.code.real is code
     ]
     return bool(cleanups) and not any(cleanups)

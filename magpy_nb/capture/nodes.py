@@ -22,7 +22,9 @@ from magpy_nb.capture import (
     sizes,
     tensor_values,
 )
-from magpy_nb.capture.recorder import Recorder, is_dense, name_of_type
+from magpy_nb.capture.cuts import Cut
+from magpy_nb.capture.reader import is_dense, name_of_type
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
     DATA_TYPES,
     FLOATS,
@@ -30,7 +32,6 @@ from magpy_nb.capture.shadows import (
     NONE,
     NUMPY_SCALARS,
     WAIT,
-    Cut,
     Obj,
     Plain,
     Run,

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from magpy_nb.capture import host, layouts, size_arithmetic
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.listener import Listener
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Cut, Plain, Shadow, Shape, Tensor
+from magpy_nb.capture.shadows import Plain, Shadow, Shape, Tensor
 from magpy_nb.capture.stores import items_of
 from magpy_nb.capture.witness import tensors_in
 from magpy_nb.torch_compat import storage_id

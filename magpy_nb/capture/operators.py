@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import operator
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.capture import calls, classes, host, iteration, sizes, tensor_values, tensors
-from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture import calls, classes, host, iteration, tensor_values, tensors
+from magpy_nb.capture.cuts import Cut, Identity, unmodelled
+from magpy_nb.capture.identity import identical
+from magpy_nb.capture.operator_table import (
+    COMPARISONS,
+    OPERATORS,
+)
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
     FALSE,
     FLOATS,
     INTEGERS,
     TRUE,
-    Cut,
-    Identity,
     Obj,
     Plain,
     Run,
@@ -26,48 +29,11 @@ from magpy_nb.capture.shadows import (
     Shape,
     Tensor,
     new_object,
-    unmodelled,
 )
 from magpy_nb.capture.stores import entries_of, items_of, refuse_nan
 from magpy_nb.trace.reasons import Reason
 
 NOT_IMPLEMENTED = Plain(NotImplemented)
-# Equal values of these types may or may not be one object.
-_COPIABLE = (int, float, complex, str, bytes, range, torch.Size, torch.device)
-
-
-class Operator(NamedTuple):
-    function: Callable[..., Any]
-    method: str
-    reflected: str
-    in_place: str | None = None
-
-
-def _arithmetic(symbol: str, name: str) -> dict[str, Operator]:
-    methods = f"__{name}__", f"__r{name}__"
-    return {
-        symbol: Operator(getattr(operator, methods[0]), *methods),
-        f"{symbol}=": Operator(getattr(operator, f"i{name}"), *methods, f"__i{name}__"),
-    }
-
-
-OPERATORS: dict[str, Operator] = {}
-for _symbol, _name in zip(
-    ("+ - * / // % ** @ << >> & | ^").split(),
-    ("add sub mul truediv floordiv mod pow matmul lshift rshift and or xor").split(),
-    strict=True,
-):
-    OPERATORS |= _arithmetic(_symbol, _name)
-COMPARISONS = {
-    symbol: Operator(getattr(operator, name), f"__{name}__", f"__{reflected}__")
-    for symbol, name, reflected in zip(
-        ("< <= == != > >=").split(),
-        ("lt le eq ne gt ge").split(),
-        ("gt ge eq ne lt le").split(),
-        strict=True,
-    )
-}
-OPERATORS |= COMPARISONS
 
 
 def binary(r: Recorder, symbol: str, left: Shadow, right: Shadow, tail: bool) -> Run[Shadow]:
@@ -165,34 +131,6 @@ def truth_of_plain(r: Recorder, value: Plain) -> bool:
         r.guard(operator.truth if value.real else _C.is_falsy, value.step)
         return bool(value.real)
     return bool(r.pin(value))
-
-
-def identical(r: Recorder, left: Shadow, right: Shadow) -> bool:
-    if left is right:
-        return True
-    if isinstance(left, Plain) and isinstance(right, Plain):
-        if r.kind(left) is not r.kind(right):
-            return False
-        if r.pin(left) != r.pin(right) and left.real == left.real:
-            return False
-        if type(left.real) in _COPIABLE and (
-            left.real is not right.real or left.step or right.step
-        ):
-            raise unmodelled("`is` on numbers or text")
-        return left.real is right.real
-    if isinstance(left, Plain):
-        left, right = right, left
-    assert isinstance(left, Obj)
-    if left.base in (tuple, frozenset) and r.kind(right) is left.base:
-        raise unmodelled("`is` on tuples")
-    if isinstance(left, Tensor) and isinstance(right, Tensor):
-        sizes.watch(left.node)
-        sizes.watch(right.node)
-    if left.is_new or (isinstance(right, Obj) and right.is_new):
-        return False
-    if not (isinstance(right, Plain) and right.real is None and left.cls is not None):
-        r.guard(operator.is_not, left.step, r.operand(right))
-    return False
 
 
 def equal(r: Recorder, left: Shadow, right: Shadow) -> Run[bool]:

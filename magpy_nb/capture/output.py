@@ -7,22 +7,15 @@ one turn at a time, or else the next capture ends its trace there, and leaves th
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from magpy_nb.capture.shadows import Cut
+from magpy_nb.capture.cuts import Cut
+from magpy_nb.capture.recorder import Output, Recorder
 from magpy_nb.trace.reasons import Reason
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.recorder import Recorder
 
 PROMISED_SECONDS = 0.5
 # The rest is for larger sizes and for a busy machine.
 MAX_DELAY_SECONDS = 0.1
-
-
-class Output(NamedTuple):
-    place: tuple[Any, int]
-    work_seconds: float  # of the trace, so far
 
 
 def defer(r: Recorder, *call: Any) -> None:

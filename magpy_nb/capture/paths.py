@@ -7,40 +7,13 @@ seen, each turn or each call becomes a region, and has a record for each of its 
 from __future__ import annotations
 
 from inspect import CO_VARARGS
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.frames import Frame, OpenLoop
 from magpy_nb.capture.policy import is_users
-from magpy_nb.capture.shadows import Cut
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.trace.reasons import Reason
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.recorder import Recorder
-
-MAX_PATHS = 4
-MAX_REMEMBERED = 16
-
-
-class Paths:
-    """Those that the captures from one place have taken. A path is a list of numbers."""
-
-    def __init__(self, wild_recursions: set[Any]) -> None:
-        self._taken: dict[Any, list[list[int]]] = {}
-        # Routines. All places share this, since each level of a recursion would find the same.
-        self.wild_recursions = wild_recursions
-
-    def start(self, key: Any) -> list[int] | None:
-        """A new path, to be filled in. None if there have been too many."""
-        taken = self._taken.setdefault(key, [])
-        if _are_many(taken):
-            return None
-        del taken[:-MAX_REMEMBERED]
-        taken.append([])
-        return taken[-1]
-
-    def forget(self) -> None:
-        """All but what has led to a cut."""
-        self._taken = {key: taken for key, taken in self._taken.items() if _are_many(taken)}
 
 
 def enter_loop(r: Recorder, frame: Frame, unrolled: OpenLoop) -> None:
@@ -78,7 +51,3 @@ def _note_recursion(r: Recorder, outer: Frame, level: int) -> None:
         raise Cut(Reason.RECURSION, outer.code.real.co_name, outer.checkpoint())
     if path[-1:] != [level]:
         path.append(level)
-
-
-def _are_many(paths: list[list[int]]) -> bool:
-    return len({tuple(path) for path in paths if any(path)}) >= MAX_PATHS

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import histories, stubs
+from magpy_nb.capture.builder import Builder
 from magpy_nb.capture.shadows import Tensor
 from magpy_nb.capture.spent import NeedsHistoryError, SpentResults
 from magpy_nb.trace.graph import PART, Op
 from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.escape import Escape
 
 _BACKWARD = Op("autograd", "backward")
 
@@ -22,7 +20,7 @@ _BACKWARD = Op("autograd", "backward")
 class Results:
     """Call it with a tensor's step, for the step that gives that tensor after the graph."""
 
-    def __init__(self, escape: Escape, detaches: bool) -> None:
+    def __init__(self, escape: Builder, detaches: bool) -> None:
         self._escape = escape
         # Whether new leaves and spent results leave the graph detached.
         self._detaches = detaches

@@ -12,12 +12,14 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.capture.recorder import Recorder, Span
+from magpy_nb.capture.reader import Span
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.twins import Twin
 from magpy_nb.trace import numbers
 from magpy_nb.trace.specs import TensorSpec
 from magpy_nb.trace.steps import Kind, Step, TensorStep, extent_of, steps_in
@@ -26,16 +28,6 @@ _BASE: Any = torch_compat.TensorBase
 MAX_LENGTH, MAX_SIZE = 12, 1 << 18
 _COUNTER_DTYPES = (torch.float32, torch.float64, torch.int64)
 _EXACT_BELOW = 2**24  # Each of those holds all whole numbers up to this.
-
-
-class Twin(NamedTuple):
-    step: Step
-    sources: frozenset[Step]  # the inputs that it is computed from
-    # If the trace has only added whole numbers to it, their sum. A literal starts from zero.
-    offset: int | None = None
-    length: int = 0  # in ops
-    # For a view: its owner's twin at the time. Any later write to the owner ends this one.
-    base: Step | None = None
 
 
 def note_op(r: Recorder, node: TensorStep) -> None:

@@ -1,22 +1,17 @@
-"""Stand-ins for the values of a run, and the signals that models send."""
+"""Stand-ins for the values of a run."""
 
 from __future__ import annotations
 
 import types
 import weakref
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.escape import Escape
-    from magpy_nb.capture.frames import Checkpoint
 
 T = TypeVar("T")
 # It yields a Frame that is about to be entered, or WAIT for the instruction's real result.
@@ -136,56 +131,7 @@ class Unread(Shadow):
         self.shadow: Shadow | None = None
 
 
-class Transient(Obj):
-    """A new object that a replay may be unable to make. The trace then ends before its birth."""
-
-    __slots__ = ("birth",)
-
-    def __init__(self, base: type, birth: Checkpoint, cls: Shadow | None = None) -> None:
-        super().__init__(base, cls or Plain(base))
-        self.birth = birth
-
-    def rebuild(self, escape: Escape) -> Step | None:
-        """Makes the real object at replay, if that can be done."""
-        return None
-
-
-class Identity(Transient):
-    """What `id` gives. It differs at each replay, but works as a key."""
-
-    __slots__ = ("target",)
-
-    def __init__(self, target: Obj, birth: Checkpoint) -> None:
-        super().__init__(int, birth)
-        self.target = target
-
-    def rebuild(self, escape: Escape) -> Step | None:
-        return None if self.target.is_new else escape.build(id, self.target.step)
-
-
-class Cut(Exception):
-    """Ends the trace, at `checkpoint` or else before the current instruction."""
-
-    def __init__(
-        self, reason: Reason, detail: str = "", checkpoint: Checkpoint | None = None
-    ) -> None:
-        self.reason = reason
-        self.detail = detail
-        self.checkpoint = checkpoint
-
-
-class Raised(Exception):
-    """The user's program raises, and the guards so far imply that it does."""
-
-    def __init__(self, exception: Transient) -> None:
-        self.exception = exception
-
-
 NONE, TRUE, FALSE, NULL = Plain(None), Plain(True), Plain(False), Plain(_C.MISSING)
-
-
-def unmodelled(what: str) -> Cut:
-    return Cut(Reason.UNMODELLED, what)
 
 
 def is_fixed_class(cls: type) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from magpy_nb.capture import classes
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import FALSE, TRUE, Cut, Obj, Plain, Shadow, Shape
+from magpy_nb.capture.shadows import FALSE, TRUE, Obj, Plain, Shadow, Shape
 from magpy_nb.capture.stores import items_of
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason

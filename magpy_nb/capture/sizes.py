@@ -8,17 +8,15 @@ the graph knows it.
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from magpy_nb import _C, torch_compat
+from magpy_nb.capture.reader import Reader
 from magpy_nb.capture.shadows import INTEGERS, Plain, Shadow, Shape
 from magpy_nb.trace import sizes
 from magpy_nb.trace.graph import PART, Op
 from magpy_nb.trace.specs import Varies
 from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.recorder import Recorder
 
 # A size, or an integer where an op needs a size, is symbolic from its third value.
 CONSTANT_VALUES = 2
@@ -35,7 +33,7 @@ class Term(NamedTuple):
 
 
 class Sizes:
-    def __init__(self, r: Recorder) -> None:
+    def __init__(self, r: Reader) -> None:
         self._r = r
         self.terms: dict[Step, Term] = {}
         # The owners of tensors whose values have given an op its sizes.

@@ -12,27 +12,36 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import histories, stubs
 from magpy_nb.capture.derivatives import find_path
-from magpy_nb.capture.histories import Edge
+from magpy_nb.capture.links import Edge
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.sizes import SIZE
 from magpy_nb.trace import sizes
 from magpy_nb.trace.graph import PART, Op
 from magpy_nb.trace.specs import Varies
 from magpy_nb.trace.steps import Kind, Step, TensorStep, steps_in
 
-if TYPE_CHECKING:
-    from magpy_nb.capture.recorder import Recorder
-    from magpy_nb.capture.results import Results
-
 
 class NeedsHistoryError(Exception):
     """Only the result's real history would do."""
+
+
+class Results(Protocol):
+    """Gives the steps by which the graph's results leave the trace."""
+
+    nodes: list[Step]
+
+    def __call__(self, node: Step) -> Step: ...
+
+    def detached(self, node: TensorStep) -> Step: ...
+
+    def call_again(self, node: TensorStep, operand: Callable[[Step], Step]) -> Step: ...
 
 
 class SpentResults:

@@ -6,19 +6,12 @@ from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture import loops
+from magpy_nb.capture.cuts import Cut, Raised, Transient, unmodelled
 from magpy_nb.capture.frames import Frame
 from magpy_nb.capture.instructions import HANDLERS
 from magpy_nb.capture.policy import Policy
 from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Recorder
-from magpy_nb.capture.shadows import (
-    Cut,
-    Obj,
-    Plain,
-    Raised,
-    Tensor,
-    Transient,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import Obj, Plain, Tensor
 from magpy_nb.trace.reasons import Reason
 
 # Their result is compared with its shadow.

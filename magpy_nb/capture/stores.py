@@ -15,21 +15,19 @@ import torch
 
 from magpy_nb import _C
 from magpy_nb.capture import classes
-from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.cuts import Cut, Identity, Transient, unmodelled
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
     FLOATS,
     NONE,
     SUBCLASSED,
-    Cut,
-    Identity,
     Obj,
     Plain,
     Shadow,
     Tensor,
-    Transient,
     is_plain,
     new_object,
-    unmodelled,
 )
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step

@@ -12,8 +12,9 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import layouts, scalars
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Cut, Plain, Shadow, Tensor, unmodelled
+from magpy_nb.capture.shadows import Plain, Shadow, Tensor
 from magpy_nb.capture.stores import new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason

@@ -7,34 +7,21 @@ import types
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import classes, host, layouts, nodes, tensor_values
+from magpy_nb.capture.cuts import Cut, unmodelled
+from magpy_nb.capture.operator_table import Operator
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    FLOATS,
-    INTEGERS,
-    NONE,
-    WAIT,
-    Cut,
-    Obj,
-    Plain,
-    Run,
-    Shadow,
-    Tensor,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import FLOATS, INTEGERS, NONE, WAIT, Obj, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.stores import constant, items_of
 from magpy_nb.trace.graph import NAMESPACES, Op
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.specs import TensorSpec
 from magpy_nb.trace.steps import Kind, Step
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.operators import Operator
 
 # A tensor's guard decides these. So do those of the graph's inputs, for its results.
 _FIXED_FIELDS = frozenset(

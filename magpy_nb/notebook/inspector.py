@@ -9,7 +9,8 @@ from typing import Any
 
 import ipywidgets
 
-from magpy_nb.compiler.export import Listing, Part, export, own_target
+from magpy_nb.compiler.export import Listing, export, own_target
+from magpy_nb.compiler.parts import Part
 from magpy_nb.notebook.views import code, markup
 from magpy_nb.notebook.views.drawing import draw
 from magpy_nb.runtime.descriptions import describe_effects, describe_guards

@@ -7,7 +7,7 @@ import functools
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,18 +18,17 @@ from magpy_nb.capture.policy import is_users
 from magpy_nb.compiler.record import assemble, assemble_guards
 from magpy_nb.errors import GraphBreakError
 from magpy_nb.runtime.baselines import Baseline, time_on_copies
-from magpy_nb.runtime.graphs import SharedGraph
+from magpy_nb.runtime.events import EventLog
+from magpy_nb.runtime.explanations import source_text
+from magpy_nb.runtime.graphs import Graphs, SharedGraph
 from magpy_nb.runtime.labels import source_label
 from magpy_nb.runtime.options import Options
-from magpy_nb.runtime.points import MAX_EMPTY_KINDS, EmptyRun, Point
+from magpy_nb.runtime.points import MAX_EMPTY_KINDS, EmptyRun, Point, Points
 from magpy_nb.runtime.records import Record
 from magpy_nb.trace.frames import Suspended
 from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause, Reason
 from magpy_nb.trace.steps import Step, Trace
-
-if TYPE_CHECKING:
-    from magpy_nb.runtime.driver import Driver
 
 # Compiled code can't be unloaded, so these bound a session's memory.
 MAX_GRAPHS = 2000
@@ -37,8 +36,8 @@ MAX_REGIONS = 5000
 
 
 class Capture:
-    def __init__(self, driver: Driver, point: Point, options: Options) -> None:
-        self.driver = driver
+    def __init__(self, points: Points, graphs: Graphs, point: Point, options: Options) -> None:
+        self.points, self.graphs, self.log = points, graphs, graphs.log
         self.point = point
         self.options = options
         self.kept: list[tuple[Point, Record]] = []
@@ -75,33 +74,35 @@ class Capture:
         finally:
             seconds = time.perf_counter() - start
             self.waited_seconds += seconds
-            self.driver.log.waited_seconds += seconds
+            self.log.waited_seconds += seconds
 
     def _start_at(self, frames: list[Suspended]) -> _Start:
         if self._is_first:
             self._is_first = False
             return _Start(self, self.point, is_wanted=True)
-        point = self.driver.points.continuation(frames, self.point)
+        point = self.points.continuation(frames, self.point)
         is_known = any(record.program.check(frames)[0] < 0 for record in point.records)
         return _Start(self, point, is_wanted=not is_known and point.may_capture())
 
     def _conclude(self, monitor: Monitor, seconds: float) -> None:
-        driver, point = self.driver, self.point
+        points, point = self.points, self.point
         point.log.capture_seconds += seconds
         if monitor.was_interrupted:
             point.forgive()
-        indices = {cause: driver.log_break(cause) for cause in monitor.breaks}
+        indices = {
+            cause: self.log.note_break(cause, source_text(cause.origin)) for cause in monitor.breaks
+        }
         for _, record in self.kept:
             record.break_index = None if record.cause is None else indices.get(record.cause)
         if monitor.fault is not None:
-            driver.give_up(point, monitor.fault)
+            points.give_up(point, monitor.fault)
         elif self.refusal is not None and not point.records:
-            driver.give_up(point, self.refusal)
+            points.give_up(point, self.refusal)
         elif self.refusal is not None:  # Its other records still serve.
             point.log.gave_up = self.refusal
         elif monitor.empty_trace is not None:
             point.empty_instructions += 0 if self.kept else monitor.instructions
-            with driver.surviving_faults(point):
+            with points.surviving_faults(point):
                 trace = monitor.empty_trace
                 point.empty.append(EmptyRun(assemble_guards(trace), trace.returns))
                 del point.empty[:-MAX_EMPTY_KINDS]
@@ -130,28 +131,28 @@ class _Start:
 
     def keep_place(self) -> None:
         if self._is_wanted and not self._point.starts_region:
-            self._capture.driver.points.register(self._point).wake()
+            self._capture.points.register(self._point).wake()
 
     def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None:
         if not self._is_wanted:
             return
-        capture, driver = self._capture, self._capture.driver
+        capture = self._capture
         # So many small collections would bring on a full one, which takes longer than a capture.
         collector.pause(self)
         try:
             assembled = assemble(trace, inputs)
         finally:
             collector.resume(self)
-        if (excess := _excess(driver, self._point, assembled.graph)) is not None:
+        if (excess := _excess(capture.log, self._point, assembled.graph)) is not None:
             capture.refusal = Cause(Reason.CACHE_FULL, excess, trace.origin)
             return
-        point = driver.points.register(self._point)
+        point = capture.points.register(self._point)
         if not is_users(trace.origin.filename):  # A compiled module starts in torch's `__call__`.
             nodes = assembled.graph.nodes if assembled.graph else ()
             origins = (node.origin for node in nodes if node.origin)
             trace.origin = next((one for one in origins if is_users(one.filename)), trace.origin)
             point.log.origin = trace.origin if point.starts_region else point.log.origin
-        record = Record(trace, assembled, driver.graphs)
+        record = Record(trace, assembled, capture.graphs)
         point.add(record)
         point.log.records += 1
         capture.kept.append((point, record))
@@ -171,9 +172,8 @@ class _Start:
             capture.requested.append(shared)
 
 
-def _excess(driver: Driver, point: Point, graph: Graph | None) -> str | None:
+def _excess(log: EventLog, point: Point, graph: Graph | None) -> str | None:
     """The limit that one more record would pass."""
-    log = driver.log
     if len(log.regions) >= MAX_REGIONS and not point.log.records:
         return f"{MAX_REGIONS} regions"
     if graph and len(log.graphs) >= MAX_GRAPHS and all(one.key != graph.key for one in log.graphs):

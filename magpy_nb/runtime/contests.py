@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.compiler.races import VARIED_MARGIN, VARIED_TRIALS, typical_seconds
 from magpy_nb.compiler.timings import Timings
 from magpy_nb.runtime.baselines import Baseline
+from magpy_nb.runtime.points import Point, Points
+from magpy_nb.runtime.records import Record
 from magpy_nb.trace.frames import Suspended
 from magpy_nb.trace.reasons import Cause, Reason
-
-if TYPE_CHECKING:
-    from magpy_nb.runtime.driver import Driver
-    from magpy_nb.runtime.points import Point
-    from magpy_nb.runtime.records import Record
 
 TRIALS = 8
 RUNS_FOR_STATISTICS = 3
@@ -27,8 +24,8 @@ MARGIN = 1.1
 class Contest:
     """Replays and plain runs take turns. The fastest of each counts."""
 
-    def __init__(self, point: Point, record: Record) -> None:
-        self._point = point
+    def __init__(self, points: Points, point: Point, record: Record) -> None:
+        self._points, self._point = points, point
         self._record = record
         self._is_whole = record.is_whole and point.starts_region
         self._do_sizes_vary = record.graph is not None and record.graph.is_dynamic
@@ -55,7 +52,7 @@ class Contest:
     def start_replay(self) -> None:
         self._replays.start()
 
-    def note_replay(self, driver: Driver, seconds: float) -> None:
+    def note_replay(self, seconds: float) -> None:
         record = self._record
         self._replays.stop(seconds)
         replays, plain_runs = self._replays.seconds, self._plain_runs.seconds
@@ -80,11 +77,11 @@ class Contest:
         elif len(plain_runs) >= self._trials:
             plain = typical_seconds(plain_runs, self._do_sizes_vary)
             self._note_baseline(plain, best, is_lower_bound=False)
-            self._decide(driver, best, plain)
+            self._decide(best, plain)
         elif not self._is_whole and len(replays) >= self._trials:
             # A plain run would not stop where it does, so there is only an upper bound.
             bound = record.eager_seconds + record.instructions * SLOW_INSTRUCTION_SECONDS
-            self._decide(driver, best, bound if record.eager_seconds else best)
+            self._decide(best, bound if record.eager_seconds else best)
 
     @property
     def _trials(self) -> int:
@@ -92,7 +89,7 @@ class Contest:
             return VARIED_TRIALS
         return TRIALS if min(self._replays.seconds, default=0) < LONG_RUN_SECONDS else 2
 
-    def _decide(self, driver: Driver, replay: float, plain: float) -> None:
+    def _decide(self, replay: float, plain: float) -> None:
         if replay <= (VARIED_MARGIN if self._do_sizes_vary else MARGIN) * plain:
             self._end()
             return
@@ -101,8 +98,8 @@ class Contest:
             for seconds in self._replays.seconds:
                 baseline.credit(self._point.log, seconds)
         ratio = f"{replay * 1e6:.0f} us against {plain * 1e6:.0f} us"
-        driver.give_up(self._point, Cause(Reason.NO_GAIN, ratio, self._record.origin))
-        driver.points.note_loss(self._point, self._record.options)
+        self._points.give_up(self._point, Cause(Reason.NO_GAIN, ratio, self._record.origin))
+        self._points.note_loss(self._point, self._record.options)
 
     def _note_baseline(self, seconds: float, replay: float, is_lower_bound: bool) -> None:
         is_on_gpu, do_sizes_vary = self._gpu is not None, self._do_sizes_vary

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.reach import may_reach_tensors
 from magpy_nb.compiler.builds import Compiler
-from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.runtime import explanations
 from magpy_nb.runtime.capturing import Capture
 from magpy_nb.runtime.contests import Contest
@@ -51,7 +48,6 @@ class Driver:
         self.log = EventLog()
         self.points = Points(self.log)
         self.graphs = Graphs(compiler, self.log)
-        self._break_places: dict[Any, int] = {}
 
     def drive(self, frames: list[Suspended], options: Options) -> Any:
         """Run the frames to their end. They come back here each time that they reach a probe."""
@@ -130,8 +126,8 @@ class Driver:
 
         # Putting a miss into words takes longer than a small region does.
         if closest is not None and not (point.last_miss and point.is_backing_off):
-            with self.surviving_faults(point):
-                point.last_miss = explanations.explain(*closest)
+            with self.points.surviving_faults(point):
+                point.last_miss = explanations.explain(closest[0].steps[closest[1]], closest[2])
         why = (point.last_miss if closest else None) or FIRST_RUN
         closest = result = None  # They may be the user's objects, which the run may free.
         point.log.miss_seconds += perf_counter() - start
@@ -153,7 +149,7 @@ class Driver:
         may_count: bool,
     ) -> Served:
         if torch_compat.REPLAY.missing:
-            self.give_up(
+            self.points.give_up(
                 point, Cause(Reason.MISSING, torch_compat.REPLAY.missing[0], point.log.origin)
             )
             return _given_up(point, frames, with_regions=False), False
@@ -187,7 +183,7 @@ class Driver:
             return _given_up(point, frames, with_regions=not is_futile), bool(point.records)
 
         point.log.gave_up = None
-        capture = Capture(self, point, options)
+        capture = Capture(self.points, self.graphs, point, options)
         try:
             return capture.run(frames), bool(capture.kept)
         finally:
@@ -222,36 +218,11 @@ class Driver:
             point.forgive()
             point.note_steadiness()
         if record.eager_seconds is not None:
-            record.contest = record.contest or Contest(point, record)
-            record.contest.note_replay(self, seconds)
+            record.contest = record.contest or Contest(self.points, point, record)
+            record.contest.note_replay(seconds)
 
     def _count_miss(self, point: Point, why: Explanation, counts: bool) -> None:
         if counts:
             point.log.misses += 1
             self.log.misses += 1
             self.log.recent_misses.append(Miss(point.log.origin, why.text))
-
-    def log_break(self, cause: Cause) -> int:
-        """Return where it is in the log."""
-        # A re-run cell has a new file name, and is still the same place.
-        place = cause.reason, cause.detail, explanations.source_text(cause.origin)
-        if place not in self._break_places:
-            self._break_places[place] = len(self.log.breaks)
-            self.log.break_seconds.append(0.0)
-            self.log.breaks.append(cause)
-        return self._break_places[place]
-
-    def give_up(self, point: Point, cause: Cause) -> None:
-        point.log.gave_up = cause
-        self.points.retire(self.points.register(point))
-
-    @contextlib.contextmanager
-    def surviving_faults(self, point: Point) -> Iterator[None]:
-        """For code of ours that runs none of the user's."""
-        try:
-            yield
-        except Exception as error:
-            detail = f"{type(error).__name__}: {error}"
-            self.give_up(point, Cause(Reason.FAULT, detail, point.log.origin))
-            if is_strict():
-                raise InternalError(detail) from error

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from magpy_nb.trace.reasons import Cause, Origin
+from magpy_nb.trace.reasons import Cause, Origin, Reason
 
 MAX_EVENTS = 1000
 MAX_SAMPLES = 400
@@ -156,6 +156,16 @@ class EventLog:
     break_seconds: list[float] = field(default_factory=list)
     recent_misses: deque[Miss] = field(default_factory=lambda: deque(maxlen=MAX_EVENTS))
     cells: deque[CellRun] = field(default_factory=lambda: deque(maxlen=MAX_EVENTS))
+    _break_places: dict[tuple[Reason, str, object], int] = field(default_factory=dict)
+
+    def note_break(self, cause: Cause, source: object) -> int:
+        """Return where it is in the log. A re-run cell has a new file name, and the same source."""
+        place = cause.reason, cause.detail, source
+        if place not in self._break_places:
+            self._break_places[place] = len(self.breaks)
+            self.break_seconds.append(0.0)
+            self.breaks.append(cause)
+        return self._break_places[place]
 
     @property
     def compiles(self) -> int:

@@ -6,22 +6,19 @@ import dataclasses
 import linecache
 import operator
 import types
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture.operators import OPERATORS
-from magpy_nb.capture.recorder import is_dense
+from magpy_nb.capture.operator_table import OPERATORS
+from magpy_nb.capture.reader import is_dense
 from magpy_nb.capture.shadows import DATA_TYPES, is_tensor_class
 from magpy_nb.runtime.labels import source_label
 from magpy_nb.trace.reasons import Origin
 from magpy_nb.trace.sizes import WrongSizeError
 from magpy_nb.trace.specs import TensorSpec
 from magpy_nb.trace.steps import Kind, Step
-
-if TYPE_CHECKING:
-    from magpy_nb.runtime.records import Record
 
 MAX_TEXT = 60
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
@@ -37,8 +34,8 @@ class Explanation(NamedTuple):
     is_new_size: bool
 
 
-def explain(record: Record, failed: int, subject: Any) -> Explanation:
-    step = record.steps[failed]
+def explain(step: Step, subject: Any) -> Explanation:
+    """For a step that has failed, and its first operand."""
     if step.note is WrongSizeError:
         return Explanation("at these sizes, the code does something else", is_new_size=True)
     if isinstance(step.note, TensorSpec):

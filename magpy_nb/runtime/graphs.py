@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
@@ -22,9 +22,6 @@ from magpy_nb.trace.graph import Graph
 from magpy_nb.trace.reasons import Cause, Origin, Reason
 from magpy_nb.trace.steps import Step
 
-if TYPE_CHECKING:
-    from magpy_nb.runtime.records import Record
-
 MAX_VARIANTS = 4
 MAX_REMEMBERED_SIZES = 4096
 # What compiled code may raise where eager doesn't, through no fault of ours.
@@ -32,6 +29,12 @@ EXCUSES: dict[object, str] = {
     MemoryError: "its code ran out of memory",
     MispredictedError: "torch mispredicts what one of its ops returns",
 }
+
+
+class Holder(Protocol):
+    """A record that runs a graph."""
+
+    def give_up_code(self, shared: SharedGraph) -> None: ...
 
 
 class SharedGraph:
@@ -48,7 +51,7 @@ class SharedGraph:
         self.effects: list[Step] = []
         self.bare_seconds: float | None = None
         self.usage = Usage()
-        self.records: weakref.WeakSet[Record] = weakref.WeakSet()
+        self.records: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._graphs = graphs
         # Those of its builds that are done, or have had a setback.
         self._reported: dict[Build, None] = {}

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
 from magpy_nb.capture.frames import origin_of
-from magpy_nb.capture.recorder import Lessons
+from magpy_nb.capture.lessons import Lessons
 from magpy_nb.capture.routines import Routine
+from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.runtime.events import EventLog, RegionLog
 from magpy_nb.runtime.explanations import Explanation
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.records import Record
 from magpy_nb.trace.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
+from magpy_nb.trace.reasons import Cause, Reason
 from magpy_nb.trace.steps import Kind
 
 MAX_RECORDS = 8
@@ -204,6 +208,21 @@ class Points:
         others = self._by_probe.get(point.probe, [])
         if all(other.is_dormant for other in others if other.flavour == point.flavour):
             point.probe.active &= ~point.flavour
+
+    def give_up(self, point: Point, cause: Cause) -> None:
+        point.log.gave_up = cause
+        self.retire(self.register(point))
+
+    @contextlib.contextmanager
+    def surviving_faults(self, point: Point) -> Iterator[None]:
+        """For code of ours that runs none of the user's."""
+        try:
+            yield
+        except Exception as error:
+            detail = f"{type(error).__name__}: {error}"
+            self.give_up(point, Cause(Reason.FAULT, detail, point.log.origin))
+            if is_strict():
+                raise InternalError(detail) from error
 
     def note_loss(self, point: Point, options: Options | None) -> None:
         self._losers[point] = options

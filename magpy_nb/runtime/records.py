@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -12,7 +12,6 @@ from magpy_nb.compiler.fx_module import GraphFunction
 from magpy_nb.compiler.races import Race
 from magpy_nb.compiler.record import Assembled
 from magpy_nb.runtime.baselines import Baseline
-from magpy_nb.runtime.contests import Contest
 from magpy_nb.runtime.graphs import MAX_REMEMBERED_SIZES, DynamicGraph, Graphs, SharedGraph
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.usage import Usage
@@ -26,6 +25,18 @@ from magpy_nb.trace.steps import Kind, TensorStep, Trace
 # An uncompiled graph needs copies of what it writes to, such as all of an optimiser's state.
 MAX_BACKUP_BYTES = 1 << 20
 _NOT_ABOUT_SIZES = (Reason.NO_COMPILER, Reason.WRONG_ANSWER, Reason.UNCHECKED)
+
+
+class Contest(Protocol):
+    """Times a record's replays against plain Python."""
+
+    def is_plains_turn(self, frames: list[Suspended]) -> bool: ...
+
+    def run_plain(self, frames: list[Suspended]) -> Any: ...
+
+    def start_replay(self) -> None: ...
+
+    def note_replay(self, seconds: float) -> None: ...
 
 
 class Record:

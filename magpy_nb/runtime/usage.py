@@ -6,17 +6,21 @@ import statistics
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
-
-if TYPE_CHECKING:
-    from magpy_nb.runtime.records import Record
 
 MAX_SAMPLES = 64
 
 # It gets a run's inputs beforehand, and returns what to call if the run succeeds. It never raises.
 Watcher = Callable[[Sequence[torch.Tensor]], Callable[[], None]]
+
+
+class Record(Protocol):
+    """What is counted of a record."""
+
+    hits: int
+    next_sample: int
 
 
 class Usage:

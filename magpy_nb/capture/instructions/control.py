@@ -7,24 +7,15 @@ import types
 from magpy_nb.capture import attributes, calls, classes, iteration, operators
 from magpy_nb.capture.bytecode.dialect import callee_slots
 from magpy_nb.capture.bytecode.listing import Instruction
+from magpy_nb.capture.cuts import Cut, Raised, Transient, unmodelled
 from magpy_nb.capture.frames import Frame
+from magpy_nb.capture.identity import identical
 from magpy_nb.capture.instructions.table import handles
 from magpy_nb.capture.instructions.variables import is_null, load_const
+from magpy_nb.capture.iterators import Generator, Iterator
 from magpy_nb.capture.natives import library, objects
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    FALSE,
-    NONE,
-    NULL,
-    TRUE,
-    Cut,
-    Raised,
-    Run,
-    Shadow,
-    Transient,
-    Unread,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import FALSE, NONE, NULL, TRUE, Run, Shadow, Unread
 from magpy_nb.capture.stores import items_of
 from magpy_nb.trace.reasons import Reason
 
@@ -102,7 +93,7 @@ def _branch(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
 
 @handles("POP_JUMP_IF_NONE", "POP_JUMP_IF_NOT_NONE")
 def _branch_on_none(r: Recorder, frame: Frame, instruction: Instruction) -> None:
-    if operators.identical(r, frame.stack.pop(), NONE) != instruction.name.endswith("NOT_NONE"):
+    if identical(r, frame.stack.pop(), NONE) != instruction.name.endswith("NOT_NONE"):
         frame.next = instruction.target
 
 
@@ -132,10 +123,10 @@ def _for_iter(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
 @handles("SEND")
 def _send(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
     value, receiver = frame.stack.pop(), frame.stack[-1]
-    if isinstance(receiver, iteration.Generator):
+    if isinstance(receiver, Generator):
         item = yield from receiver.send(r, value)
         result = receiver.returned or NONE
-    elif isinstance(receiver, iteration.Iterator) and operators.identical(r, value, NONE):
+    elif isinstance(receiver, Iterator) and identical(r, value, NONE):
         item, result = (yield from receiver.advance(r)), NONE
     else:
         raise unmodelled("this `yield from`")
@@ -164,7 +155,7 @@ def _exception(value: Shadow | None) -> Transient:
 def _raise(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
     operands = frame.pop(instruction.arg)
     exception = operands[0] if operands else r.handled
-    if len(operands) == 2 and not operators.identical(r, operands[1], NONE):
+    if len(operands) == 2 and not identical(r, operands[1], NONE):
         _exception(operands[1])
     if exception is not None and classes.is_class(r, exception):
         exception = yield from calls.call(r, exception, [])

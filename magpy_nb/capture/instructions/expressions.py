@@ -9,21 +9,14 @@ from magpy_nb import _C
 from magpy_nb.capture import attributes, calls, classes, iteration, operators, tensors
 from magpy_nb.capture.bytecode.dialect import callee_slots
 from magpy_nb.capture.bytecode.listing import Instruction
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.frames import Frame
+from magpy_nb.capture.identity import identical
 from magpy_nb.capture.instructions.table import handles
 from magpy_nb.capture.natives import mappings, objects, sequences, values
+from magpy_nb.capture.operator_table import COMPARISONS
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    NONE,
-    NULL,
-    Cut,
-    Plain,
-    Run,
-    Shadow,
-    Tensor,
-    new_object,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import NONE, NULL, Plain, Run, Shadow, Tensor, new_object
 from magpy_nb.capture.stores import entries_of, items_of, new_dict, new_sequence, new_set
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
@@ -107,7 +100,7 @@ def _compare_to_bool(r: Recorder, frame: Frame, instruction: Instruction) -> Run
     left, right = frame.pop(2)
     result: Shadow
     if tensors.are_operands(r, left, right):
-        op = operators.COMPARISONS[instruction.arg]
+        op = COMPARISONS[instruction.arg]
         tensor, name = (left, op.method) if isinstance(left, Tensor) else (right, op.reflected)
         method = classes.special(r, tensor, name)
         if not isinstance(method, Plain):
@@ -134,7 +127,7 @@ def _truth(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
 @handles("IS_OP")
 def _is(r: Recorder, frame: Frame, instruction: Instruction) -> None:
     left, right = frame.pop(2)
-    frame.stack.append(objects.boolean(operators.identical(r, left, right) != instruction.arg))
+    frame.stack.append(objects.boolean(identical(r, left, right) != instruction.arg))
 
 
 @handles("CONTAINS_OP")

@@ -7,11 +7,12 @@ import operator
 from magpy_nb import _C
 from magpy_nb.capture import attributes, calls, classes, operators
 from magpy_nb.capture.bytecode.listing import Instruction
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.frames import Frame
 from magpy_nb.capture.instructions.table import handles
 from magpy_nb.capture.natives import objects
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import FALSE, NONE, Cut, Plain, Run, Shadow, new_object, unmodelled
+from magpy_nb.capture.shadows import FALSE, NONE, Plain, Run, Shadow, new_object
 from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step

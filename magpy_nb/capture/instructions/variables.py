@@ -11,11 +11,12 @@ from magpy_nb import _C
 from magpy_nb.capture import attributes, cells, classes, host
 from magpy_nb.capture.bytecode.dialect import callee_slots
 from magpy_nb.capture.bytecode.listing import Instruction
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.frames import Frame
 from magpy_nb.capture.instructions.table import handles
 from magpy_nb.capture.natives.sequences import new_slice
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import NONE, NULL, Cut, Obj, Plain, Run, Shadow, Unread, unmodelled
+from magpy_nb.capture.shadows import NONE, NULL, Obj, Plain, Run, Shadow, Unread
 from magpy_nb.capture.stores import Entries, constant, entries_of, namespace, new_sequence
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step

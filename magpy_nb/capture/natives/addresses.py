@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import host, layouts, operators, scalars, tensor_values
+from magpy_nb.capture.builder import Builder, Rebuildable
+from magpy_nb.capture.cuts import unmodelled
+from magpy_nb.capture.identity import identical
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Plain, Shadow, Tensor, Transient, unmodelled
+from magpy_nb.capture.shadows import Plain, Shadow, Tensor
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.steps import Kind, Step
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.escape import Escape
 
 _DATA_PTR: Any = torch_compat.TensorBase.data_ptr
 
 
-class _Address(Transient):
+class _Address(Rebuildable):
     """It differs at each replay, so it is no number to any other model."""
 
     __slots__ = ("node", "target")
@@ -29,7 +29,7 @@ class _Address(Transient):
         self.target = target
         self.node = target.node
 
-    def rebuild(self, escape: Escape) -> Step | None:
+    def rebuild(self, escape: Builder) -> Step | None:
         return None if self.node.kind is Kind.TENSOR else Step(Kind.HOST, _DATA_PTR, (self.node,))
 
 
@@ -53,7 +53,7 @@ def _are_equal(r: Recorder, left: _Address, right: _Address) -> bool:
     if all(node.kind is not Kind.TENSOR for node in nodes):
         steps = (Step(Kind.HOST, _DATA_PTR, (node,)) for node in nodes)
         return r.expect(_DATA_PTR(reals[0]) == _DATA_PTR(reals[1]), _C.is_equal, *steps)
-    operators.identical(r, left.target, right.target)
+    identical(r, left.target, right.target)
     count = layouts.query(r, Op("method", "numel"), [left.target], {}, None)
     if isinstance(count, Plain):
         operators.truth_of_plain(r, count)

@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from magpy_nb.capture import host, iteration
+from magpy_nb.capture import host
+from magpy_nb.capture.builder import Builder
+from magpy_nb.capture.cuts import Cut, unmodelled
+from magpy_nb.capture.iterators import Iterator
 from magpy_nb.capture.natives import folding
 from magpy_nb.capture.natives.folding import Array, fold
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    NUMPY_SCALARS,
-    Cut,
-    Obj,
-    Plain,
-    Run,
-    Shadow,
-    is_plain,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import NUMPY_SCALARS, Obj, Plain, Run, Shadow, is_plain
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.escape import Escape
 
 _FUNCTIONS = (
     "array asarray asanyarray ascontiguousarray copy arange linspace logspace geomspace eye "
@@ -147,7 +138,7 @@ def _len(r: Recorder, array: Obj, /) -> Shadow:
     return Plain(len(array.real), r.steps[-1])
 
 
-class _Rows(iteration.Iterator):
+class _Rows(Iterator):
     __slots__ = ("array", "count")
 
     def __init__(self, r: Recorder, array: Obj) -> None:
@@ -161,7 +152,7 @@ class _Rows(iteration.Iterator):
             return None
         return _getitem(r, self.array, Plain(self._move(r)))
 
-    def rebuild(self, escape: Escape) -> Step:
+    def rebuild(self, escape: Builder) -> Step:
         made = escape.build(iter, escape(self.array))
         escape.build(self.base.__setstate__, made, self.position)  # type: ignore[attr-defined]
         return made

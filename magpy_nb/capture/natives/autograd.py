@@ -20,9 +20,12 @@ from magpy_nb.capture import (
     tensor_values,
     tensors,
 )
+from magpy_nb.capture.cuts import Cut, Transient
+from magpy_nb.capture.identity import identical
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Recorder, is_dense
-from magpy_nb.capture.shadows import NONE, WAIT, Cut, Obj, Run, Shadow, Tensor, Transient
+from magpy_nb.capture.reader import is_dense
+from magpy_nb.capture.recorder import EARLY_RELEASE_BYTES, Recorder
+from magpy_nb.capture.shadows import NONE, WAIT, Obj, Run, Shadow, Tensor
 from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.torch_compat import storage_id
 from magpy_nb.trace.autograd_nodes import history_of
@@ -178,7 +181,7 @@ def _backward(
         found = tensors.grad_of(r, leaf)
         if isinstance(found, Tensor) and not tensor_values.guarded(r, found).requires_grad:
             earlier.append(found)
-        elif operators.identical(r, found, NONE):
+        elif identical(r, found, NONE):
             earlier.append(None)
         else:
             raise _in_eager("a `.grad` is sparse or requires grad")
@@ -228,7 +231,7 @@ def _copy_context(r: Recorder) -> Shadow:
 
 
 def _stash(r: Recorder, key: Shadow, value: Shadow, /) -> None:
-    if operators.identical(r, value, NONE):  # as torch 2.12 ends a pass
+    if identical(r, value, NONE):  # as torch 2.12 ends a pass
         return _unstash(r, key)
     if not isinstance(value, Obj) or value.base is not contextvars.Context or not value.is_new:
         raise _in_eager("its context comes from outside")

@@ -9,17 +9,11 @@ from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture import calls, classes, host
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import (
-    NONE,
-    WAIT,
-    Cut,
-    Obj,
-    Run,
-    Shadow,
-    unmodelled,
-)
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import NONE, WAIT, Obj, Run, Shadow
 from magpy_nb.capture.stores import items_of
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step

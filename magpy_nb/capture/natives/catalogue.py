@@ -1,6 +1,7 @@
 """Imports every module that has models, so that they are registered."""
 
-from magpy_nb.capture.natives import (  # noqa: F401
+# ruff: noqa: F401
+from magpy_nb.capture.natives import (
     addresses,
     arrays,
     autograd,

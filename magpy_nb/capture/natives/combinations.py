@@ -8,10 +8,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from magpy_nb.capture import attributes, calls, operators
-from magpy_nb.capture.iteration import Derived, Item, advance, iterate, iterate_all, unpack
+from magpy_nb.capture.cuts import Transient, unmodelled
+from magpy_nb.capture.identity import identical
+from magpy_nb.capture.iteration import advance, iterate, iterate_all, unpack
+from magpy_nb.capture.iterators import Derived, Item
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import NONE, Obj, Plain, Run, Shadow, Transient, unmodelled
+from magpy_nb.capture.shadows import NONE, Obj, Plain, Run, Shadow
 from magpy_nb.capture.stores import MAX_ITEMS, items_of, new_sequence
 
 
@@ -77,8 +80,8 @@ def _accumulate(
     r: Recorder, iterable: Shadow, func: Shadow = NONE, *, initial: Shadow = NONE
 ) -> Run[Shadow]:
     iterator = yield from iterate(r, iterable)
-    combine = Plain(operator.add) if operators.identical(r, func, NONE) else func
-    has_initial = not operators.identical(r, initial, NONE)
+    combine = Plain(operator.add) if identical(r, func, NONE) else func
+    has_initial = not identical(r, initial, NONE)
 
     def following(r: Recorder, made: Derived) -> Item:
         total = made.fields.get("<total>")

@@ -5,14 +5,10 @@ from __future__ import annotations
 from contextvars import ContextVar, Token
 
 from magpy_nb import _C
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    Cut,
-    Obj,
-    Shadow,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import Obj, Shadow
 from magpy_nb.trace.reasons import Reason
 
 

@@ -10,20 +10,12 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import host, tensors
+from magpy_nb.capture.cuts import unmodelled
 from magpy_nb.capture.natives import folding
 from magpy_nb.capture.natives.folding import Array, is_array
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    NUMPY_SCALARS,
-    WAIT,
-    Obj,
-    Plain,
-    Run,
-    Shadow,
-    Tensor,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import NUMPY_SCALARS, WAIT, Obj, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.steps import Kind, Step

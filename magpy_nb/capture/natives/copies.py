@@ -16,14 +16,17 @@ from magpy_nb.capture import (
     calls,
     classes,
     iteration,
-    operators,
     tensor_values,
     tensors,
 )
+from magpy_nb.capture.cuts import Identity, unmodelled
+from magpy_nb.capture.identity import identical
+from magpy_nb.capture.iterators import EntryIterator
 from magpy_nb.capture.natives.folding import kept
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import NONE, Identity, Obj, Plain, Run, Shadow, Tensor, unmodelled
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import NONE, Obj, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.stores import entries_of, items_of, new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.steps import Kind, TensorStep
@@ -94,7 +97,7 @@ def _reduce_ordered(r: Recorder, value: Obj, /) -> Shadow:
     cls = r.class_of(value)
     if not isinstance(cls, Plain) or _own_state(r, value) is not NONE:
         raise unmodelled(f"copying this {name_of_type(value)}")
-    pairs = iteration.EntryIterator(r, value, "items")
+    pairs = EntryIterator(r, value, "items")
     return new_sequence(tuple, [cls, new_sequence(tuple, []), NONE, NONE, pairs])
 
 
@@ -140,7 +143,7 @@ def _has_extras(r: Recorder, tensor: Tensor) -> bool:
     real = tensor_values.guarded(r, tensor)
     if real.requires_grad or real.is_conj() or real.is_neg():
         return True
-    has_grad = not operators.identical(r, tensors.grad_of(r, tensor), NONE)
+    has_grad = not identical(r, tensors.grad_of(r, tensor), NONE)
     return has_grad or bool(entries_of(r, attributes.attributes_of(r, tensor) or NONE).keys(r))
 
 

@@ -9,9 +9,10 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.capture import host
+from magpy_nb.capture.cuts import Cut, Transient
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import FALSE, Cut, Shadow, Transient
+from magpy_nb.capture.shadows import FALSE, Shadow
 from magpy_nb.trace.reasons import Reason
 
 

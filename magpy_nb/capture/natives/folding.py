@@ -9,30 +9,20 @@ from __future__ import annotations
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from magpy_nb import _C
 from magpy_nb.capture import host
-from magpy_nb.capture.recorder import Recorder, Span, name_of_type
-from magpy_nb.capture.shadows import (
-    FLOATS,
-    Cut,
-    Obj,
-    Plain,
-    Shadow,
-    Tensor,
-    Transient,
-    is_plain,
-    unmodelled,
-)
+from magpy_nb.capture.builder import Builder, Rebuildable
+from magpy_nb.capture.cuts import Cut, unmodelled
+from magpy_nb.capture.reader import Span, name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import FLOATS, Obj, Plain, Shadow, Tensor, is_plain
 from magpy_nb.capture.stores import MAX_ITEMS, items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step, TensorStep
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.escape import Escape
 
 # A record keeps the arrays that leave it, and compares those from outside on each hit.
 MAX_MADE_BYTES = 16 << 20
@@ -42,7 +32,7 @@ _NUMERIC = "biufc"
 _TENSOR = "<tensor>"  # the field for a tensor that shares the array's memory
 
 
-class Array(Transient):
+class Array(Rebuildable):
     """`value` is our copy. Copies share memory where the real arrays do."""
 
     __slots__ = ("owner", "value")
@@ -68,7 +58,7 @@ class Array(Transient):
             self.refuse_shared()
         return self.value
 
-    def rebuild(self, escape: Escape) -> Step | None:
+    def rebuild(self, escape: Builder) -> Step | None:
         value, whole = self.value, self.owner.value
         if _TENSOR in self.owner.fields or not value.flags.writeable or not whole.flags.owndata:
             return None

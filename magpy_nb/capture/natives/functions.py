@@ -8,23 +8,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.capture import attributes, calls, classes, operators, tensor_values, tensors
+from magpy_nb.capture import attributes, calls, classes, tensor_values, tensors
+from magpy_nb.capture.cuts import Cut, Raised, Transient, unmodelled
+from magpy_nb.capture.identity import identical
 from magpy_nb.capture.natives import reshaping, unseen
 from magpy_nb.capture.natives.objects import boolean, new_instance
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    NONE,
-    WAIT,
-    Cut,
-    Obj,
-    Raised,
-    Run,
-    Shadow,
-    Tensor,
-    Transient,
-    unmodelled,
-)
+from magpy_nb.capture.shadows import NONE, WAIT, Obj, Run, Shadow, Tensor
 from magpy_nb.capture.stores import entries_of, items_of, new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
@@ -147,7 +138,7 @@ def _output(r: Recorder, value: Shadow, inputs: list[Shadow], dirty: list[Shadow
         return value
 
     def is_among(group: list[Shadow]) -> bool:
-        return any(isinstance(one, Tensor) and operators.identical(r, value, one) for one in group)
+        return any(isinstance(one, Tensor) and identical(r, value, one) for one in group)
 
     if not is_among(inputs):
         if requires_grad and not (value.is_new and torch_compat.is_view(value.tensor)):

@@ -11,32 +11,17 @@ from typing import Any
 import torch
 
 from magpy_nb.capture import calls, classes, host, iteration, operators, tensors
-from magpy_nb.capture.iteration import (
-    Derived,
-    Generator,
-    Item,
-    advance,
-    iterate,
-    iterate_all,
-    unpack,
-)
+from magpy_nb.capture.cuts import Cut, Raised, unmodelled
+from magpy_nb.capture.identity import identical
+from magpy_nb.capture.iteration import advance, iterate, iterate_all, unpack
+from magpy_nb.capture.iterators import Derived, Generator, Item, SequenceIterator
 from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.mappings import members
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import (
-    FALSE,
-    NONE,
-    TRUE,
-    Cut,
-    Obj,
-    Plain,
-    Raised,
-    Run,
-    Shadow,
-    Tensor,
-    unmodelled,
-)
+from magpy_nb.capture.operator_table import OPERATORS
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import FALSE, NONE, TRUE, Obj, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
@@ -127,7 +112,7 @@ def _map(r: Recorder, function: Shadow, first: Shadow, /, *others: Shadow) -> Ru
 @models(filter)
 def _filter(r: Recorder, test: Shadow, iterable: Shadow, /) -> Run[Shadow]:
     iterator = yield from iterate(r, iterable)
-    tests_itself = operators.identical(r, test, NONE)
+    tests_itself = identical(r, test, NONE)
 
     def following(r: Recorder, made: Derived) -> Item:
         while (item := (yield from advance(r, iterator))) is not None:
@@ -173,7 +158,7 @@ def _reversed(r: Recorder, sequence: Shadow, /) -> Run[Shadow]:
 
 @models(itertools.chain)
 def _chain(r: Recorder, *iterables: Shadow) -> Shadow:
-    return _chained(r, iteration.SequenceIterator(r, new_sequence(tuple, iterables)))
+    return _chained(r, SequenceIterator(r, new_sequence(tuple, iterables)))
 
 
 @models(vars(itertools.chain)["from_iterable"])
@@ -306,7 +291,7 @@ def _model_extreme(native: Callable[..., Any], symbol: str) -> None:
         if others and default is not None:
             raise Cut(Reason.RAISES, f"{native.__name__}()")
         source = new_sequence(tuple, [first, *others]) if others else first
-        has_key = not operators.identical(r, key, NONE)
+        has_key = not identical(r, key, NONE)
         if not has_key:
             items = yield from unpack(r, source)
             if items and all(isinstance(item, Plain) for item in items):
@@ -325,7 +310,7 @@ def _model_extreme(native: Callable[..., Any], symbol: str) -> None:
             if best_rank is not None:
                 verdict: Shadow
                 if tensors.are_operands(r, rank, best_rank):
-                    comparison = Op("operator", operators.OPERATORS[symbol].function.__name__)
+                    comparison = Op("operator", OPERATORS[symbol].function.__name__)
                     verdict = tensors.run_unseen(r, comparison, rank, best_rank)
                 else:
                     verdict = yield from operators.binary(r, symbol, rank, best_rank, False)
@@ -345,7 +330,7 @@ _model_extreme(max, ">")
 def _sorted(
     r: Recorder, iterable: Shadow, /, *, key: Shadow = NONE, reverse: Shadow = FALSE
 ) -> Run[Shadow]:
-    has_key = not operators.identical(r, key, NONE)
+    has_key = not identical(r, key, NONE)
     is_unordered = not has_key and r.kind(iterable) in (set, frozenset)
     items = yield from (members(r, iterable) if is_unordered else unpack(r, iterable, True))
     ranks = []

@@ -10,11 +10,12 @@ from torch.autograd import Variable
 
 from magpy_nb import torch_compat
 from magpy_nb.capture import nodes, tensor_values, tensors
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.natives import conversions, parameters, unseen
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import FALSE, INTEGERS, Cut, Plain, Run, Shadow, Tensor
+from magpy_nb.capture.shadows import FALSE, INTEGERS, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason

@@ -10,21 +10,12 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import attributes, calls, classes, iteration, tensor_values
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.natives.mappings import update
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import (
-    FALSE,
-    NONE,
-    Cut,
-    Obj,
-    Plain,
-    Run,
-    Shadow,
-    Tensor,
-    new_object,
-    unmodelled,
-)
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import FALSE, NONE, Obj, Plain, Run, Shadow, Tensor, new_object
 from magpy_nb.capture.stores import entries_of, items_of, new_dict, new_sequence
 from magpy_nb.trace.reasons import Reason
 

@@ -12,21 +12,14 @@ from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture import attributes, calls, classes, iteration, operators
+from magpy_nb.capture.cuts import Cut, unmodelled
+from magpy_nb.capture.identity import identical
+from magpy_nb.capture.iterators import VIEWS, EntryIterator, Iterator
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import methods, models
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import (
-    FALSE,
-    NONE,
-    TRUE,
-    Cut,
-    Obj,
-    Plain,
-    Run,
-    Shadow,
-    new_object,
-    unmodelled,
-)
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import FALSE, NONE, TRUE, Obj, Plain, Run, Shadow, new_object
 from magpy_nb.capture.stores import Entries, Pair, entries_of, new_dict, new_set, token_of
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
@@ -66,7 +59,7 @@ def _default_dict(r: Recorder, factory: Shadow = NONE, /) -> Shadow:
 @models(defaultdict.__missing__)
 def _missing(r: Recorder, owner: Obj, key: Shadow, /) -> Run[Shadow]:
     factory = classes.member(r, owner, defaultdict, "default_factory") or NONE
-    if operators.identical(r, factory, NONE):
+    if identical(r, factory, NONE):
         raise r.error(KeyError)
     value = yield from calls.call(r, factory, [])
     yield from operators.set_item(r, owner, key, value)
@@ -155,7 +148,7 @@ def _contains(r: Recorder, owner: Shadow, key: Shadow, /) -> Shadow:
 
 @methods("__iter__", *_DICTS, *_SETS)
 def _iter(r: Recorder, owner: Shadow, /) -> Shadow:
-    return iteration.EntryIterator(r, owner, "keys")
+    return EntryIterator(r, owner, "keys")
 
 
 @models(dict.__getitem__)
@@ -264,7 +257,7 @@ def _model_view(owner: Any, part: str) -> None:
 
     @models(view_type.__iter__)
     def _iterate(r: Recorder, view: Obj, /) -> Shadow:
-        return iteration.EntryIterator(r, _viewed(view), part)
+        return EntryIterator(r, _viewed(view), part)
 
 
 for _owner in _DICTS:
@@ -279,7 +272,7 @@ def _viewed(view: Obj) -> Shadow:
     return mapping
 
 
-@methods("__len__", *iteration.VIEWS)
+@methods("__len__", *VIEWS)
 def _view_len(r: Recorder, view: Obj, /) -> Shadow:
     return _len(r, _viewed(view))
 
@@ -374,7 +367,7 @@ def _refuse_two_types(r: Recorder, one: Shadow, other: Shadow) -> None:
 
 def _is_inert(r: Recorder, iterable: Shadow) -> bool:
     """Whether nobody can tell how much of it was read."""
-    is_native = _is_exact(r, iterable) and not isinstance(iterable, iteration.Iterator)
+    is_native = _is_exact(r, iterable) and not isinstance(iterable, Iterator)
     return is_native or r.kind(iterable) in _SETS
 
 

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd.profiler import record_function
 
 from magpy_nb import torch_compat
-from magpy_nb.capture import attributes, host, operators
+from magpy_nb.capture import attributes, host
+from magpy_nb.capture.builder import Builder, Rebuildable
+from magpy_nb.capture.cuts import Cut
+from magpy_nb.capture.identity import identical
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import NONE, Cut, Obj, Plain, Run, Shadow, Transient
+from magpy_nb.capture.shadows import NONE, Obj, Plain, Run, Shadow
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Step, TensorStep
-
-if TYPE_CHECKING:
-    from magpy_nb.capture.escape import Escape
 
 
 @models(torch.is_grad_enabled)
@@ -119,14 +119,14 @@ def _update_obligation(r: Recorder) -> None:
 # Every record is guarded on the profiler being off, so its ranges can be left out.
 
 
-class _Range(Transient):
+class _Range(Rebuildable):
     __slots__ = ("label",)
 
     def __init__(self, r: Recorder, label: Shadow) -> None:
         super().__init__(torch.ScriptObject, r.frame.checkpoint())
         self.label = label
 
-    def rebuild(self, escape: Escape) -> Step:
+    def rebuild(self, escape: Builder) -> Step:
         return escape.build(torch_compat.enter_profiler_range, escape(self.label), None)
 
 
@@ -150,5 +150,5 @@ def _exit_range(r: Recorder, manager: Obj, /, *exception: Shadow) -> Run[None]:
 def _set_eval_frame(r: Recorder, callback: Shadow, /) -> None:
     """Optimisers turn TorchDynamo off, which does nothing while it is off."""
     present = host.read_state(r, torch_compat.required(torch_compat.dynamo_callback), (), {})
-    if not (operators.identical(r, callback, NONE) and operators.identical(r, present, NONE)):
+    if not (identical(r, callback, NONE) and identical(r, present, NONE)):
         raise Cut(Reason.UNKNOWN_CALL, "torch.compile")

@@ -10,23 +10,22 @@ from typing import Any
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import attributes, calls, cells, classes, operators
+from magpy_nb.capture.cuts import Cut, Identity, Transient, unmodelled
+from magpy_nb.capture.identity import identical
 from magpy_nb.capture.natives.table import methods, models
-from magpy_nb.capture.recorder import Recorder, name_of_type
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
 from magpy_nb.capture.shadows import (
     FALSE,
     NONE,
     TRUE,
-    Cut,
-    Identity,
     Obj,
     Plain,
     Run,
     Shadow,
     Tensor,
-    Transient,
     new_method,
     new_object,
-    unmodelled,
 )
 from magpy_nb.capture.stores import items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
@@ -112,7 +111,7 @@ def _union(r: Recorder, left: Shadow, right: Shadow, /) -> Shadow:
     for side in (left, right):
         if r.kind(side) is types.UnionType:
             members += _alternatives(r, side)
-        elif operators.identical(r, side, NONE):
+        elif identical(r, side, NONE):
             members.append(Plain(type(None)))
         elif classes.is_class(r, side) or r.kind(side) is types.GenericAlias:
             members.append(side)
@@ -159,7 +158,7 @@ def new_super(r: Recorder, start: Shadow, owner: Shadow) -> Shadow:
 
 @models(types.MethodType)
 def _method(r: Recorder, function: Shadow, owner: Shadow, /) -> Shadow:
-    if not classes.is_function(r, function) or operators.identical(r, owner, NONE):
+    if not classes.is_function(r, function) or identical(r, owner, NONE):
         raise unmodelled("this use of MethodType")
     return new_method(function, owner)
 
@@ -204,7 +203,7 @@ def _is_instance(r: Recorder, value: Shadow, cls: Shadow) -> Run[bool]:
     if check is None:
         raise Cut(Reason.RAISES, "isinstance()")
     if not isinstance(check, Plain):
-        if operators.identical(r, own, cls):
+        if identical(r, own, cls):
             return True
         if _is_abstract_check(r, check, "__instancecheck__"):
             _refuse_proxy(r, value)
@@ -315,13 +314,13 @@ def _init(r: Recorder, owner: Shadow, /, *args: Shadow, **kwargs: Shadow) -> Non
 
 @models(object.__eq__)
 def _eq(r: Recorder, left: Shadow, right: Shadow, /) -> Shadow:
-    return TRUE if operators.identical(r, left, right) else operators.NOT_IMPLEMENTED
+    return TRUE if identical(r, left, right) else operators.NOT_IMPLEMENTED
 
 
 @models(object.__ne__)
 def _ne(r: Recorder, left: Shadow, right: Shadow, /) -> Run[Shadow]:
     answer = yield from calls.call_special(r, left, "__eq__", [right])
-    if operators.identical(r, answer, operators.NOT_IMPLEMENTED):
+    if identical(r, answer, operators.NOT_IMPLEMENTED):
         return answer
     return boolean(not (yield from operators.truth(r, answer)))
 
@@ -340,4 +339,4 @@ def _format(r: Recorder, value: Shadow, spec: Shadow, /) -> Run[Shadow]:
 
 @models(vars(types.FunctionType)["__get__"])
 def _bind_function(r: Recorder, function: Shadow, owner: Shadow, cls: Shadow = NONE, /) -> Shadow:
-    return function if operators.identical(r, owner, NONE) else new_method(function, owner)
+    return function if identical(r, owner, NONE) else new_method(function, owner)

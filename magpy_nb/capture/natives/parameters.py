@@ -8,10 +8,11 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import tensor_values, tensors
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import TRUE, Cut, Plain, Run, Shadow, Tensor
+from magpy_nb.capture.shadows import TRUE, Plain, Run, Shadow, Tensor
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason
 

@@ -17,10 +17,11 @@ from magpy_nb.capture import (
     stubs,
     tensor_values,
 )
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.policy import Policy
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import NONE, Cut, Obj, Plain, Shadow, Tensor
+from magpy_nb.capture.shadows import NONE, Obj, Plain, Shadow, Tensor
 from magpy_nb.capture.stores import namespace
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step

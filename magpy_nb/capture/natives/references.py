@@ -5,17 +5,10 @@ from __future__ import annotations
 import weakref
 
 from magpy_nb.capture import classes
+from magpy_nb.capture.cuts import Cut, Transient
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import (
-    NONE,
-    WAIT,
-    Cut,
-    Obj,
-    Run,
-    Shadow,
-    Transient,
-)
+from magpy_nb.capture.shadows import NONE, WAIT, Obj, Run, Shadow
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Step
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import sizes, tensor_values, tensors
+from magpy_nb.capture.cuts import Cut, unmodelled
 from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Cut, Run, Shadow, Tensor, unmodelled
+from magpy_nb.capture.shadows import Run, Shadow, Tensor
 from magpy_nb.capture.stores import new_sequence
 from magpy_nb.trace.graph import Op
 from magpy_nb.trace.reasons import Reason

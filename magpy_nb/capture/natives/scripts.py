@@ -16,10 +16,11 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture import tensor_values, tensors
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.folding import attempt
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import WAIT, Cut, Obj, Plain, Run, Shadow, Tensor, is_plain
+from magpy_nb.capture.shadows import WAIT, Obj, Plain, Run, Shadow, Tensor, is_plain
 from magpy_nb.capture.stores import MAX_ITEMS, items_of, new_sequence
 from magpy_nb.torch_compat import storage_id
 from magpy_nb.trace.graph import Op

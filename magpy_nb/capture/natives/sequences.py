@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from magpy_nb.capture import classes, host, iteration, operators
+from magpy_nb.capture.cuts import Cut, unmodelled
+from magpy_nb.capture.iterators import Iterator, SequenceIterator
 from magpy_nb.capture.natives.objects import boolean, new_instance
 from magpy_nb.capture.natives.table import methods, models
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import (
-    FALSE,
-    NONE,
-    TRUE,
-    Cut,
-    Obj,
-    Plain,
-    Run,
-    Shadow,
-    Shape,
-    new_object,
-    unmodelled,
-)
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import FALSE, NONE, TRUE, Obj, Plain, Run, Shadow, Shape, new_object
 from magpy_nb.capture.stores import MAX_ITEMS, Items, items_of, new_sequence
 from magpy_nb.trace.reasons import Reason
 from magpy_nb.trace.steps import Kind, Step
@@ -105,7 +96,7 @@ def _len(r: Recorder, sequence: Shadow, /) -> Shadow:
 
 @methods("__iter__", list, tuple)
 def _iter(r: Recorder, sequence: Shadow, /) -> Shadow:
-    return iteration.SequenceIterator(r, sequence)
+    return SequenceIterator(r, sequence)
 
 
 @methods("__getitem__", list, tuple)
@@ -181,7 +172,7 @@ def _append(r: Recorder, owner: Shadow, item: Shadow, /) -> None:
 @models(list.extend)
 def extend(r: Recorder, owner: Shadow, iterable: Shadow, /) -> Run[None]:
     items = items_of(r, owner)
-    if not isinstance(iterable, iteration.Iterator):
+    if not isinstance(iterable, Iterator):
         return (yield from iteration.drain(r, iterable, functools.partial(items.append, r), True))
     while (following := (yield from iterable.advance(r))) is not None:
         items.append(r, following)
@@ -257,7 +248,7 @@ def _copy(r: Recorder, owner: Shadow, /) -> Shadow:
     return new_sequence(list, _all(r, owner))
 
 
-def _live(r: Recorder, sequence: Shadow) -> Iterator[Shadow]:
+def _live(r: Recorder, sequence: Shadow) -> Iterable[Shadow]:
     """Its items, though comparing one of them may change it."""
     position = 0
     while position < len(items := _all(r, sequence)):

@@ -13,11 +13,14 @@ from magpy_nb.capture import (
     operators,
     tensor_values,
 )
+from magpy_nb.capture.cuts import unmodelled
 from magpy_nb.capture.natives import folding
 from magpy_nb.capture.natives.objects import boolean
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import Recorder, name_of_type
-from magpy_nb.capture.shadows import FALSE, Plain, Run, Shadow, Tensor, unmodelled
+from magpy_nb.capture.operator_table import OPERATORS
+from magpy_nb.capture.reader import name_of_type
+from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.shadows import FALSE, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.stores import new_sequence
 
 EMPTY = Plain("")
@@ -71,12 +74,12 @@ _model_unary(abs, "abs")
 
 
 def _model_binary(symbol: str) -> None:
-    @models(operators.OPERATORS[symbol].function)
+    @models(OPERATORS[symbol].function)
     def _operate(r: Recorder, left: Shadow, right: Shadow, /, *, _tail: bool) -> Run[Shadow]:
         return (yield from operators.binary(r, symbol, left, right, _tail))
 
 
-for _symbol in operators.OPERATORS:
+for _symbol in OPERATORS:
     _model_binary(_symbol)
 
 

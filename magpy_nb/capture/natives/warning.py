@@ -7,10 +7,11 @@ from types import CodeType
 from typing import Any
 
 from magpy_nb.capture import output
+from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.frames import origin_of
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import NONE, Cut, Plain, Shadow
+from magpy_nb.capture.shadows import NONE, Plain, Shadow
 from magpy_nb.trace.reasons import Reason
 
 

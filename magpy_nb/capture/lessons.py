@@ -1,0 +1,70 @@
+"""What the captures from one place teach the next."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+MAX_PATHS = 4
+MAX_REMEMBERED = 16
+
+
+class Paths:
+    """Those that the captures from one place have taken. A path is a list of numbers."""
+
+    def __init__(self, wild_recursions: set[Any]) -> None:
+        self._taken: dict[Any, list[list[int]]] = {}
+        # Routines. All places share this, since each level of a recursion would find the same.
+        self.wild_recursions = wild_recursions
+
+    def start(self, key: Any) -> list[int] | None:
+        """A new path, to be filled in. None if there have been too many."""
+        taken = self._taken.setdefault(key, [])
+        if _are_many(taken):
+            return None
+        del taken[:-MAX_REMEMBERED]
+        taken.append([])
+        return taken[-1]
+
+    def forget(self) -> None:
+        """All but what has led to a cut."""
+        self._taken = {key: taken for key, taken in self._taken.items() if _are_many(taken)}
+
+
+def _are_many(paths: list[list[int]]) -> bool:
+    return len({tuple(path) for path in paths if any(path)}) >= MAX_PATHS
+
+
+class Lessons:
+    """What earlier captures from the same place have shown."""
+
+    def __init__(self, wild_recursions: set[Any], prompt_outputs: set[tuple[Any, int]]) -> None:
+        self.paths = Paths(wild_recursions)
+        # Instructions whose output is left to Python. All places share this, since a trace that
+        # starts after one of them would only find the next.
+        self.prompt_outputs = prompt_outputs
+        # The values that were seen at the end of each path of reads.
+        self.values: dict[int, set[Any]] = {}
+        # Instructions, as (routine, index).
+        self.unstable_branches: set[tuple[Any, int]] = set()
+        self.raising: Counter[tuple[Any, int]] = Counter()
+        self.warning_places: set[tuple[Any, int]] = set()
+        # How often another thread has changed what a capture had read.
+        self.races = 0
+        # The headers of loops that could not be unrolled.
+        self.rolled_loops: set[tuple[Any, int]] = set()
+        # Blocks that turned out to hold a cut, so that no trace can cover them.
+        self.split_blocks: set[tuple[Any, int]] = set()
+        # Whether something that was read shared its memory with something that was written.
+        self.has_aliases = False
+        # The sizes and strides that were seen of the tensor at the end of each path of reads.
+        self.layouts: dict[int, set[tuple[tuple[int, ...], tuple[int, ...]]]] = {}
+        # Whether sizes are symbolic from the start, never, or else once they have changed.
+        self.dynamic: bool | None = None
+        # Whether a backend has turned down a graph with symbolic sizes.
+        self.needs_fixed_sizes = False
+        # Instructions before which a trace ends, so that what it has dropped is freed.
+        self.memory_exits: set[tuple[Any, int]] = set()
+        self.has_doubted_drops = False
+        # Under `fullgraph`, no trace ends for the sake of memory or output.
+        self.wants_one_graph = False
