@@ -34,7 +34,7 @@ def cells_of(path: Path) -> dict[str, str]:
 def save(path: Path, backend: str, words: list[str]) -> None:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from magpy_nb.runtime.labels import cell_namers
+    from magpy_nb.report.labels import cell_namers
     from magpy_nb.runtime.session import session
 
     shell, cells = InteractiveShell.instance(), cells_of(path)

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from magpy_nb.report.stats import Stats, snapshot
 from magpy_nb.requirements import mention_untested_torch
 from magpy_nb.runtime.captured import CapturedGraph
 from magpy_nb.runtime.session import session
-from magpy_nb.runtime.stats import Stats, snapshot
 from magpy_nb.wrappers import BackendChoice, CompiledModule, compiled_function, make_options
 
 Target = TypeVar("Target", bound=Callable[..., Any])

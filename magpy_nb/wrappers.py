@@ -17,7 +17,7 @@ from typing import Any, SupportsIndex
 
 import torch
 
-from magpy_nb.compiler.backends import resolve_backend
+from magpy_nb.backends.choice import resolve_backend
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.session import session
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from magpy_nb.capture import output
-from magpy_nb.compiler.builds import Build, Compiler
-from magpy_nb.trace.reasons import Cause
+from magpy_nb.builds.compiler import Build, Compiler
+from magpy_nb.capture.state import output
+from magpy_nb.ir.reasons import Cause
 
 _numbers = itertools.count()
 

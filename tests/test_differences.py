@@ -16,7 +16,7 @@ from harness import PRELUDE, compile_source, counts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import magpy_nb
-from magpy_nb.capture.witness import Witness
+from magpy_nb.capture.state.witness import Witness
 
 SETUP = """
 data = torch.linspace(-1, 1, 15).view(5, 3).clone().requires_grad_()

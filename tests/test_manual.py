@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.ir.reasons import Reason
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,14 +10,14 @@ from safety.test_threads import racing
 
 import magpy_nb
 from magpy_nb import torch_compat
-from magpy_nb.capture import instructions, loops
-from magpy_nb.capture.monitor import Monitor
-from magpy_nb.compiler.checking import gate
-from magpy_nb.compiler.inductor.client import Worker
+from magpy_nb.builds.client import Worker
+from magpy_nb.capture.tracer import instructions, loops
+from magpy_nb.capture.tracer.monitor import Monitor
+from magpy_nb.ir.reasons import Reason
 from magpy_nb.runtime import capturing
 from magpy_nb.runtime.records import Record
 from magpy_nb.runtime.session import session
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.verify import gate
 
 SETUP = """
 import random

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from IPython.core.error import UsageError
 
-from magpy_nb.compiler import disk_cache
+from magpy_nb.builds import disk_cache
 from magpy_nb.notebook.views.markup import count
 from magpy_nb.runtime.session import session
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.core.error import TryNext, UsageError
 
-from magpy_nb.compiler.backends import BUILT_IN, Backend, backend_names, resolve_backend
+from magpy_nb.backends.choice import BUILT_IN, Backend, backend_names, resolve_backend
 from magpy_nb.runtime.options import Options
 from magpy_nb.tools import cli
 

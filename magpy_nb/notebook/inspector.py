@@ -9,13 +9,13 @@ from typing import Any
 
 import ipywidgets
 
-from magpy_nb.compiler.export import Listing, export, own_target
-from magpy_nb.compiler.parts import Part
+from magpy_nb.backends.parts import Part
+from magpy_nb.builds.export import Listing, export, own_target
 from magpy_nb.notebook.views import code, markup
 from magpy_nb.notebook.views.drawing import draw
-from magpy_nb.runtime.descriptions import describe_effects, describe_guards
+from magpy_nb.report.descriptions import describe_effects, describe_guards
+from magpy_nb.report.labels import source_label
 from magpy_nb.runtime.graphs import SharedGraph
-from magpy_nb.runtime.labels import source_label
 
 GPU_TARGETS = ("sm_80", "sm_90")
 MAX_KERNELS = 40

@@ -22,10 +22,10 @@ from magpy_nb.notebook.runner import CellRunner, enclosing
 from magpy_nb.notebook.summary import Summaries
 from magpy_nb.notebook.ticker import Ticker
 from magpy_nb.notebook.views.report import Report
+from magpy_nb.report.labels import cell_namers
+from magpy_nb.report.stats import snapshot
 from magpy_nb.requirements import mention_untested_torch
-from magpy_nb.runtime.labels import cell_namers
 from magpy_nb.runtime.session import session
-from magpy_nb.runtime.stats import snapshot
 from magpy_nb.tools import cli
 
 if TYPE_CHECKING:

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.notebook.clears import new_display_id
 from magpy_nb.notebook.flags import Settings
 from magpy_nb.notebook.labels import cell_source
 from magpy_nb.notebook.ticker import Ticker
 from magpy_nb.notebook.views.markup import count, duration, ratio, tag
-from magpy_nb.runtime.events import CellRun, EventLog, GraphLog, RegionLog
-from magpy_nb.runtime.gains import Totals
-from magpy_nb.runtime.labels import source_label
+from magpy_nb.report.events import CellRun, EventLog, GraphLog, RegionLog
+from magpy_nb.report.gains import Totals
+from magpy_nb.report.labels import source_label
 from magpy_nb.runtime.session import session
-from magpy_nb.trace.reasons import Cause, Reason
 
 MAX_REASON_LENGTH = 120
 

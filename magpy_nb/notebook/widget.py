@@ -11,8 +11,8 @@ import ipywidgets
 from magpy_nb.notebook.inspector import Inspector
 from magpy_nb.notebook.views import markup
 from magpy_nb.notebook.views.report import TITLES, Report
+from magpy_nb.report.stats import snapshot
 from magpy_nb.runtime.session import session
-from magpy_nb.runtime.stats import snapshot
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 TABS = (*TITLES, "Passes")

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from magpy_nb.compiler.checking.observations import without_warnings
-from magpy_nb.compiler.fx_module import GraphFunction
-from magpy_nb.compiler.in_process import trial_inputs, trying_out
-from magpy_nb.runtime.events import RegionLog
-from magpy_nb.trace.graph import Graph
+from magpy_nb.backends.fx_module import GraphFunction
+from magpy_nb.backends.in_process import trial_inputs, trying_out
+from magpy_nb.ir.graph import Graph
+from magpy_nb.report.events import RegionLog
+from magpy_nb.verify.observations import without_warnings
 
 MAX_COPIED_BYTES = 16 << 20
 # Where sizes vary, a hit that is this much shorter or longer is other work than was timed.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from magpy_nb.compiler.export import Listing, export, own_target
+from magpy_nb.builds.export import Listing, export, own_target
+from magpy_nb.report.labels import source_label
 from magpy_nb.runtime.graphs import SharedGraph
-from magpy_nb.runtime.labels import source_label
 
 _COMMENTS = {"python": "#", "cpp": "//"}
 

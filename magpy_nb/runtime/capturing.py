@@ -12,23 +12,23 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import collector
-from magpy_nb.capture.monitor import Monitor
-from magpy_nb.capture.policy import is_users
-from magpy_nb.compiler.record import assemble, assemble_guards
+from magpy_nb.assemble.record import assemble, assemble_guards
+from magpy_nb.capture.code.libraries import is_users
+from magpy_nb.capture.tracer import collector
+from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.errors import GraphBreakError
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.ir.steps import Step, Trace
+from magpy_nb.report.events import EventLog
+from magpy_nb.report.explanations import source_text
+from magpy_nb.report.labels import source_label
 from magpy_nb.runtime.baselines import Baseline, time_on_copies
-from magpy_nb.runtime.events import EventLog
-from magpy_nb.runtime.explanations import source_text
 from magpy_nb.runtime.graphs import Graphs, SharedGraph
-from magpy_nb.runtime.labels import source_label
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import MAX_EMPTY_KINDS, EmptyRun, Point, Points
 from magpy_nb.runtime.records import Record
-from magpy_nb.trace.frames import Suspended
-from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.reasons import Cause, Reason
-from magpy_nb.trace.steps import Step, Trace
 
 # Compiled code can't be unloaded, so these bound a session's memory.
 MAX_GRAPHS = 2000

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.compiler.races import VARIED_MARGIN, VARIED_TRIALS, typical_seconds
-from magpy_nb.compiler.timings import Timings
+from magpy_nb.builds.races import VARIED_MARGIN, VARIED_TRIALS, typical_seconds
+from magpy_nb.builds.timings import Timings
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.runtime.baselines import Baseline
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
-from magpy_nb.trace.frames import Suspended
-from magpy_nb.trace.reasons import Cause, Reason
 
 TRIALS = 8
 RUNS_FOR_STATISTICS = 3

@@ -6,22 +6,22 @@ from time import perf_counter
 from typing import Any
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.capture.reach import may_reach_tensors
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.runtime import explanations
+from magpy_nb.builds.compiler import Compiler
+from magpy_nb.capture.code.reach import may_reach_tensors
+from magpy_nb.ir import ambient
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.ir.memory import megabytes
+from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.report import explanations
+from magpy_nb.report.events import EventLog, Miss
+from magpy_nb.report.explanations import Explanation
 from magpy_nb.runtime.capturing import Capture
 from magpy_nb.runtime.contests import Contest
-from magpy_nb.runtime.events import EventLog, Miss
-from magpy_nb.runtime.explanations import Explanation
 from magpy_nb.runtime.graphs import Graphs
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
 from magpy_nb.runtime.sampling import Sampler
-from magpy_nb.trace import ambient
-from magpy_nb.trace.frames import Suspended
-from magpy_nb.trace.memory import megabytes
-from magpy_nb.trace.reasons import Cause, Reason
 
 HITS_PER_CAPTURE = 64
 BARE_RUN_PAYOFF = 4

@@ -11,16 +11,16 @@ from typing import Protocol
 import torch
 
 from magpy_nb import torch_compat
-from magpy_nb.compiler.backends import Backend
-from magpy_nb.compiler.builds import Build, Compiler
-from magpy_nb.compiler.fx_module import GraphFunction, free_numbers_reader, uncompiled
-from magpy_nb.compiler.inductor.eager_call import BadDataError, MispredictedError
+from magpy_nb.backends.choice import Backend
+from magpy_nb.backends.fx_module import GraphFunction, free_numbers_reader, uncompiled
+from magpy_nb.backends.inductor.eager_call import BadDataError, MispredictedError
+from magpy_nb.builds.compiler import Build, Compiler
 from magpy_nb.errors import InternalError, is_strict
-from magpy_nb.runtime.events import EventLog, GraphLog, RegionLog
-from magpy_nb.runtime.usage import Usage
-from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.reasons import Cause, Origin, Reason
-from magpy_nb.trace.steps import Step
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.reasons import Cause, Origin, Reason
+from magpy_nb.ir.steps import Step
+from magpy_nb.report.events import EventLog, GraphLog, RegionLog
+from magpy_nb.report.usage import Usage
 
 MAX_VARIANTS = 4
 MAX_REMEMBERED_SIZES = 4096

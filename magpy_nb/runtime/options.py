@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from magpy_nb.compiler.backends import Backend
+from magpy_nb.backends.choice import Backend
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
-from magpy_nb.capture.frames import origin_of
-from magpy_nb.capture.lessons import Lessons
-from magpy_nb.capture.routines import Routine
+from magpy_nb.capture.code.routines import Routine
+from magpy_nb.capture.state.frames import origin_of
+from magpy_nb.capture.state.lessons import Lessons
 from magpy_nb.errors import InternalError, is_strict
-from magpy_nb.runtime.events import EventLog, RegionLog
-from magpy_nb.runtime.explanations import Explanation
+from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
+from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.ir.steps import Kind
+from magpy_nb.report.events import EventLog, RegionLog
+from magpy_nb.report.explanations import Explanation
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.records import Record
-from magpy_nb.trace.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
-from magpy_nb.trace.reasons import Cause, Reason
-from magpy_nb.trace.steps import Kind
 
 MAX_RECORDS = 8
 # A point that has only ever shown tensor-free runs is left alone after so much of them.

@@ -7,20 +7,20 @@ from typing import Any, Protocol
 
 import torch
 
-from magpy_nb.compiler.checking.atomic import made_atomic
-from magpy_nb.compiler.fx_module import GraphFunction
-from magpy_nb.compiler.races import Race
-from magpy_nb.compiler.record import Assembled
+from magpy_nb.assemble.record import Assembled
+from magpy_nb.backends.fx_module import GraphFunction
+from magpy_nb.builds.races import Race
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.ir.memory import allowance
+from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.sizes import WrongSizeError
+from magpy_nb.ir.steps import Kind, TensorStep, Trace
+from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.baselines import Baseline
 from magpy_nb.runtime.graphs import MAX_REMEMBERED_SIZES, DynamicGraph, Graphs, SharedGraph
 from magpy_nb.runtime.options import Options
-from magpy_nb.runtime.usage import Usage
 from magpy_nb.runtime.verifying import Verified
-from magpy_nb.trace.frames import Suspended
-from magpy_nb.trace.memory import allowance
-from magpy_nb.trace.reasons import Reason
-from magpy_nb.trace.sizes import WrongSizeError
-from magpy_nb.trace.steps import Kind, TensorStep, Trace
+from magpy_nb.verify.atomic import made_atomic
 
 # An uncompiled graph needs copies of what it writes to, such as all of an optimiser's state.
 MAX_BACKUP_BYTES = 1 << 20

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from magpy_nb.runtime.events import RegionLog, Sample
+from magpy_nb.report.events import RegionLog, Sample
 from magpy_nb.runtime.records import Record
 
 # Each of the first so many hits is sampled. Then the gaps grow with the count.

@@ -10,16 +10,16 @@ from types import CodeType
 from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.capture.routines import reset_routines
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.compiler.pools import is_child_process, is_loader_worker
+from magpy_nb.builds.compiler import Compiler
+from magpy_nb.builds.pools import is_child_process, is_loader_worker
+from magpy_nb.capture.code.routines import reset_routines
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.driver import Driver
 from magpy_nb.runtime.entry import Entry
-from magpy_nb.runtime.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
 from magpy_nb.runtime.openmp import end_idle_threads
 from magpy_nb.runtime.options import Options
-from magpy_nb.trace.frames import Suspended
 
 
 class Session(Entry):

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.compiler.checking.comparison import Comparison
-from magpy_nb.compiler.checking.differences import Difference
-from magpy_nb.compiler.checking.observations import GRADIENT, left_behind, set_random_state
-from magpy_nb.compiler.declined import summary
-from magpy_nb.compiler.fx_module import GraphFunction
-from magpy_nb.compiler.outputs import overwrite
+from magpy_nb.backends.declined import summary
+from magpy_nb.backends.fx_module import GraphFunction
+from magpy_nb.backends.outputs import overwrite
+from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.report.labels import source_label
 from magpy_nb.runtime.graphs import SharedGraph
-from magpy_nb.runtime.labels import source_label
-from magpy_nb.trace.reasons import Cause, Reason
+from magpy_nb.verify.comparison import Comparison
+from magpy_nb.verify.differences import Difference
+from magpy_nb.verify.observations import GRADIENT, left_behind, set_random_state
 
 
 def verified_call(*arguments: Any) -> Any:

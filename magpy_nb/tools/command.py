@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from magpy_nb.compiler.declined import summary
+from magpy_nb.backends.declined import summary
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,10 +15,10 @@ from typing import Self
 
 import torch
 
-from magpy_nb.compiler.export import Lister, Listing, Request, check_target
+from magpy_nb.builds.export import Lister, Listing, Request, check_target
+from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.tools.command import whole_number
 from magpy_nb.tools.recordings import Recording
-from magpy_nb.trace.reasons import Cause, Reason
 
 # Each process takes about half a gigabyte.
 MAX_DEFAULT_JOBS = 8

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import magpy_nb
-from magpy_nb.compiler.export import own_target
+from magpy_nb.builds.export import own_target
 from magpy_nb.tools import generating, recordings, storage
 from magpy_nb.tools.command import FINE, FOUND, BadInput, Outcome, counted, shortened
 from magpy_nb.tools.display import progress

@@ -8,9 +8,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from magpy_nb.compiler.declined import summary
-from magpy_nb.compiler.inductor.messages import encode
-from magpy_nb.compiler.processes import Child, ChildEnded
+from magpy_nb.backends.declined import summary
+from magpy_nb.builds.messages import encode
+from magpy_nb.builds.processes import Child, ChildEnded
 from magpy_nb.tools.command import BadInput
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import cloudpickle
 
-from magpy_nb.compiler.backends import BUILT_IN
+from magpy_nb.backends.choice import BUILT_IN
 from magpy_nb.tools.command import BadInput, as_bad_input
 
 FORMS = "package.module:name, file.py:name or a notebook's variable"

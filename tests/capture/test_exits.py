@@ -4,7 +4,7 @@ import pytest
 from harness import Pair, check, explanations
 
 import magpy_nb
-from magpy_nb.capture import loops
+from magpy_nb.capture.tracer import loops
 
 
 def test_unknown_call_in_nested_frames():

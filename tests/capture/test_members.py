@@ -4,8 +4,8 @@ import pytest
 import torch
 from harness import Pair, counts
 
-from magpy_nb.capture import monitor
 from magpy_nb.capture.natives import members
+from magpy_nb.capture.tracer import monitor
 
 NET = """
 class Net(nn.Module):

@@ -5,8 +5,8 @@ import torch
 from harness import Pair, check, counts, explanations
 
 import magpy_nb
-from magpy_nb.trace import memory
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.ir import memory
+from magpy_nb.ir.reasons import Reason
 
 FREED = Reason.MEMORY.message
 BIG = "big = lambda: torch.ones(2000)\n"

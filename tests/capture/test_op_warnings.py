@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import Pair, counts, explanations
 
-from magpy_nb.capture.listener import Listener
+from magpy_nb.capture.state.listener import Listener
 
 SHOW = """
     import warnings

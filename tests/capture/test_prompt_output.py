@@ -6,9 +6,9 @@ import pytest
 from harness import Pair, check, explanations
 
 import magpy_nb
-from magpy_nb.capture import output
-from magpy_nb.capture.witness import Witness
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.capture.state import output
+from magpy_nb.capture.state.witness import Witness
+from magpy_nb.ir.reasons import Reason
 
 SHOWING = {
     "print": "print('step')",

@@ -233,7 +233,7 @@ def test_counter_that_shares_memory_with_a_written_tensor():
 
 
 def test_large_gradients_are_freed_before_the_graph(monkeypatch):
-    monkeypatch.setattr("magpy_nb.capture.stepping.EARLY_RELEASE_BYTES", 1)
+    monkeypatch.setattr("magpy_nb.capture.tracer.stepping.EARLY_RELEASE_BYTES", 1)
     model, seen = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)), []
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
 

@@ -3,7 +3,7 @@
 import torch
 from compiler.recording import record, version
 
-from magpy_nb.compiler.backends import resolve_backend
+from magpy_nb.backends.choice import resolve_backend
 
 EXACT = ("strides", "requires_grad", "random state", "bumps")
 

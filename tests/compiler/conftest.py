@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.compiler.fx_module import uncompiled
-from magpy_nb.compiler.history import backward, tails
-from magpy_nb.compiler.history.split import split
-from magpy_nb.compiler.inductor.client import Worker
-from magpy_nb.compiler.inductor.lowering import traceable_module
+from magpy_nb.backends.autograd import backward, tails
+from magpy_nb.backends.autograd.split import split
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.backends.inductor.lowering import traceable_module
+from magpy_nb.builds.client import Worker
+from magpy_nb.builds.compiler import Compiler
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from magpy_nb.trace import ambient
-from magpy_nb.trace.graph import NAMESPACES, Graph, Node, Op, Ref
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.ir import ambient
+from magpy_nb.ir.graph import NAMESPACES, Graph, Node, Op, Ref
+from magpy_nb.ir.specs import TensorSpec
 
 # The modules whose Python functions offer themselves to a mode before they call native ones.
 PYTHON_LAYERS = (torch.nn.functional, torch.functional, torch._tensor)

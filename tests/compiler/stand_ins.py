@@ -6,8 +6,8 @@ import time
 import torch
 from compiler.recording import record
 
-from magpy_nb.compiler import cache_keys
-from magpy_nb.compiler.inductor.artifact import Artifact
+from magpy_nb.backends import cache_keys
+from magpy_nb.backends.inductor.artifact import Artifact
 
 PATIENCE = 120
 

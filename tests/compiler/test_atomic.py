@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from compiler.comparing import check
 from torch.profiler import profile
 
-from magpy_nb.compiler.inductor.eager_call import BadDataError
+from magpy_nb.backends.inductor.eager_call import BadDataError
 
 SIZE = 256
 

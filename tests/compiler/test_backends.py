@@ -7,8 +7,8 @@ from compiler.programs import PROGRAMS
 from compiler.recording import record
 from versions import OUR_BACKENDS, SCRIPT, needs_script
 
-from magpy_nb.compiler.backends import backend_names, resolve_backend
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.backends.choice import backend_names, resolve_backend
+from magpy_nb.ir.reasons import Reason
 
 
 def as_it_is(module, example_inputs):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from compiler.comparing import check
 
-from magpy_nb.compiler.inductor.eager_call import BadDataError
+from magpy_nb.backends.inductor.eager_call import BadDataError
 
 # Enough elements for Inductor to use several threads.
 COUNT = 20_000

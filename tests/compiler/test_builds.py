@@ -8,10 +8,10 @@ import pytest
 import torch
 from compiler.recording import record
 
-from magpy_nb.compiler import builds
-from magpy_nb.compiler.backends import resolve_backend
-from magpy_nb.compiler.declined import DeclinedError
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.backends.choice import resolve_backend
+from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.builds import compiler as builds
+from magpy_nb.ir.reasons import Reason
 
 PATIENCE = 30
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from compiler.recording import record
 
-from magpy_nb.compiler.checking.comparison import Comparison, Standard
-from magpy_nb.compiler.fx_module import uncompiled
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.verify.comparison import Comparison, Standard
 
 
 def compare(function, other, *inputs, standard=None):

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from compiler.comparing import check
 from compiler.recording import record
 
-from magpy_nb.compiler.fx_module import to_module
-from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
-from magpy_nb.compiler.inductor.tracing import trace
-from magpy_nb.compiler.symbols import Symbols
+from magpy_nb.backends.fx_module import to_module
+from magpy_nb.backends.inductor.passes.convolutions import convolve_by_matmul
+from magpy_nb.backends.inductor.tracing import trace
+from magpy_nb.backends.symbols import Symbols
 
 # The image's shape, the weight's shape, and options.
 REWRITTEN = [

@@ -8,8 +8,8 @@ from compiler.comparing import build, cause, check
 from compiler.recording import record
 from versions import SCRIPT
 
-from magpy_nb.compiler.declined import summary
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.backends.declined import summary
+from magpy_nb.ir.reasons import Reason
 
 
 def test_a_write_that_autograd_records(compiler):

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from compiler.recording import record
 
-from magpy_nb.compiler.fx_module import to_module
-from magpy_nb.compiler.inductor.artifact import ALIGNMENT, with_aligned_inputs
-from magpy_nb.compiler.inductor.passes.checks import fold_checks_into_flags
-from magpy_nb.compiler.inductor.passes.convolutions import convolve_by_matmul
-from magpy_nb.compiler.inductor.passes.eager_ops import leave_ops_to_eager
-from magpy_nb.compiler.inductor.tracing import trace
-from magpy_nb.compiler.symbols import Symbols
+from magpy_nb.backends.fx_module import to_module
+from magpy_nb.backends.inductor.artifact import ALIGNMENT, with_aligned_inputs
+from magpy_nb.backends.inductor.passes.checks import fold_checks_into_flags
+from magpy_nb.backends.inductor.passes.convolutions import convolve_by_matmul
+from magpy_nb.backends.inductor.passes.eager_ops import leave_ops_to_eager
+from magpy_nb.backends.inductor.tracing import trace
+from magpy_nb.backends.symbols import Symbols
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 

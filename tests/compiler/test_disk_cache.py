@@ -17,13 +17,14 @@ from compiler.comparing import build
 from compiler.stand_ins import PATIENCE, sine, sine_artifact
 
 import magpy_nb
-from magpy_nb.compiler import cache_keys, disk_cache
-from magpy_nb.compiler.backends import Backend
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.compiler.disk_cache import Entry
-from magpy_nb.compiler.inductor import folders, kernels
-from magpy_nb.compiler.inductor.client import Worker
-from magpy_nb.compiler.inductor.folders import cache_path
+from magpy_nb.backends import cache_keys
+from magpy_nb.backends.choice import Backend
+from magpy_nb.backends.inductor import folders, kernels
+from magpy_nb.backends.inductor.folders import cache_path
+from magpy_nb.builds import disk_cache
+from magpy_nb.builds.client import Worker
+from magpy_nb.builds.compiler import Compiler
+from magpy_nb.builds.disk_cache import Entry
 
 
 @pytest.fixture(autouse=True)
@@ -134,10 +135,10 @@ def test_the_key_covers_the_gpu_and_triton(monkeypatch):
     assert len(keys | {key(graph)}) == 3
 
 
-@pytest.mark.parametrize("edited", ["compiler/inductor/passes/norms.py", "trace/graph.py"])
+@pytest.mark.parametrize("edited", ["backends/inductor/passes/norms.py", "ir/graph.py"])
 def test_an_edit_of_our_source_is_noticed(edited, tmp_path):
     package, ignored = Path(magpy_nb.__file__).parent, shutil.ignore_patterns("__pycache__")
-    for folder in ("compiler", "trace"):
+    for folder in ("backends", "ir"):
         shutil.copytree(package / folder, tmp_path / folder, ignore=ignored)
     before = cache_keys.source_digest(tmp_path)
     (tmp_path / edited).write_text((tmp_path / edited).read_text() + "#")

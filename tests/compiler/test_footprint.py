@@ -7,9 +7,9 @@ from compiler.recording import record
 from harness import Pair
 
 import magpy_nb
-from magpy_nb.compiler.declined import DeclinedError
-from magpy_nb.compiler.inductor import lowering
-from magpy_nb.trace import memory, sizes
+from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.backends.inductor import lowering
+from magpy_nb.ir import memory, sizes
 
 pytestmark = pytest.mark.inductor
 

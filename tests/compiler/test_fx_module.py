@@ -6,9 +6,9 @@ import pytest
 import torch
 from compiler.recording import record
 
-from magpy_nb.compiler.fx_module import to_module, uncompiled
-from magpy_nb.trace.graph import Graph, Node, Op, Ref
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.backends.fx_module import to_module, uncompiled
+from magpy_nb.ir.graph import Graph, Node, Op, Ref
+from magpy_nb.ir.specs import TensorSpec
 
 both_forms = pytest.mark.parametrize("form", [uncompiled, to_module])
 

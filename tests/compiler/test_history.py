@@ -8,7 +8,7 @@ import torch
 from harness import Pair
 
 import magpy_nb
-from magpy_nb.compiler.history import stages
+from magpy_nb.backends.autograd import stages
 from magpy_nb.runtime.session import session
 
 SETUP = """

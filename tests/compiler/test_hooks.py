@@ -14,8 +14,8 @@ import torch
 from compiler.recording import record
 
 from magpy_nb import requirements
-from magpy_nb.compiler.declined import cause_in_worker
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.backends.declined import cause_in_worker
+from magpy_nb.ir.reasons import Reason
 
 
 def step(weights, x, rows):
@@ -36,7 +36,7 @@ def cause_of(action):
 
 
 def each_missing_hook_is_a_reason(folder):
-    from magpy_nb.compiler.inductor.lowering import lower
+    from magpy_nb.backends.inductor.lowering import lower
     from magpy_nb.torch_compat import fakes, inductor, inductor_cpp, inductor_scheduler, lookup
 
     asked, load = {}, lookup.load
@@ -63,7 +63,7 @@ def each_missing_hook_is_a_reason(folder):
 
 
 def writes_are_early_if_the_order_is_ignored(folder):
-    from magpy_nb.compiler.inductor.lowering import lower
+    from magpy_nb.backends.inductor.lowering import lower
     from magpy_nb.torch_compat import inductor_scheduler
 
     assert lower(graph()).code.written_last == {0}
@@ -72,7 +72,7 @@ def writes_are_early_if_the_order_is_ignored(folder):
 
 
 def an_untested_torch_gets_a_trial(folder):
-    from magpy_nb.compiler.inductor import lowering
+    from magpy_nb.backends.inductor import lowering
     from magpy_nb.torch_compat import inductor_scheduler
 
     requirements.NEWEST_TORCH = (2, 0)

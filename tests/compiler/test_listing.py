@@ -9,15 +9,15 @@ import pytest
 from compiler.processes import children, status
 from compiler.stand_ins import eventually
 
-from magpy_nb.compiler.export import Lister, Request
-from magpy_nb.trace.graph import Graph
+from magpy_nb.builds.export import Lister, Request
+from magpy_nb.ir.graph import Graph
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # Its fork keeps the lister's pipe open, as a `DataLoader`'s worker would.
 KERNEL = """
 import os, sys
-from magpy_nb.compiler.export import Lister
+from magpy_nb.builds.export import Lister
 
 lister = Lister("cpu")
 if os.fork():
@@ -28,7 +28,7 @@ os._exit(0)
 
 
 def listers(parent):
-    return children(parent, "magpy_nb.compiler.listing")
+    return children(parent, "magpy_nb.builds.listing")
 
 
 def test_it_ends_with_a_kernel_that_is_killed():

@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from magpy_nb.compiler.inductor.messages import encode
+from magpy_nb.builds.messages import encode
 
 
 def test_memory_format_does_not_depend_on_the_users_modules(monkeypatch):

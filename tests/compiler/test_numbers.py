@@ -7,12 +7,12 @@ import torch
 from compiler.comparing import build
 from versions import needs_script
 
-from magpy_nb.compiler.fx_module import to_module, uncompiled
-from magpy_nb.compiler.inductor.tracing import trace
-from magpy_nb.compiler.symbols import Symbols
-from magpy_nb.trace import ambient, numbers
-from magpy_nb.trace.graph import Graph, Node, Op, Ref
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.backends.fx_module import to_module, uncompiled
+from magpy_nb.backends.inductor.tracing import trace
+from magpy_nb.backends.symbols import Symbols
+from magpy_nb.ir import ambient, numbers
+from magpy_nb.ir.graph import Graph, Node, Op, Ref
+from magpy_nb.ir.specs import TensorSpec
 
 X, Y, MASK, N = Ref(0), Ref(1), Ref(2), Ref(5)
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from compiler.training import Trainers
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from magpy_nb.compiler.inductor.passes.pooling import spread_pooled_gradients
+from magpy_nb.backends.inductor.passes.pooling import spread_pooled_gradients
 
 REWRITTEN = [{"kernel_size": 2}, {"kernel_size": (3, 2), "stride": (3, 2)}, {"kernel_size": (1, 4)}]
 KEPT = [

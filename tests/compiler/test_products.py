@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from compiler.comparing import check, torch_calls
 
 import magpy_nb
-from magpy_nb.compiler.inductor import artifact, shared_products
-from magpy_nb.compiler.inductor.kernels import build_library
-from magpy_nb.compiler.inductor.products import product_kernels
+from magpy_nb.backends.inductor import artifact, shared_products
+from magpy_nb.backends.inductor.kernels import build_library
+from magpy_nb.backends.inductor.products import product_kernels
+from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.runtime.session import session
-from magpy_nb.trace.specs import TensorSpec
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="left to torch here"

@@ -9,18 +9,18 @@ import torch
 from compiler.stand_ins import eventually, sine, sine_artifact
 
 import magpy_nb
-from magpy_nb.compiler.backends import Backend
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.compiler.history.split import split
-from magpy_nb.compiler.inductor.client import Worker
-from magpy_nb.compiler.inductor.lowering import traceable_module
+from magpy_nb.backends.autograd.split import split
+from magpy_nb.backends.choice import Backend
+from magpy_nb.backends.inductor.lowering import traceable_module
+from magpy_nb.builds.client import Worker
+from magpy_nb.builds.compiler import Compiler
 from magpy_nb.errors import InternalError
-from magpy_nb.runtime.events import EventLog
+from magpy_nb.ir.reasons import Origin
+from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
-from magpy_nb.trace.reasons import Origin
 
 # With `threading`, whose locks are written in Python.
-INTERRUPTED = ("builds.py", "lanes.py", "runtime/graphs.py", "threading.py")
+INTERRUPTED = ("builds/compiler.py", "lanes.py", "runtime/graphs.py", "threading.py")
 
 
 def is_interrupted(action, at):

@@ -9,7 +9,7 @@ from compiler.comparing import check, compiled, torch_calls
 from harness import define
 
 import magpy_nb
-from magpy_nb.compiler.inductor.kernels import MATH_FUNCTIONS
+from magpy_nb.backends.inductor.kernels import MATH_FUNCTIONS
 
 
 def test_an_unlisted_op_runs_eagers_kernel_between_fused_ones(compiler):

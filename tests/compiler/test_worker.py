@@ -13,8 +13,8 @@ from compiler.processes import status, workers
 from compiler.recording import record
 from compiler.stand_ins import PATIENCE, eventually
 
-from magpy_nb.compiler.backends import resolve_backend
-from magpy_nb.trace.reasons import Cause, Reason
+from magpy_nb.backends.choice import resolve_backend
+from magpy_nb.ir.reasons import Cause, Reason
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -22,8 +22,8 @@ KERNEL = """
 import os, sys, torch
 from compiler.comparing import check
 from compiler.recording import record
-from magpy_nb.compiler.backends import resolve_backend
-from magpy_nb.compiler.builds import Compiler
+from magpy_nb.backends.choice import resolve_backend
+from magpy_nb.builds.compiler import Compiler
 compiler = Compiler()
 """
 

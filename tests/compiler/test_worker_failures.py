@@ -12,12 +12,12 @@ from compiler.comparing import build
 from compiler.processes import children, status, workers
 from compiler.stand_ins import eventually, sine, sine_artifact
 
-from magpy_nb.compiler.backends import Backend
-from magpy_nb.compiler.declined import DeclinedError, blaming_the_backend, cause_in_worker
-from magpy_nb.compiler.inductor import client, watchdog
-from magpy_nb.compiler.inductor.messages import encode
-from magpy_nb.compiler.inductor.watchdog import Activity, Limits
-from magpy_nb.trace.reasons import Cause, Reason
+from magpy_nb.backends.choice import Backend
+from magpy_nb.backends.declined import DeclinedError, blaming_the_backend, cause_in_worker
+from magpy_nb.builds import client, watchdog
+from magpy_nb.builds.messages import encode
+from magpy_nb.builds.watchdog import Activity, Limits
+from magpy_nb.ir.reasons import Cause, Reason
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

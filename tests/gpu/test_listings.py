@@ -11,7 +11,7 @@ from gpu import programs
 from torch import nn
 
 import magpy_nb
-from magpy_nb.compiler.cuda import engine
+from magpy_nb.backends.cuda import engine
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 CPU = torch.device("cpu")

@@ -10,9 +10,9 @@ import types
 import pytest
 
 from magpy_nb import _C
-from magpy_nb.capture.bytecode.listing import Listing
-from magpy_nb.capture.bytecode.probes import lay_out
-from magpy_nb.capture.bytecode.raw import decode, encode
+from magpy_nb.capture.code.bytecode.listing import Listing
+from magpy_nb.capture.code.bytecode.probes import lay_out
+from magpy_nb.capture.code.bytecode.raw import decode, encode
 
 
 def code_objects(code):

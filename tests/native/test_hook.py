@@ -9,8 +9,8 @@ import pytest
 from harness import compile_source
 
 from magpy_nb import _C
-from magpy_nb.capture.routines import routine_of
-from magpy_nb.trace.frames import CODE, INDEX, SLOTS
+from magpy_nb.capture.code.routines import routine_of
+from magpy_nb.ir.frames import CODE, INDEX, SLOTS
 
 
 def define(source):

@@ -11,8 +11,8 @@ from collections import OrderedDict
 import pytest
 
 from magpy_nb import _C
-from magpy_nb.compiler.program import ProgramWriter
-from magpy_nb.trace.steps import Kind, Step
+from magpy_nb.assemble.program import ProgramWriter
+from magpy_nb.ir.steps import Kind, Step
 
 RUNS_TO_LEARN = 4
 CODE, DEFAULTS = (vars(types.FunctionType)[name] for name in ("__code__", "__defaults__"))

@@ -6,8 +6,8 @@ import types
 
 import pytest
 
-from magpy_nb.capture.bytecode.listing import Listing
-from magpy_nb.capture.instructions import HANDLERS
+from magpy_nb.capture.code.bytecode.listing import Listing
+from magpy_nb.capture.tracer.instructions import HANDLERS
 
 FOLLOWED = """
 import os.path

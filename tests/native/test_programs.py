@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from magpy_nb import _C
-from magpy_nb.compiler.program import ProgramWriter
-from magpy_nb.trace.steps import Kind, Step
+from magpy_nb.assemble.program import ProgramWriter
+from magpy_nb.ir.steps import Kind, Step
 
 
 def program_that_divides(trail):

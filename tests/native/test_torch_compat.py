@@ -14,7 +14,7 @@ from harness import Pair
 
 import magpy_nb
 from magpy_nb import torch_compat
-from magpy_nb.trace import ambient
+from magpy_nb.ir import ambient
 
 PACKAGE = Path(magpy_nb.__file__).parent
 PATHS = list(dict.fromkeys(torch_compat.PATHS))

@@ -78,7 +78,7 @@ def namespace_of(holder):
 def try_without(path):
     with hidden(path):
         import magpy_nb
-        import magpy_nb.capture.natives.catalogue
+        import magpy_nb.capture.models.catalogue
     from harness import Pair, counts
 
     from magpy_nb import torch_compat

@@ -2,8 +2,8 @@
 
 from compiler.stand_ins import sine_artifact
 
-from magpy_nb.compiler.inductor.client import Worker
-from magpy_nb.compiler.inductor.folders import cache_path, private_folder
+from magpy_nb.backends.inductor.folders import cache_path, private_folder
+from magpy_nb.builds.client import Worker
 
 
 def test_a_refused_folder_is_said_once_and_left_alone(notebook, monkeypatch):

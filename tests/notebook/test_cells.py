@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import magpy_nb
-from magpy_nb.compiler import builds
-from magpy_nb.compiler.declined import DeclinedError
+from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.builds import compiler as builds
 from magpy_nb.runtime.session import session
 
 MAGIC = "%%magpy --backend eager --wait --quiet\n"

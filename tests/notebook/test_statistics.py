@@ -10,15 +10,15 @@ import ipywidgets
 import pytest
 
 import magpy_nb
+from magpy_nb.ir.reasons import Cause, Origin, Reason
 from magpy_nb.notebook.views import folding, markup
 from magpy_nb.notebook.views.folding import fold
 from magpy_nb.notebook.views.tables import MAX_ROWS
 from magpy_nb.notebook.widget import TABS, WIDGET_VIEW
+from magpy_nb.report.events import GraphLog, Miss, RegionLog, Times
+from magpy_nb.report.gains import Totals
 from magpy_nb.runtime.baselines import Baseline
-from magpy_nb.runtime.events import GraphLog, Miss, RegionLog, Times
-from magpy_nb.runtime.gains import Totals
 from magpy_nb.runtime.session import session
-from magpy_nb.trace.reasons import Cause, Origin, Reason
 
 MAGIC = "%%magpy --backend eager --wait\n"
 BREAKING = "z = torch.from_numpy(y.numpy() + 1).cos()  # <script>alert(1)</script>"

@@ -27,8 +27,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import magpy_nb
 from magpy_nb import torch_compat
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.compiler.inductor import trusted
+from magpy_nb.backends.inductor import trusted
+from magpy_nb.builds.compiler import Compiler
 from magpy_nb.runtime.session import session
 
 FAULTS = ("wrong", "raised", "died")

@@ -13,7 +13,7 @@ import torch
 from compiler.processes import workers
 
 import magpy_nb
-from magpy_nb.compiler import builds
+from magpy_nb.builds import compiler as builds
 
 x = torch.linspace(-1, 1, 8)
 

@@ -17,9 +17,9 @@ from harness import counts, define, explanations
 from property.chains import chain, program
 
 import magpy_nb
-from magpy_nb.compiler.fx_module import uncompiled
-from magpy_nb.compiler.inductor.artifact import Artifact
-from magpy_nb.compiler.inductor.client import Worker
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.backends.inductor.artifact import Artifact
+from magpy_nb.builds.client import Worker
 
 GRAPHS = int(os.environ.get("MAGPY_GRAPHS", 1))
 SEED = int(os.environ.get("MAGPY_SEED", 0))

@@ -16,7 +16,7 @@ from property.running import run
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.capture.recorder import Recorder
+from magpy_nb.capture.state.recorder import Recorder
 
 PROGRAMS = int(os.environ.get("MAGPY_PROGRAMS", 400))
 COMPILED_PROGRAMS = int(os.environ.get("MAGPY_COMPILED_PROGRAMS", 4))

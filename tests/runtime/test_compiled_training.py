@@ -11,8 +11,8 @@ from harness import Pair
 from torch import nn
 
 import magpy_nb
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.compiler.inductor import eager_call
+from magpy_nb.backends.inductor import eager_call
+from magpy_nb.builds.compiler import Compiler
 
 STEPS = 200
 OPTIMISERS = [

@@ -14,13 +14,13 @@ from harness import Pair, define
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.compiler import disk_cache
-from magpy_nb.compiler.checking import gate, pieces, rehearsal, stash
-from magpy_nb.compiler.inductor.artifact import Artifact
-from magpy_nb.compiler.inductor.client import Worker
+from magpy_nb.backends.inductor.artifact import Artifact
+from magpy_nb.builds import disk_cache
+from magpy_nb.builds.client import Worker
+from magpy_nb.ir.reasons import Reason
 from magpy_nb.runtime import records
 from magpy_nb.runtime.session import session
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.verify import gate, pieces, rehearsal, stash
 
 FORWARD = """
 x = torch.tensor([0.5, -1.0, 2.0, 3.0, 0.25])
@@ -91,7 +91,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(rehearsal, "COPIED_BYTES", 0)
     monkeypatch.setattr(stash, "MEMORY_BYTES", 0)
     monkeypatch.setattr(pieces, "PIECE_VALUES", 7)
-    monkeypatch.setattr("magpy_nb.capture.natives.autograd.EARLY_RELEASE_BYTES", 1)
+    monkeypatch.setattr("magpy_nb.capture.models.torch.autograd.EARLY_RELEASE_BYTES", 1)
 
 
 def warmed(source, **options):
@@ -106,7 +106,7 @@ def warmed(source, **options):
 @pytest.fixture(autouse=True)
 def no_head_start(monkeypatch):
     """Code arrives when a test waits for it, and not in the middle of a call."""
-    monkeypatch.setattr("magpy_nb.compiler.builds.HEAD_START_SECONDS", 3600)
+    monkeypatch.setattr("magpy_nb.builds.compiler.HEAD_START_SECONDS", 3600)
 
 
 def last_graph():

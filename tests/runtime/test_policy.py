@@ -9,8 +9,8 @@ import torch
 from harness import Pair, counts, define
 
 import magpy_nb
-from magpy_nb.capture import instructions
-from magpy_nb.compiler import races, timings
+from magpy_nb.builds import races, timings
+from magpy_nb.capture.tracer import instructions
 from magpy_nb.errors import InternalError
 from magpy_nb.runtime import contests, points
 

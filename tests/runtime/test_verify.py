@@ -11,8 +11,8 @@ from harness import Pair
 from torch.autograd import grad
 
 import magpy_nb
-from magpy_nb.compiler.inductor.artifact import Artifact
-from magpy_nb.compiler.inductor.client import Worker
+from magpy_nb.backends.inductor.artifact import Artifact
+from magpy_nb.builds.client import Worker
 from magpy_nb.runtime import verifying
 
 

@@ -9,7 +9,8 @@ import sys
 import unittest
 
 import magpy_nb
-from magpy_nb.capture import loops, monitor, policy
+from magpy_nb.capture.code import libraries
+from magpy_nb.capture.tracer import loops, monitor
 from magpy_nb.runtime import driver, points
 
 OUTCOMES = "errors", "failures", "skipped", "expectedFailures"
@@ -17,8 +18,8 @@ OUTCOMES = "errors", "failures", "skipped", "expectedFailures"
 
 def force_capture():
     """The tests hold no tensor and are part of the standard library, so none would be watched."""
-    policy._STANDARD["test"] = policy.Policy.REGION
-    policy.policy_of.cache_clear()
+    libraries._STANDARD["test"] = libraries.Policy.REGION
+    libraries.policy_of.cache_clear()
     driver.may_reach_tensors = lambda *_: True
     monitor.MAX_EMPTY_TRACES = monitor.MAX_TRACES
     points.MAX_EMPTY_KINDS = points.MAX_RECORDS

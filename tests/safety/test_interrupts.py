@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.capture.monitor import Monitor
-from magpy_nb.compiler.builds import Compiler
-from magpy_nb.compiler.inductor.client import Worker
+from magpy_nb.builds.client import Worker
+from magpy_nb.builds.compiler import Compiler
+from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.runtime.driver import Driver
 from magpy_nb.runtime.records import Record

@@ -4,9 +4,9 @@ import pytest
 from harness import Pair, counts, explanations
 
 import magpy_nb
-from magpy_nb.capture.calls import MAX_DEPTH
-from magpy_nb.capture.loops import HARD_LIMIT, MAX_OPERATIONS
-from magpy_nb.capture.stores import MAX_ITEMS
+from magpy_nb.capture.objects.calls import MAX_DEPTH
+from magpy_nb.capture.tracer.loops import HARD_LIMIT, MAX_OPERATIONS
+from magpy_nb.capture.values.stores import MAX_ITEMS
 from magpy_nb.runtime import capturing
 from magpy_nb.runtime.points import MAX_RECORDS
 

@@ -6,7 +6,7 @@ from harness import Pair, counts, define
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.capture.monitor import Monitor
+from magpy_nb.capture.tracer.monitor import Monitor
 
 HELPERS = """
 import json, weakref

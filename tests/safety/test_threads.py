@@ -13,9 +13,9 @@ from harness import Pair, counts, define
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.capture import collector
-from magpy_nb.capture.witness import Witness
-from magpy_nb.runtime.events import EventLog
+from magpy_nb.capture.state.witness import Witness
+from magpy_nb.capture.tracer import collector
+from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.points import Points
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from magpy_nb.compiler.inductor.messages import encode
+from magpy_nb.builds.messages import encode
 from magpy_nb.tools import bench, cli
 from magpy_nb.tools.supervisor import Supervisor, answer_of
 

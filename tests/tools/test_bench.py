@@ -13,8 +13,9 @@ import torch
 from tools.benching import column, files_in, run
 
 import magpy_nb
-from magpy_nb.compiler import builds, run_log
-from magpy_nb.compiler.declined import DeclinedError
+from magpy_nb.backends import run_log
+from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.builds import compiler as builds
 from magpy_nb.tools import cli
 from magpy_nb.tools.bench import measurement, timers
 from magpy_nb.tools.bench.agreement import compare

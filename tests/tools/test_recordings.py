@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from tools import saving
 
-from magpy_nb.capture import operators as captured_operators
-from magpy_nb.capture import size_arithmetic
-from magpy_nb.compiler.cuda.retarget import on_gpu
-from magpy_nb.compiler.fx_module import uncompiled
+from magpy_nb.backends.cuda.retarget import on_gpu
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.capture.values import size_arithmetic
+from magpy_nb.capture.values.operator_table import OPERATORS
+from magpy_nb.ir import ambient, branches, gradients, sizes
+from magpy_nb.ir.graph import Graph, Node, Op, Ref
+from magpy_nb.ir.reasons import Origin
+from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.tools import recordings
 from magpy_nb.tools.recordings import Recording, graphs, operators, tensors, values
-from magpy_nb.trace import ambient, branches, gradients, sizes
-from magpy_nb.trace.graph import Graph, Node, Op, Ref
-from magpy_nb.trace.reasons import Origin
-from magpy_nb.trace.specs import TensorSpec
 
 VERSION_1 = Path(__file__).with_name("version_1")
 ORIGIN = Origin("In[1]", 1, "run")
@@ -163,7 +163,7 @@ def test_every_op_of_ours_has_a_name():
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if function.__module__ == module.__name__ and not name.startswith("_")
     }
-    ours |= {Op("operator", op.function.__name__) for op in captured_operators.OPERATORS.values()}
+    ours |= {Op("operator", op.function.__name__) for op in OPERATORS.values()}
     ours |= set(size_arithmetic._OPS.values())
     # The first is no op, and only the compiler makes the second.
     assert ours - set(operators.LISTED.values()) == {

@@ -12,11 +12,11 @@ import pytest
 from tools import saving
 
 import magpy_nb
-from magpy_nb.compiler.parts import Part
+from magpy_nb.backends.parts import Part
+from magpy_nb.ir.graph import Graph, Node, Op, Ref
+from magpy_nb.ir.reasons import Origin
 from magpy_nb.tools import cli, generating, recordings, replay
 from magpy_nb.tools.recordings import Recording, Settings
-from magpy_nb.trace.graph import Graph, Node, Op, Ref
-from magpy_nb.trace.reasons import Origin
 
 PROGRAMS = {
     "norms": "def norms():\n return torch._foreach_norm([x, x * 2])\nrun = norms",
@@ -71,7 +71,7 @@ def test_unchanged_code_gives_no_diff(saved, tmp_path):
 
 def test_a_changed_pass_is_caught_and_named(saved, tmp_path):
     package = shutil.copytree(Path(magpy_nb.__file__).parent, tmp_path / "magpy_nb")
-    with (package / "compiler/inductor/passes/norms.py").open("a") as file:
+    with (package / "backends/inductor/passes/norms.py").open("a") as file:
         file.write(CHANGED_PASS)
     process = subprocess.run(
         [sys.executable, "-m", "magpy_nb", "replay", saved, "--assert-same", "--json", "--jobs=1"],

@@ -16,15 +16,15 @@ from torch import nn
 from versions import needs_script
 
 import magpy_nb
-from magpy_nb.compiler import builds
-from magpy_nb.compiler.cuda.retarget import on_gpu
-from magpy_nb.compiler.declined import DeclinedError
+from magpy_nb.backends.cuda.retarget import on_gpu
+from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.builds import compiler as builds
+from magpy_nb.ir.reasons import Origin
 from magpy_nb.tools import cli, recordings, validate
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.validate import report
 from magpy_nb.tools.validate.checks import Checker
 from magpy_nb.tools.validate.messages import Request
-from magpy_nb.trace.reasons import Origin
 
 PLANTED = Path(__file__).with_name("planted.py")
 VERSION_1 = Path(__file__).with_name("version_1")

@@ -1,1 +1,1 @@
-"""What we know of native callables. Importing a module here adds its models to `table`."""
+"""The `table` of models, and the native objects that calls and attributes have to know of."""

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from magpy_nb.capture import host
-from magpy_nb.capture.builder import Builder
-from magpy_nb.capture.cuts import Cut, unmodelled
-from magpy_nb.capture.iterators import Iterator
 from magpy_nb.capture.natives import folding
 from magpy_nb.capture.natives.folding import Array, fold
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import NUMPY_SCALARS, Obj, Plain, Run, Shadow, is_plain
-from magpy_nb.trace.reasons import Reason
-from magpy_nb.trace.steps import Kind, Step
+from magpy_nb.capture.state.builder import Builder
+from magpy_nb.capture.state.cuts import Cut, unmodelled
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import NUMPY_SCALARS, Obj, Plain, Run, Shadow, is_plain
+from magpy_nb.capture.values import host
+from magpy_nb.capture.values.iterators import Iterator
+from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.steps import Kind, Step
 
 _FUNCTIONS = (
     "array asarray asanyarray ascontiguousarray copy arange linspace logspace geomspace eye "

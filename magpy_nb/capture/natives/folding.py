@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from magpy_nb import _C
-from magpy_nb.capture import host
-from magpy_nb.capture.builder import Builder, Rebuildable
-from magpy_nb.capture.cuts import Cut, unmodelled
-from magpy_nb.capture.reader import Span, name_of_type
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import FLOATS, Obj, Plain, Shadow, Tensor, is_plain
-from magpy_nb.capture.stores import MAX_ITEMS, items_of, new_sequence
-from magpy_nb.trace.reasons import Reason
-from magpy_nb.trace.steps import Kind, Step, TensorStep
+from magpy_nb.capture.state.builder import Builder, Rebuildable
+from magpy_nb.capture.state.cuts import Cut, unmodelled
+from magpy_nb.capture.state.reader import Span, name_of_type
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import FLOATS, Obj, Plain, Shadow, Tensor, is_plain
+from magpy_nb.capture.values import host
+from magpy_nb.capture.values.stores import MAX_ITEMS, items_of, new_sequence
+from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.steps import Kind, Step, TensorStep
 
 # A record keeps the arrays that leave it, and compares those from outside on each hit.
 MAX_MADE_BYTES = 16 << 20

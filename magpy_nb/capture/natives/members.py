@@ -10,10 +10,10 @@ import types
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture import classes
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Obj, Shadow
-from magpy_nb.capture.stores import entries_of
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import Obj, Shadow
+from magpy_nb.capture.values import classes
+from magpy_nb.capture.values.stores import entries_of
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 

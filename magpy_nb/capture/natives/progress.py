@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from types import CodeType
 
 from magpy_nb import _C
-from magpy_nb.capture import host, output
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Obj, Shadow
+from magpy_nb.capture.state import output
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import Obj, Shadow
+from magpy_nb.capture.values import host
 
 STALE = "<stale>"
 _PACKAGE = f"{os.sep}tqdm{os.sep}"

@@ -15,18 +15,18 @@ from typing import Any
 import torch
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.capture import tensor_values, tensors
-from magpy_nb.capture.cuts import Cut
 from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.folding import attempt
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import WAIT, Obj, Plain, Run, Shadow, Tensor, is_plain
-from magpy_nb.capture.stores import MAX_ITEMS, items_of, new_sequence
+from magpy_nb.capture.state.cuts import Cut
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import WAIT, Obj, Plain, Run, Shadow, Tensor, is_plain
+from magpy_nb.capture.tensors import dispatch, tensor_values
+from magpy_nb.capture.values.stores import MAX_ITEMS, items_of, new_sequence
+from magpy_nb.ir.graph import Op
+from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.specs import TensorSpec
+from magpy_nb.ir.steps import Kind, Step, TensorStep
 from magpy_nb.torch_compat import storage_id
-from magpy_nb.trace.graph import Op
-from magpy_nb.trace.reasons import Reason
-from magpy_nb.trace.specs import TensorSpec
-from magpy_nb.trace.steps import Kind, Step, TensorStep
 
 CALLABLES = (torch_compat.ScriptFunction, torch_compat.ScriptMethod)
 _NUMBERS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
@@ -185,7 +185,7 @@ class _Follower:
         operands = list(_tensors_in(arguments))
         if operands and kind in _SIZES:
             op, given = Op("method", _SIZES[kind]), list(map(_shadow, arguments))
-            answer = r.pin((yield from tensors.call(r, op, given, {}, False)))
+            answer = r.pin((yield from dispatch.call(r, op, given, {}, False)))
             answer = list(answer) if type(answer) is torch.Size else answer
         elif not any("Tensor" in str(returned.type) for returned in schema.returns):
             if operands and kind not in _FIELDS:
@@ -199,7 +199,7 @@ class _Follower:
             known = len(r.results)
             answer = _value(r, unseen.run(r, Op("aten", overload), positional, options))
             if name == "squeeze":  # Its rank depends on sizes.
-                yield from tensors.get_field(r, answer, "ndim", False)
+                yield from dispatch.get_field(r, answer, "ndim", False)
             self.made |= {result.node: result for result in r.results[known:]}
         return list(answer) if len(schema.returns) > 1 else [answer]
 

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from magpy_nb import torch_compat
-from magpy_nb.capture.cuts import Cut, unmodelled
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import DATA_TYPES, DESCRIPTORS, NONE, NUMPY_SCALARS, Run, Shadow
-from magpy_nb.trace import ambient
-from magpy_nb.trace.reasons import Reason
+from magpy_nb.capture.state.cuts import Cut, unmodelled
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import DATA_TYPES, DESCRIPTORS, NONE, NUMPY_SCALARS, Run, Shadow
+from magpy_nb.ir import ambient
+from magpy_nb.ir.reasons import Reason
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -9,14 +9,14 @@ from typing import Any
 from torch.torch_version import TorchVersion
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.capture import classes, host
-from magpy_nb.capture.cuts import Transient, unmodelled
 from magpy_nb.capture.natives.folding import attempt
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.reader import name_of_type
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Obj, Plain, Shadow
-from magpy_nb.capture.stores import constant
+from magpy_nb.capture.state.cuts import Transient, unmodelled
+from magpy_nb.capture.state.reader import name_of_type
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import Obj, Plain, Shadow
+from magpy_nb.capture.values import classes, host
+from magpy_nb.capture.values.stores import constant
 
 # These never give back an instance of a subclass, nor ask it anything.
 OF_EXACT_TEXT = frozenset(

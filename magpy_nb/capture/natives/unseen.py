@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from magpy_nb.capture import nodes
 from magpy_nb.capture.natives.folding import attempt
-from magpy_nb.capture.recorder import Recorder
-from magpy_nb.capture.shadows import Obj, Shadow, Tensor
-from magpy_nb.capture.stores import items_of
-from magpy_nb.trace.graph import Op
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import Obj, Shadow, Tensor
+from magpy_nb.capture.tensors import nodes
+from magpy_nb.capture.values.stores import items_of
+from magpy_nb.ir.graph import Op
 
 
 def run(r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Shadow]) -> Shadow:

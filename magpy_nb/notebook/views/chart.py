@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from magpy_nb.notebook.views import markup
 from magpy_nb.notebook.views.markup import Html, tag
-from magpy_nb.runtime.events import Sample
+from magpy_nb.report.events import Sample
 
 WIDTH, HEIGHT = 440, 170
 LEFT, RIGHT, TOP, BOTTOM = 56, 430, 10, 146

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
-from magpy_nb.compiler.inductor.steps import Version
+from magpy_nb.backends.inductor.steps import Version
 from magpy_nb.notebook.views import markup
 from magpy_nb.notebook.views.markup import Html, count, tag
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import linecache
 from typing import Any
 
+from magpy_nb.ir.graph import Graph, refs_in
 from magpy_nb.notebook.views import markup
 from magpy_nb.notebook.views.folding import Group, fold
 from magpy_nb.notebook.views.markup import Html, count, tag
-from magpy_nb.trace.graph import Graph, refs_in
 
 ROW, BOX_HEIGHT, BOX_WIDTH, ARCS_WIDTH, WIDTH = 32, 22, 200, 70, 860
 MAX_NAME, MAX_SOURCE = 27, 56

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
-from magpy_nb.trace.graph import PART, Graph
+from magpy_nb.ir.graph import PART, Graph
 
 MAX_ROWS = 24
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 
-from magpy_nb.runtime.events import SpeedUp
+from magpy_nb.report.events import SpeedUp
 
 BLUE, GREEN, ORANGE, RED, PURPLE, GREY = "#3b82f6 #1f9d55 #d97706 #e5484d #a05ce6 #888888".split()
 MUTED = "opacity: 0.7"

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from magpy_nb.notebook.views import markup
 from magpy_nb.notebook.views.chart import LEGEND, chart
 from magpy_nb.notebook.views.markup import Html, count, duration, tag
-from magpy_nb.runtime.events import CellRun, EventLog, Sample
-from magpy_nb.runtime.gains import Totals
-from magpy_nb.runtime.labels import source_label
+from magpy_nb.report.events import CellRun, EventLog, Sample
+from magpy_nb.report.gains import Totals
+from magpy_nb.report.labels import source_label
 
 MAX_CHARTS = 4
 NOTICEABLE_SECONDS = 0.01

@@ -9,7 +9,7 @@ from typing import Any
 from magpy_nb.notebook.views import markup, overview
 from magpy_nb.notebook.views.markup import Html, count
 from magpy_nb.notebook.views.tables import Table
-from magpy_nb.runtime.stats import COLUMNS, Stats, tables
+from magpy_nb.report.stats import COLUMNS, Stats, tables
 
 HOW_TO_START = "Nothing has been captured yet. Put %%magpy on a cell that uses torch, and run it."
 TITLES = ("Overview", "Guards", "Breaks", "Timings", "Graphs")

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from magpy_nb.compiler.export import capability_of
+from magpy_nb.builds.export import capability_of
 from magpy_nb.tools.bench import report
 from magpy_nb.tools.bench.dump import Dump
 from magpy_nb.tools.bench.measurement import DISAGREES, FAILED, Context, Measurement

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler.checking.suspects import gaps_between, typical_size
 from magpy_nb.tools.bench.plan import GRADIENT, Case
 from magpy_nb.tools.command import shortened
+from magpy_nb.verify.suspects import gaps_between, typical_size
 
 # Wider than for one graph: a whole model's errors add up, and each side rounds in its own places.
 RELATIVE_TOLERANCES = {

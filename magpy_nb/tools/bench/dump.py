@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import magpy_nb
-from magpy_nb.compiler.export import export
-from magpy_nb.compiler.fx_module import to_module
-from magpy_nb.compiler.parts import Part
+from magpy_nb.backends.fx_module import to_module
+from magpy_nb.backends.parts import Part
+from magpy_nb.builds.export import export
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.storage import blaming
 from magpy_nb.torch_compat import tuning_hooks

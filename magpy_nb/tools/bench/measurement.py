@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from magpy_nb.compiler.processes import ChildEnded, ChildTimedOut
+from magpy_nb.builds.processes import ChildEnded, ChildTimedOut
 from magpy_nb.tools.bench.agreement import compare, first_all_nan
 from magpy_nb.tools.bench.dump import Dump
 from magpy_nb.tools.bench.plan import EAGER, TORCH_COMPILE, Case, Plan, Side

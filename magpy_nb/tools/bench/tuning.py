@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from magpy_nb.compiler.drafts import write_whole
+from magpy_nb.builds.drafts import write_whole
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.storage import blaming, read_bytes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import magpy_nb
-from magpy_nb.compiler import run_log
+from magpy_nb.backends import run_log
 from magpy_nb.tools.bench.workload import Call
 from magpy_nb.tools.command import counted
 

@@ -11,14 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from magpy_nb.compiler.drafts import write_whole
-from magpy_nb.compiler.parts import Part
+from magpy_nb.backends.parts import Part
+from magpy_nb.builds.drafts import write_whole
+from magpy_nb.ir.reasons import Origin
 from magpy_nb.tools import storage
 from magpy_nb.tools.command import BadInput, printable
 from magpy_nb.tools.recordings import fields, graphs, tensors
 from magpy_nb.tools.recordings.fields import FormatError, each, field, line_of_text, optional
 from magpy_nb.tools.recordings.recording import Recording, Settings
-from magpy_nb.trace.reasons import Origin
 
 FORMAT = "magpy_nb recording"
 VERSION = 1

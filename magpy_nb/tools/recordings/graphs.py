@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from magpy_nb.ir.graph import Graph, History, Node, Ref, Scope
+from magpy_nb.ir.reasons import Origin
+from magpy_nb.ir.specs import Freedom, TensorSpec
 from magpy_nb.tools.recordings import fields, operators, values
 from magpy_nb.tools.recordings.fields import FormatError, between, each, field, flag, optional
-from magpy_nb.trace.graph import Graph, History, Node, Ref, Scope
-from magpy_nb.trace.reasons import Origin
-from magpy_nb.trace.specs import Freedom, TensorSpec
 
 MAX_RANK = 64
 MAX_THREADS = 4096

@@ -12,8 +12,8 @@ import re
 import reprlib
 
 from magpy_nb import torch_compat
+from magpy_nb.ir.graph import Op
 from magpy_nb.tools.recordings.fields import FormatError
-from magpy_nb.trace.graph import Op
 
 
 def _named(prefix: str, namespace: str, names: str) -> dict[str, Op]:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from magpy_nb.compiler.parts import Part
+from magpy_nb.backends.parts import Part
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.reasons import Origin
 from magpy_nb.tools.recordings.tensors import SavedInputs
-from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.reasons import Origin
 
 SHORT_KEY = 8
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb import torch_compat
-from magpy_nb.compiler.drafts import Draft
+from magpy_nb.builds.drafts import Draft
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.tools import storage
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.recordings import fields, graphs
 from magpy_nb.tools.recordings.fields import FormatError, each, field
-from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.specs import TensorSpec
 
 SUFFIX = ".inputs"
 # Every element's size divides this, so a block that starts at a multiple serves any dtype.

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from magpy_nb.ir.graph import Ref
 from magpy_nb.tools.recordings import fields
 from magpy_nb.tools.recordings.fields import FormatError, each, unexpected
-from magpy_nb.trace.graph import Ref
 
 # Torch keeps an index in a signed byte, and lets a larger one wrap around.
 MAX_DEVICE = 127

@@ -10,11 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler.builds import Build
-from magpy_nb.compiler.checking.comparison import Comparison
-from magpy_nb.compiler.checking.differences import Difference
-from magpy_nb.compiler.declined import summary
-from magpy_nb.compiler.fx_module import free_numbers_reader, uncompiled
+from magpy_nb.backends.declined import summary
+from magpy_nb.backends.fx_module import free_numbers_reader, uncompiled
+from magpy_nb.builds.compiler import Build
+from magpy_nb.ir.graph import Graph, Node
+from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.recordings import Recording
 from magpy_nb.tools.validate import variants
@@ -32,8 +32,8 @@ from magpy_nb.tools.validate.messages import (
 from magpy_nb.tools.validate.recipes import laid_out
 from magpy_nb.tools.validate.referee import MetricError, NotCompiledError, Referee, as_captured
 from magpy_nb.tools.validate.scripts import write_script
-from magpy_nb.trace.graph import Graph, Node
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.verify.comparison import Comparison
+from magpy_nb.verify.differences import Difference
 
 TIMED_RUNS = 3
 # Of the time limit. A search that finds nothing is no hang.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from magpy_nb.compiler.processes import ChildEnded, ChildTimedOut
+from magpy_nb.builds.processes import ChildEnded, ChildTimedOut
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.recordings import Recording
 from magpy_nb.tools.supervisor import ChildRaised, Supervisor

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler.checking.clones import clones
-from magpy_nb.compiler.checking.differences import Difference
-from magpy_nb.compiler.fx_module import uncompiled
-from magpy_nb.compiler.in_process import trying_out
-from magpy_nb.trace.graph import PART, Graph, History, Node, Op, Ref, refs_in
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.backends.in_process import trying_out
+from magpy_nb.ir.graph import PART, Graph, History, Node, Op, Ref, refs_in
+from magpy_nb.ir.specs import TensorSpec
+from magpy_nb.verify.clones import clones
+from magpy_nb.verify.differences import Difference
 
 
 class Divergence(NamedTuple):

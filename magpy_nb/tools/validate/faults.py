@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from magpy_nb import torch_compat
-from magpy_nb.compiler.checking.rounding import EXACT, UNINITIALISED, family, is_inexact
-from magpy_nb.compiler.fx_module import GraphFunction
+from magpy_nb.backends.fx_module import GraphFunction
+from magpy_nb.verify.rounding import EXACT, UNINITIALISED, family, is_inexact
 
 # Their integer operands are positions in their first operand.
 _READERS = frozenset(

@@ -13,20 +13,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from magpy_nb.compiler.checking.comparison import Comparison
-from magpy_nb.compiler.checking.observations import INPUT, Observation
-from magpy_nb.compiler.checking.rounding import is_inexact
-from magpy_nb.compiler.declined import summary
-from magpy_nb.compiler.fx_module import uncompiled
+from magpy_nb.backends.declined import summary
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.ir.branches import WrongBranchError
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.sizes import WrongSizeError
+from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.tools.validate import recipes
 from magpy_nb.tools.validate.faults import Fault, Watcher
 from magpy_nb.tools.validate.recipes import Recipe
 from magpy_nb.tools.validate.referee import as_captured
 from magpy_nb.tools.validate.variants import CPU, on_device
-from magpy_nb.trace.branches import WrongBranchError
-from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.sizes import WrongSizeError
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.verify.comparison import Comparison
+from magpy_nb.verify.observations import INPUT, Observation
+from magpy_nb.verify.rounding import is_inexact
 
 MAX_ATTEMPTS = 300
 # A branch may go the right way by luck, which leaves the values as varied as they can be.

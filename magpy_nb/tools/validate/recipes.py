@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from magpy_nb import torch_compat
-from magpy_nb.compiler.outputs import empty_like_spec, overwrite
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.backends.outputs import empty_like_spec, overwrite
+from magpy_nb.ir.specs import TensorSpec
 
 SMALL_INTEGERS = 8
 

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler.backends import Backend, resolve_backend
-from magpy_nb.compiler.builds import Build, Compiler
-from magpy_nb.compiler.checking.comparison import Comparison, Standard
-from magpy_nb.compiler.checking.differences import Difference
-from magpy_nb.compiler.declined import summary
-from magpy_nb.compiler.fx_module import uncompiled
-from magpy_nb.compiler.inductor import settings
+from magpy_nb.backends import settings
+from magpy_nb.backends.choice import Backend, resolve_backend
+from magpy_nb.backends.declined import summary
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.builds.compiler import Build, Compiler
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.tools.command import BadInput
 from magpy_nb.tools.validate.messages import Request
 from magpy_nb.tools.validate.variants import run_in_float64
-from magpy_nb.trace.graph import Graph
-from magpy_nb.trace.reasons import Cause, Reason
+from magpy_nb.verify.comparison import Comparison, Standard
+from magpy_nb.verify.differences import Difference
 
 
 class NotCompiledError(Exception):

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb.compiler.drafts import write_whole
+from magpy_nb.builds.drafts import write_whole
+from magpy_nb.ir.graph import Graph
 from magpy_nb.tools.command import FINE, FOUND, printable
 from magpy_nb.tools.recordings import graphs
 from magpy_nb.tools.validate.messages import Request
 from magpy_nb.tools.validate.referee import Referee, as_captured
-from magpy_nb.trace.graph import Graph
 
 # Larger inputs go in a file beside the script.
 MAX_INLINE_BYTES = 1 << 20

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from magpy_nb.compiler.checking.clones import clones
-from magpy_nb.compiler.checking.comparison import Comparison
-from magpy_nb.compiler.checking.observations import Observation, observe
-from magpy_nb.compiler.cuda.retarget import on_gpu
-from magpy_nb.compiler.fx_module import uncompiled
-from magpy_nb.compiler.inductor import settings
-from magpy_nb.trace import ambient, sizes
-from magpy_nb.trace.graph import Graph, Node, Op
-from magpy_nb.trace.specs import TensorSpec
+from magpy_nb.backends import settings
+from magpy_nb.backends.cuda.retarget import on_gpu
+from magpy_nb.backends.fx_module import uncompiled
+from magpy_nb.ir import ambient, sizes
+from magpy_nb.ir.graph import Graph, Node, Op
+from magpy_nb.ir.specs import TensorSpec
+from magpy_nb.verify.clones import clones
+from magpy_nb.verify.comparison import Comparison
+from magpy_nb.verify.observations import Observation, observe
 
 CPU = torch.device("cpu")
 _CASTS = {Op("method", name) for name in ("float", "half", "bfloat16")}

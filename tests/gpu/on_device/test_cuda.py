@@ -13,11 +13,11 @@ from gpu.comparing import Sides
 from torch import nn
 
 import magpy_nb
-from magpy_nb.compiler.checking import gate
-from magpy_nb.compiler.checking.rounding import other_rounding
-from magpy_nb.compiler.cuda import cuda_graphs
-from magpy_nb.compiler.inductor.artifact import Artifact
+from magpy_nb.backends.cuda import cuda_graphs
+from magpy_nb.backends.inductor.artifact import Artifact
 from magpy_nb.runtime.session import session
+from magpy_nb.verify import gate
+from magpy_nb.verify.rounding import other_rounding
 
 # Enough calls for the captures, and for the check against eager, which waits for the device.
 WARM_UP = 2 + gate.MAX_CALLS
@@ -45,7 +45,7 @@ def test_a_step_waits_once_and_inference_never(gpu):
 
 
 def test_freeing_old_gradients_costs_no_further_wait(gpu, monkeypatch):
-    monkeypatch.setattr("magpy_nb.capture.natives.autograd.EARLY_RELEASE_BYTES", 1)
+    monkeypatch.setattr("magpy_nb.capture.models.torch.autograd.EARLY_RELEASE_BYTES", 1)
     side = Sides(programs.Training, gpu).run(WARM_UP).expect(hits=WARM_UP - 2, compiles=2).jitted
     assert "cleared" in repr(session.graphs.distinct()[-1].graph.nodes)
     assert waits_in(lambda: side.step(WARM_UP)) == 1

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import magpy_nb
-from magpy_nb.compiler.inductor.eager_call import BadDataError
+from magpy_nb.backends.inductor.eager_call import BadDataError
 from magpy_nb.runtime.session import session
 
 either_way = pytest.mark.parametrize("cuda_graphs", [False, True], ids=["launches", "cuda graphs"])

@@ -1,0 +1,42 @@
+"""What Inductor is not asked to compile. These tests are cheap, and start no worker."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+
+from magpy_nb import torch_compat
+from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.reasons import Reason
+
+# Their results depend on how tensors lie in storage, which Inductor is free to change.
+STORAGE_OPS = frozenset(
+    {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_", "resize_"}
+)
+
+
+def admit(graph: Graph) -> None:
+    check_graph(graph)
+    # Triton needs one too, for its launchers, so this holds for every device.
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler) is None:
+        raise DeclinedError(reason=Reason.NO_COMPILER)
+
+
+def check_graph(graph: Graph) -> None:
+    torch_compat.INDUCTOR.require()
+    if any(spec.requires_grad for spec in graph.output_specs):
+        torch_compat.HISTORY.require()
+        if not graph.histories:
+            raise DeclinedError("a leaf that it makes is a result", Reason.NEEDS_AUTOGRAD)
+        if any(node.op.namespace == "autograd" for node in graph.nodes):
+            raise DeclinedError("a history outlives its backward pass", Reason.NEEDS_AUTOGRAD)
+    if graph.overlapping:
+        raise DeclinedError("it writes to an input that shares memory with another")
+    if any(spec.is_conj or spec.is_neg for spec in (*graph.inputs, *graph.output_specs)):
+        raise DeclinedError("it takes or returns a lazily conjugated or negated tensor")
+    for node in graph.nodes:
+        if node.op.name in STORAGE_OPS:
+            raise DeclinedError(f"{node.op.name} addresses a tensor's storage")

@@ -1,0 +1,391 @@
+"""The session's compiled graphs, and the queue of those that are on their way."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from magpy_nb import _C, torch_compat
+from magpy_nb.backends.autograd.backward import passes_being_checked
+from magpy_nb.backends.autograd.nodes import with_history
+from magpy_nb.backends.choice import Backend
+from magpy_nb.backends.declined import cause_of, is_out_of_memory, summary
+from magpy_nb.backends.fx_module import GraphFunction, free_numbers_reader, uncompiled
+from magpy_nb.backends.in_process import compile_in_process
+from magpy_nb.backends.inductor.admission import admit, check_graph
+from magpy_nb.backends.inductor.artifact import Artifact
+from magpy_nb.backends.run_log import noting_uncompiled_backward
+from magpy_nb.builds.client import Worker, WorkerStoppedError
+from magpy_nb.builds.disk_cache import Entry
+from magpy_nb.builds.lanes import Lane
+from magpy_nb.builds.pools import is_pool_worker
+from magpy_nb.builds.races import Race
+from magpy_nb.errors import InternalError, is_strict
+from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.verify.gate import Code, Gate
+
+# A wait polls: it holds no lock, and it notices a signal that another thread has handled.
+FIRST_SLICE_SECONDS, MAX_SLICE_SECONDS = 0.001, 0.02
+# Compiling slows a running cell, and would end too late for a short one. So it waits this long.
+HEAD_START_SECONDS = 2.0
+# A shorter backward graph has nothing to fuse.
+MIN_BACKWARD_NODES = 3
+
+_Key = tuple[str, tuple[int, ...], Backend]
+Listener = Callable[["Build"], None]
+
+
+@dataclass(slots=True, eq=False)
+class Build:
+    """One graph under one backend. In the end it has either a function or a cause."""
+
+    # Inductor's code is behind a `Gate` here, until it has passed the check or been dropped.
+    function: GraphFunction | None = None
+    cause: Cause | None = None
+    # The same with no gate, for a caller that checks each run itself.
+    unchecked: GraphFunction | None = None
+    # Why the code of its stages' backward graphs has been dropped.
+    backward_causes: tuple[Cause, ...] = ()
+    # They are told of each verdict on its code, and on that of those graphs.
+    watchers: dict[Listener, None] = field(default_factory=dict)
+    seconds: float = 0.0
+    # Whether the function serves these free numbers.
+    fits: Callable[[Sequence[int]], bool] = lambda numbers: True
+    is_from_disk: bool = False
+    # Why its code could not be kept on disk.
+    cache_problem: str = ""
+    # The deaths of the worker after which it was tried again.
+    setbacks: tuple[Cause, ...] = ()
+    # When its code last raised, and what kind of error.
+    last_error: tuple[float, type[BaseException]] = (0.0, Exception)
+    # What is still to do. It goes once the listeners have been told.
+    job: _Job | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.function is not None or self.cause is not None
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.function is not None and not isinstance(self.function, Gate)
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.cause is not None and self.cause.reason is Reason.WRONG_ANSWER
+
+    def note_verdict(self, entry: Entry, cause: Cause | None) -> None:
+        if cause is None:
+            self.function = self.unchecked
+        else:
+            self.cause = cause
+            self.function = self.unchecked = None
+            if self.is_dropped:
+                entry.write(cause)
+        self._tell_watchers()
+
+    def note_backward_verdict(self, backward: Build) -> None:
+        if backward.cause is not None and backward.cause not in self.backward_causes:
+            self.backward_causes += (backward.cause,)
+            self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
+        for watcher in self.watchers.copy():
+            watcher(self)
+
+    def note_error(self, error: BaseException) -> None:
+        self.last_error = time.monotonic(), MemoryError if is_out_of_memory(error) else type(error)
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    graph: Graph
+    cuda_graphs: bool
+    # Each `on_done`, with its `on_setback`.
+    listeners: dict[Listener, Listener | None] = field(default_factory=dict)
+    # Set once the disk cache is known to lack the graph.
+    entry: Entry | None = None
+    not_before: float = field(default_factory=lambda: time.monotonic() + HEAD_START_SECONDS)
+    # A pool's worker compiles only what it waits for, or each would start a compiler of its own.
+    is_awaited: bool = False
+
+
+class Compiler:
+    """Compiles each graph once. Inductor's come from disk, or else from the worker, in turn.
+
+    An interrupt may land anywhere in the public methods. So they take no lock, and each change
+    that they make is one store. The table of builds is also the queue, and a job that an interrupt
+    has left in it goes on at the next `request` or `wait`.
+    """
+
+    # Off where the caller compares Inductor's code with eager itself, and has to see its faults.
+    checks_code = True
+
+    def __init__(self) -> None:
+        self._builds: dict[_Key, Build] = {}
+        self._crew: _Crew | None = None
+        _compilers.add(self)
+
+    def request(
+        self,
+        graph: Graph,
+        backend: Backend,
+        example_inputs: Sequence[torch.Tensor],
+        on_done: Listener,
+        on_setback: Listener | None = None,
+    ) -> Build:
+        """The graph's build. If that was done before, `on_done` is not called.
+
+        Call this under the graph's ambient settings, and but for Inductor under its grad mode.
+        """
+        key = graph.key, graph.example, backend
+        build = self._builds.get(key)
+        if build is None:
+            new = _begin(graph, backend, example_inputs)
+            if new.job is not None:
+                new.job.listeners[on_done] = on_setback
+            is_done = new.is_done
+            build = self._builds.setdefault(key, new)
+            if build is new and is_done:
+                on_done(build)
+        if (job := build.job) is not None:
+            job.listeners[on_done] = on_setback
+            self._wake()
+        return build
+
+    def wait(self, build: Build | None = None) -> None:
+        """Return when `build`, or every build, is done or forgotten."""
+        seconds = FIRST_SLICE_SECONDS
+        while any(build is None or one is build for one, _ in self._pending()):
+            for _, job in self._pending():
+                job.not_before, job.is_awaited = 0.0, True
+            self._wake()
+            _C.poll_signals()
+            time.sleep(seconds)
+            seconds = min(2 * seconds, MAX_SLICE_SECONDS)
+
+    def resume(self) -> None:
+        """Go on with what `close` has left unfinished."""
+        if self._crew is None:
+            self._wake()
+
+    def hurry(self) -> None:
+        """The user's code has stopped running, so the worker would slow nothing."""
+        for _, job in self._pending():
+            job.not_before = 0.0
+
+    def reset(self) -> None:
+        """Forget every build. A compile that is under way runs on, for the disk cache alone."""
+        self._builds = {}
+
+    def close(self) -> None:
+        """End the worker. Unfinished builds go on at the next `request`, `resume` or `wait`."""
+        crew, self._crew = self._crew, None
+        if crew is not None:
+            crew.worker.close()
+
+    def _pending(self) -> list[tuple[Build, _Job]]:
+        return [(one, job) for one in self._builds.copy().values() if (job := one.job) is not None]
+
+    def _wake(self) -> None:
+        crew = self._crew = self._crew or _Crew(self)
+        crew.wake()
+
+    def _leave_parent(self) -> None:
+        """A forked child has none of the threads, and must not talk to its parent's worker."""
+        crew, self._crew = self._crew, None
+        if crew is not None:
+            crew.worker.disown()
+        for _, job in self._pending():
+            job.is_awaited = False
+
+
+def _begin(graph: Graph, backend: Backend, example_inputs: Sequence[torch.Tensor]) -> Build:
+    build, start = Build(), time.perf_counter()
+    try:
+        torch_compat.COMPILING.require()
+        if backend.is_inductor:
+            check_graph(graph)
+            return Build(job=_Job(graph, backend.cuda_graphs))
+        build.function = compile_in_process(graph, backend, example_inputs)
+    except Exception as error:
+        build.cause = cause_of(error)
+    build.seconds = time.perf_counter() - start
+    return build
+
+
+class _Crew:
+    """A worker and two threads, so that no load waits for a compile. `close` dismisses it."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.worker = Worker()
+        self._compiler = compiler
+        self._lanes = (
+            Lane("magpy loader", partial(self._next, False), partial(self._run, self._load)),
+            Lane("magpy compiler", partial(self._next, True), partial(self._run, self._compile)),
+        )
+
+    def wake(self) -> None:
+        for is_missing, lane in enumerate(self._lanes):
+            try:
+                lane.wake()
+            except RuntimeError as error:
+                while (work := self._next(bool(is_missing))) is not None:
+                    self._finish(*work, Cause(Reason.WORKER_DIED, f"it can't start ({error})"))
+
+    def _next(self, is_missing: bool) -> tuple[Build, _Job] | None:
+        pending = self._compiler._pending() if self._compiler._crew is self else ()
+        if is_missing and is_pool_worker():
+            pending = [(build, job) for build, job in pending if job.is_awaited]
+        return next((work for work in pending if (work[1].entry is not None) is is_missing), None)
+
+    def _run(
+        self, step: Callable[[Build, _Job], GraphFunction | Cause | None], work: tuple[Build, _Job]
+    ) -> None:
+        build, job = work
+        outcome: GraphFunction | Cause | None
+        if job.entry is not None and time.monotonic() < job.not_before:
+            time.sleep(MAX_SLICE_SECONDS)
+            return
+        start = time.perf_counter()
+        try:
+            outcome = step(build, job)
+        except Exception as error:
+            outcome = cause_of(error)
+        build.seconds += time.perf_counter() - start
+        if outcome is None:
+            self.wake()
+        else:
+            self._finish(build, job, outcome)
+
+    def _load(self, build: Build, job: _Job) -> GraphFunction | Cause | None:
+        entry = Entry(job.graph, job.cuda_graphs)
+        found = entry.read()
+        if isinstance(found, Cause):
+            return found
+        if found is not None:
+            with contextlib.suppress(Exception):  # That costs a compile, which replaces the entry.
+                function = self._function(found, build, job, entry)
+                build.is_from_disk = True
+                return function
+        admit(job.graph)
+        job.entry = entry
+        return None
+
+    def _compile(self, build: Build, job: _Job) -> GraphFunction | None:
+        assert job.entry is not None
+        try:
+            artifact = self.worker.compile(job.graph, job.cuda_graphs)
+        except WorkerStoppedError as error:
+            if not (error.may_retry and self._is_wanted(build)):
+                raise
+            build.setbacks += (error.cause,)
+            for on_setback in filter(None, job.listeners.copy().values()):
+                on_setback(build)
+            return None
+        function = self._function(artifact, build, job, job.entry)
+        job.entry.write(artifact)
+        build.cache_problem = job.entry.problem
+        return function
+
+    def _function(self, artifact: Artifact, build: Build, job: _Job, entry: Entry) -> GraphFunction:
+        """The one place where Inductor's code enters the session."""
+        build.fits, plan = artifact.size_test(), artifact.plan
+        graph = job.graph if plan is None else plan.forward
+        whole = generated = Code(graph, artifact.load(graph, build.note_error))
+        if plan is not None:
+            backward_for = partial(_BackwardFunction, self._compiler, build)
+            whole = Code(job.graph, with_history(job.graph, plan, generated.function, backward_for))
+        build.unchecked = whole.function
+        if not self._compiler.checks_code:
+            return whole.function
+        return Gate(whole, generated, job.cuda_graphs, partial(build.note_verdict, entry))
+
+    def _finish(self, build: Build, job: _Job, outcome: GraphFunction | Cause) -> None:
+        if not self._is_wanted(build):
+            return
+        try:
+            if isinstance(outcome, Cause):
+                build.cause = outcome
+            else:
+                build.function = outcome
+            for on_done in job.listeners.copy():
+                on_done(build)
+        finally:
+            build.job = None
+
+    def _is_wanted(self, build: Build) -> bool:
+        compiler = self._compiler
+        return compiler._crew is self and any(one is build for one, _ in compiler._pending())
+
+
+class _BackwardFunction:
+    """A stage's backward graph: uncompiled, until compiled code has arrived and proved faster."""
+
+    def __init__(self, compiler: Compiler, forward: Build, graph: Graph) -> None:
+        self._compiler, self._graph = compiler, graph
+        self._uncompiled = uncompiled(graph)
+        self._chosen: GraphFunction | None = None
+        self._race: Race | None = None
+        self._read_numbers, self._build = free_numbers_reader(graph), Build()
+        if len(graph.nodes) < MIN_BACKWARD_NODES:
+            self._chosen = self._uncompiled
+        else:
+            self._uncompiled = noting_uncompiled_backward(self._uncompiled)
+
+            def note_old_verdict(build: Build) -> None:
+                if build.is_dropped:
+                    forward.note_backward_verdict(build)
+
+            self._build = compiler.request(graph, Backend("inductor"), [], note_old_verdict)
+            self._build.watchers[forward.note_backward_verdict] = None
+            note_old_verdict(self._build)
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        function = self._chosen
+        if passes_being_checked and function is not self._uncompiled:
+            self._compiler.wait(self._build)
+            function = self._build.unchecked or self._uncompiled
+            self._chosen = self._build.function or self._uncompiled
+        if self._graph.is_dynamic and not self._fits(inputs):
+            return self._uncompiled(*inputs)
+        try:
+            return function(*inputs) if function else self._choose(inputs)
+        except Exception as error:
+            results = self._uncompiled(*inputs)  # It writes to nothing, so it can run again.
+            self._chosen = self._uncompiled
+            if is_strict() and not is_out_of_memory(error):
+                raise InternalError(f"a compiled backward pass raised {summary(error)}") from error
+            return results
+
+    def _fits(self, inputs: Sequence[torch.Tensor]) -> bool:
+        build = self._build
+        return build.function is not None and build.fits(self._read_numbers(*inputs))
+
+    def _choose(self, inputs: Sequence[torch.Tensor]) -> Any:
+        is_trusted, function = self._build.is_trusted, self._build.function
+        if function is None or not is_trusted:
+            return (function or self._uncompiled)(*inputs)
+        self._race = self._race or Race(self._graph, function, self._uncompiled)
+        results = self._race.run(inputs)
+        self._chosen = self._race.winner
+        return results
+
+
+_compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for compiler in _compilers:
+        compiler._leave_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

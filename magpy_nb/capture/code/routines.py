@@ -1,0 +1,143 @@
+"""Code, identified by its content.
+
+A re-run cell and a redefined function are new code objects with the same `Routine`, so they find
+the same records. File names and line numbers stay with each code object's `Site`.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from functools import cached_property
+from types import CodeType
+from typing import Any
+
+from magpy_nb import _C
+from magpy_nb.capture.code.bytecode.listing import Listing, slot_names
+from magpy_nb.capture.code.bytecode.probes import Layout, lay_out
+from magpy_nb.capture.code.bytecode.rewrites import SUSPENDS
+from magpy_nb.capture.code.libraries import Policy, policy_of_function
+
+EVERY_FLAVOUR = 3
+
+
+class Routine:
+    def __init__(self, code: CodeType, policy: Policy) -> None:
+        self._code = code.replace()  # The original's site refers to this, unseen by the collector.
+        self.policy = policy
+        self.can_suspend = bool(code.co_flags & SUSPENDS)
+        self.is_cell = _is_top_level(code)
+        self.entry = _C.Probe()
+        self.entry.active = EVERY_FLAVOUR
+        self.sites: weakref.WeakSet[Site] = weakref.WeakSet()
+
+    @cached_property
+    def listing(self) -> Listing:
+        return Listing(self._code)
+
+    @cached_property
+    def slot_names(self) -> tuple[str, ...]:
+        return slot_names(self._code)
+
+    @cached_property
+    def has_loop_probes(self) -> bool:
+        return not self.can_suspend and self.policy is Policy.REGION and bool(self.listing.loops)
+
+    @cached_property
+    def probes(self) -> dict[int, _C.Probe]:
+        """At first, one at the start of each loop's body."""
+        if not self.has_loop_probes:
+            return {}
+        return {loop.body: self._new_probe(loop.body, True) for loop in self.listing.loops}
+
+    def add_probe(self, index: int) -> _C.Probe:
+        if index not in self.probes:
+            self.probes[index] = self._new_probe(index, False)
+            self._lay_out_again()
+        return self.probes[index]
+
+    def reset(self) -> None:
+        self.entry.active, self.entry.skips = EVERY_FLAVOUR, 0
+        if vars(self).pop("probes", None):
+            self._lay_out_again()
+
+    def _new_probe(self, index: int, is_loop: bool) -> _C.Probe:
+        probe = _C.Probe()
+        probe.index, probe.depth = index, self.listing.instructions[index].depth
+        probe.is_loop, probe.active = is_loop, EVERY_FLAVOUR if is_loop else 0
+        return probe
+
+    def _lay_out_again(self) -> None:
+        for site in self.sites:
+            site.layout = None
+
+
+class Site(_C.Site):
+    routine: Routine
+    lines: list[int | None] | None = None  # for each code unit, once they are asked for
+
+    def make_layout(self, code: CodeType) -> Layout:
+        return lay_out(code, self.routine.listing, list(self.routine.probes.values()))
+
+    def make_bare_layout(self, code: CodeType) -> Layout:
+        return lay_out(code, self.routine.listing, [])
+
+
+_routines: weakref.WeakValueDictionary[Any, Routine] = weakref.WeakValueDictionary()
+
+
+def routine_of(code: CodeType) -> Routine:
+    routine: Routine = _C.site_of(code).routine
+    return routine
+
+
+def reset_routines() -> None:
+    for routine in list(_routines.values()):
+        routine.reset()
+
+
+def _is_top_level(code: CodeType) -> bool:
+    """IPython 7 renames a cell's code from "<module>" to "<cell line: 0>"."""
+    return not code.co_flags & inspect.CO_OPTIMIZED and code.co_name.startswith("<")
+
+
+def _describe(code: CodeType) -> Site:
+    site = Site()
+    site.policy = policy = policy_of_function(code.co_filename, code.co_qualname)
+    # A class body is run once, for its effects on a namespace.
+    is_class_body = not code.co_flags & inspect.CO_OPTIMIZED and not _is_top_level(code)
+    if is_class_body and policy <= Policy.INLINE:
+        site.policy = Policy.PASS
+    if site.policy <= Policy.INLINE:
+        key = policy, _content(code)
+        site.routine = _routines.get(key) or _routines.setdefault(key, Routine(code, policy))
+        site.routine.sites.add(site)
+        site.entry = None if site.routine.can_suspend else site.routine.entry
+    return site
+
+
+def _content(constant: Any) -> Any:
+    """Equal only for constants that behave alike, so not for 1 and 1.0, or 0.0 and -0.0."""
+    if isinstance(constant, CodeType):
+        return (
+            constant.co_name,
+            constant.co_code,
+            constant.co_exceptiontable,
+            constant.co_names,
+            (constant.co_varnames, constant.co_cellvars, constant.co_freevars),
+            (constant.co_argcount, constant.co_posonlyargcount, constant.co_kwonlyargcount),
+            constant.co_flags,
+            _content(constant.co_consts),
+        )
+    if isinstance(constant, tuple | frozenset):
+        return type(constant), tuple(map(_content, constant))
+    if isinstance(constant, slice):
+        return slice, _content((constant.start, constant.stop, constant.step))
+    if type(constant) in (str, bytes, int, bool):
+        return type(constant), constant
+    if type(constant) in (float, complex):
+        return repr(constant)
+    return id(constant)  # the routine's own code keeps it alive
+
+
+_C.set_describer(_describe)

@@ -1,0 +1,30 @@
+"""Imports every module that has models, so that they are registered."""
+
+# ruff: noqa: F401
+from magpy_nb.capture.models.python import (
+    caches,
+    combinations,
+    contexts,
+    copies,
+    iterators,
+    mappings,
+    objects,
+    printing,
+    references,
+    sequences,
+    values,
+    warning,
+)
+from magpy_nb.capture.models.torch import (
+    addresses,
+    autograd,
+    conversions,
+    devices,
+    functions,
+    legacy,
+    library,
+    modes,
+    parameters,
+    reshaping,
+)
+from magpy_nb.capture.natives import arrays, texts

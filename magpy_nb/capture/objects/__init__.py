@@ -1,0 +1,1 @@
+"""Python's protocols on shadows: calls, attributes, operators and iteration."""

@@ -1,0 +1,301 @@
+"""Reads of outside values, and the guards that say what a trace has learnt of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from magpy_nb import _C, torch_compat
+from magpy_nb.capture.state.cuts import Cut, unmodelled
+from magpy_nb.capture.state.frames import Checkpoint, Frame
+from magpy_nb.capture.state.journal import Journal
+from magpy_nb.capture.state.lessons import Lessons
+from magpy_nb.capture.state.shadows import (
+    BOOLEANS,
+    FLOATS,
+    INTEGERS,
+    NULL,
+    Obj,
+    Plain,
+    Shadow,
+    Shape,
+    Tensor,
+    Unread,
+    is_fixed_class,
+    is_plain,
+    is_tensor_class,
+)
+from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.steps import Kind, Step, tested_tensor
+
+# A value that has been this many things is not worth a record for each.
+MAX_PINNED_VALUES = 4
+MAX_REVERSALS = 32
+_MODEL_PARTS = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
+
+
+class Span(NamedTuple):
+    """An address and a size in bytes."""
+
+    real: tuple[int, int]
+    operands: tuple[Any, ...]
+
+
+class Reader(Journal):
+    __slots__ = """
+        entry_grad_mode frame grad_mode inputs instructions last_operation lessons model_parts
+        operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
+        written_inputs
+    """.split()
+    frame: Frame  # the one that is running
+
+    def __init__(self, lessons: Lessons) -> None:
+        super().__init__()
+        self.lessons = lessons
+        self.outside: dict[int, Obj] = {}
+        self.snapshots: list[Shadow] = []
+        self.inputs: dict[Step, torch.Tensor] = {}
+        # The memory of inputs that the graph has written to, and of those read in spite of that.
+        self.written_inputs: dict[Step, Span] = {}
+        self.read_paths: dict[Step, int] = {}
+        # The reads that gave a module, a parameter or an optimiser.
+        self.model_parts: set[Step] = set()
+        self.entry_grad_mode = self.grad_mode = torch.is_grad_enabled()
+        self.operations = 0
+        self.last_operation = 0  # the number of steps, just after it
+        self.instructions = 0
+        self.uses_gpu = False
+        # The first branch on a result of the graph, if no tensor op has followed it.
+        self.trailing_branch: Checkpoint | None = None
+        # For each branch on a result: its last outcome, how often that has changed, and when.
+        self.reversals: dict[Any, tuple[Any, int, int]] = {}
+        # Whether the capture has learnt something that makes this trace not worth keeping.
+        self.should_retry = False
+
+    def is_size(self, value: Plain) -> bool:
+        """Whether the graph can compute this number from the sizes of its tensors."""
+        raise NotImplementedError
+
+    def check_in_graph(self, guard: Step) -> bool:
+        """Return whether this late guard has become a node of the graph."""
+        raise NotImplementedError
+
+    # Reading.
+
+    def read(self, real: Any, function: Callable[..., Any], *args: Any) -> Shadow:
+        """The shadow of `real`, which is what `function(*args)` gives."""
+        return self.wrap(real, Step(Kind.HOST, function, args))
+
+    def find(self, real: Any, function: Callable[..., Any], *args: Any) -> Shadow | None:
+        """As `read`, for a function that may give MISSING."""
+        step = Step(Kind.HOST, function, args)
+        if real is _C.MISSING:
+            self.guard(_C.is_same, step, real)
+            return None
+        self.guard(_C.is_present, step)
+        return self.wrap(real, step)
+
+    def wrap(self, real: Any, step: Step) -> Shadow:
+        known = self.outside.get(id(real))
+        if known is not None:
+            self.guard(_C.is_same, step, known.step)
+            return known
+        if is_plain(real):
+            return Plain(real, step, step.late)
+        kind = type(real)
+        made: Obj
+        if is_tensor_class(kind) and is_dense(real):
+            made = Tensor(real, step, is_result=False)
+        else:
+            made = Obj(_C.native_base(kind), None, real, step)
+        if kind is tuple or kind is frozenset or kind is slice:
+            self.snapshots.append(made)  # immutable, so which one it is doesn't matter
+        else:
+            self.outside[id(real)] = made
+            if self.lessons.dynamic and any(_C.is_subtype(kind, cls) for cls in _MODEL_PARTS):
+                self.model_parts.add(step)
+        return made
+
+    def unread(self, real: Any, step: Step) -> Unread:
+        made = Unread(real, step)
+        self.snapshots.append(made)
+        return made
+
+    def resolve(self, local: Shadow) -> Shadow:
+        """A local's value, which is NULL if it is unbound."""
+        if not isinstance(local, Unread):
+            return local
+        if local.shadow is None:
+            assert local.step is not None
+            is_bound = local.real is not _C.MISSING
+            self.guard(
+                *(_C.is_present, local.step) if is_bound else (_C.is_same, local.step, NULL.real)
+            )
+            local.shadow = self.wrap(local.real, local.step) if is_bound else NULL
+        return local.shadow
+
+    # Guards.
+
+    def guard(self, function: Callable[..., Any], *args: Any, note: Any = None) -> None:
+        step = Step(Kind.GUARD, function, args, note)
+        if step.late and self.check_in_graph(step):
+            return
+        if step.late:
+            step.note = self.frame.routine, self.frame.index
+            self._before_late_guard(step.note)
+            self._count_reversal(step)
+            # An op that eager would have branched away from may assert, which ends a GPU's work.
+            if tested_tensor(step) is None and self.uses_gpu:
+                raise Cut(Reason.NUMBER_FROM_TENSOR, "a branch")
+        self.steps.append(step)
+
+    def _before_late_guard(self, place: tuple[Any, int]) -> None:
+        for frame in self.frame.chain():
+            for unrolled in frame.open_loops:
+                # The test of a `while` loop may be in a function that it calls.
+                is_while = unrolled.loop.header == unrolled.loop.body
+                if unrolled.loop.can_exit_early and (frame is self.frame or is_while):
+                    raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
+        if place in self.lessons.unstable_branches:
+            raise Cut(Reason.UNSTABLE_BRANCH)
+        self.prefer_to_end_here()
+
+    def _count_reversal(self, guard: Step) -> None:
+        """A branch that keeps turning within one run won't take the same turns in the next."""
+        outcome = guard.function, guard.args[-1] is True
+        site = guard.note, *(frame.caller_index for frame in self.frame.chain())
+        earlier, count, time = self.reversals.get(site, (outcome, 0, 0))
+        if time != self.instructions:  # `in` makes several tests at once.
+            self.reversals[site] = outcome, count + (outcome != earlier), self.instructions
+        if count >= MAX_REVERSALS:
+            self.lessons.unstable_branches.add(guard.note)
+            self.should_retry = True
+            raise Cut(Reason.UNSTABLE_BRANCH)
+
+    def prefer_to_end_here(self) -> None:
+        """A replay could fail here, after its graph. If no tensor op follows, it needn't try."""
+        checkpoint = self.frame.checkpoint()
+        if self.trailing_branch is None and checkpoint.steps >= self.last_operation:
+            self.assign(self, "trailing_branch", checkpoint)
+
+    def expect(self, outcome: bool, function: Callable[..., Any], *args: Any) -> bool:
+        """Guard that a native test, which gives a bool, comes out as it does now."""
+        if any(isinstance(arg, Step) for arg in args):
+            if outcome:
+                self.guard(function, *args)
+            else:
+                self.guard(_C.is_falsy, Step(Kind.HOST, function, args))
+        return outcome
+
+    def pin(self, value: Shadow) -> Any:
+        """The value as a constant."""
+        if not isinstance(value, Plain):
+            raise unmodelled(f"this use of a {name_of_type(value)}")
+        if isinstance(value, Shape):
+            for part in value.parts:
+                self.pin(part)
+            value.is_pinned = True
+        elif not value.is_pinned:
+            assert value.step is not None
+            if self.waits_for_values(value) and type(value.real) not in BOOLEANS:
+                raise Cut(Reason.NUMBER_FROM_TENSOR, "Python")
+            if (
+                type(value.real) in (*INTEGERS, *FLOATS, str)
+                and self.count_values(value) > MAX_PINNED_VALUES
+            ):
+                raise Cut(Reason.CHANGING_VALUE)
+            self.guard(_C.is_equal, value.step, value.real)
+            value.is_pinned = value.is_typed = True
+        return value.real
+
+    def waits_for_values(self, value: Plain) -> bool:
+        """Whether it is known only after the graph, which can't compute it as it can a size."""
+        is_late = value.step is not None and value.step.late and not value.is_pinned
+        return is_late and not self.is_size(value)
+
+    def varies(self, value: Plain) -> bool:
+        if value.is_pinned:
+            return False
+        value.is_volatile = value.is_volatile or self.count_values(value) > 1
+        return value.is_volatile
+
+    def count_values(self, value: Plain) -> int:
+        """How many it has had in the captures from this place."""
+        assert value.step is not None
+        seen = self.lessons.values.setdefault(self.path_of(value.step), set())
+        if len(seen) <= MAX_PINNED_VALUES:
+            seen.add(repr(value.real))
+        return len(seen)
+
+    def path_of(self, root: Step) -> int:
+        """The same in each capture from this place, for a value that is read in the same way."""
+        paths, pending = self.read_paths, [root]
+        while pending:
+            step = pending[-1]
+            if step in paths:
+                pending.pop()
+                continue
+            unknown = [arg for arg in step.args if isinstance(arg, Step) and arg not in paths]
+            if unknown and step.kind is Kind.HOST:
+                pending += unknown
+                continue
+            parts = [paths.get(arg) if isinstance(arg, Step) else repr(arg) for arg in step.args]
+            paths[pending.pop()] = hash((repr(step.function), *parts))
+        return paths[root]
+
+    def operand(self, value: Shadow) -> Any:
+        """What stands for a constant or an outside value among a step's arguments."""
+        if isinstance(value, Plain) and value.is_pinned:
+            return value.real
+        if value.step is None:
+            raise unmodelled(f"this use of a new {name_of_type(value)}")
+        return value.step
+
+    def kind(self, value: Shadow) -> type:
+        """The native class of a value, guarded."""
+        if isinstance(value, Obj):
+            if value.cls is None:
+                self.class_of(value)
+            return value.base
+        assert isinstance(value, Plain)
+        if not value.is_typed:
+            self.guard(_C.has_type, value.step, type(value.real))
+            value.is_typed = True
+        return type(value.real)
+
+    def class_of(self, value: Shadow) -> Shadow:
+        if not isinstance(value, Obj):
+            return Plain(self.kind(value))
+        if value.cls is None:
+            cls = type(value.real)
+            if is_fixed_class(cls):
+                self.guard(_C.has_type, value.step, cls)
+                value.cls = Plain(cls)
+            else:
+                value.cls = self.read(cls, _C.type_of, value.step)
+                self.layout_of(value.cls)
+        return value.cls
+
+    def layout_of(self, cls: Shadow) -> type:
+        """The native base of a class, guarded."""
+        if isinstance(cls, Plain):
+            return _C.native_base(self.pin(cls))
+        assert isinstance(cls, Obj)
+        base = _C.native_base(cls.real)
+        if "<layout>" not in cls.fields:
+            cls.fields["<layout>"] = None
+            self.guard(_C.is_same, Step(Kind.HOST, _C.native_base, (cls.step,)), base)
+        return base
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether sizes and strides describe it, and it holds data."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return tensor.layout is torch.strided and not special and torch_compat.has_storage(tensor)
+
+
+def name_of_type(value: Shadow) -> str:
+    cls = value.cls.real if isinstance(value, Obj) and value.cls else type(value.real)
+    return _C.class_name(cls)

@@ -1,0 +1,187 @@
+"""The tensor work of a trace, as plain data.
+
+A graph holds no tensor and no user object. It can be pickled, and two graphs that compute the
+same thing have the same `key`, in any process.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from magpy_nb import torch_compat
+from magpy_nb.ir import branches, gradients, sizes
+from magpy_nb.ir.reasons import Origin
+from magpy_nb.ir.specs import TensorSpec
+
+# Where operators are looked up by name. "method" and "attribute" apply to their first argument.
+NAMESPACES: dict[str, Any] = {
+    **torch_compat.NATIVE_NAMESPACES,
+    "method": torch_compat.TensorBase,
+    "attribute": torch_compat.TensorBase,
+    "operator": operator,
+    "autograd": gradients,
+    "branch": branches,
+    "size": sizes,
+    "mode": torch,  # the switches of autocast
+    "aten": torch.ops.aten,  # with an overload, as in "add.Tensor"; never captured
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """A native torch callable, such as `Op("nn", "linear")` or `Op("method", "add_")`."""
+
+    namespace: str
+    name: str
+
+    def resolve(self) -> Callable[..., Any]:
+        found = operator.attrgetter(self.name)(NAMESPACES[self.namespace])
+        function: Callable[..., Any] = found.__get__ if self.namespace == "attribute" else found
+        return function
+
+
+# Picks one of a call's several results.
+PART = Op("operator", "getitem")
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A value in a graph. Inputs are numbered first, then the nodes' results."""
+
+    index: int
+
+
+# The calls that an op lies in, from the outermost: each one's name, and a number of its own.
+Scope = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """What shows of autograd's state on a result."""
+
+    name: str | None  # of its `grad_fn`
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One call, as the user wrote it. It may write to its arguments, so order matters.
+
+    Arguments are `Ref`s and constants, nested in tuples, lists and slices. A call that returns
+    several tensors is followed by one `PART` for each that is used.
+    """
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    grad_enabled: bool
+    origin: Origin | None = field(default=None, repr=False, compare=False)
+    # These are only shown.
+    scope: Scope = field(default=(), repr=False, compare=False)
+    shape: tuple[int, ...] | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Tensors in, tensors out.
+
+    Whoever runs a graph does so under the ambient state it was captured in, with grad mode set
+    to `grad_enabled`, on inputs that match `inputs`. If it raises, the caller restores the
+    mutated inputs and the random state, and plain Python produces the user's exception.
+
+    Unless they require grad, outputs share memory with no input and no other output: views that
+    leave a region are taken again after the graph has run.
+
+    If a spec has free sizes, the graph `is_dynamic`, and works as `sizes` describes.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Ref, ...]
+    output_specs: tuple[TensorSpec, ...]
+    # One for each output, if any has a `grad_fn`.
+    histories: tuple[History, ...] = ()
+    # Indices of the inputs that are written to, directly or through a view.
+    mutated: tuple[int, ...] = ()
+    # A mutated input shares memory with another input, which only eager execution gets right.
+    overlapping: bool = False
+    # Devices whose default generator the graph may draw from.
+    random_devices: tuple[torch.device, ...] = ()
+    # Indices of the inputs that are vectors of changing numbers, as `numbers` describes.
+    numbers: tuple[int, ...] = ()
+    # Whether the size of some result depends on the values in a tensor.
+    has_sizes_from_data: bool = False
+    # The first device that it uses besides the CPU.
+    gpu: torch.device | None = None
+    # What `ambient.read()` gave during capture.
+    ambient: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def grad_enabled(self) -> bool:
+        return self.nodes[0].grad_enabled
+
+    @cached_property
+    def is_dynamic(self) -> bool:
+        return self.has_sizes_from_data or any(spec.free for spec in self.inputs)
+
+    @cached_property
+    def key(self) -> str:
+        """The sizes that it happened to be captured at are no part of this."""
+        inputs, outputs = (_filled(specs, itertools.repeat(1)) for specs in self._specs)
+        content = replace(self, inputs=inputs, output_specs=outputs) if self.is_dynamic else self
+        return hashlib.sha256(repr(content).encode()).hexdigest()
+
+    @cached_property
+    def example(self) -> tuple[int, ...]:
+        """The free numbers of its inputs, as its specs have them."""
+        return tuple(n for spec in self.inputs for n in spec.free_numbers(spec.shape, spec.stride))
+
+    @cached_property
+    def free_numbers(self) -> tuple[tuple[int, str, int], ...]:
+        """Where each is found: an input's index, "size" or "stride", and a dimension."""
+        return tuple(
+            (index, method, dim)
+            for index, spec in enumerate(self.inputs)
+            if spec.free is not None
+            for method, dims in (("size", spec.free.sizes), ("stride", spec.free.strides))
+            for dim in dims
+        )
+
+    def at(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Graph:
+        """With the sizes of one run as its example."""
+        given, made = (
+            tuple(
+                replace(TensorSpec.of(tensor), free=spec.free)
+                for spec, tensor in zip(specs, tensors, strict=True)
+            )
+            for specs, tensors in zip(self._specs, (inputs, outputs), strict=True)
+        )
+        return replace(self, inputs=given, output_specs=made)
+
+    @property
+    def _specs(self) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+        return self.inputs, self.output_specs
+
+
+def refs_in(arguments: Any) -> Iterator[Ref]:
+    if type(arguments) is Ref:
+        yield arguments
+    elif type(arguments) is slice:
+        yield from refs_in((arguments.start, arguments.stop, arguments.step))
+    elif isinstance(arguments, dict):
+        yield from refs_in(tuple(arguments.values()))
+    elif isinstance(arguments, tuple | list):
+        for argument in arguments:
+            yield from refs_in(argument)
+
+
+def _filled(specs: Sequence[TensorSpec], numbers: Iterator[int]) -> tuple[TensorSpec, ...]:
+    return tuple(spec.filled(numbers) for spec in specs)
