@@ -31,6 +31,7 @@ from magpy_nb.builds.races import Race
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.policy.demand import Clock, Demand
 from magpy_nb.verify.gate import Code, Gate
 
 # A wait polls: it holds no lock, and it notices a signal that another thread has handled.
@@ -75,6 +76,11 @@ class Build:
         return self.function is not None or self.cause is not None
 
     @property
+    def is_shelved(self) -> bool:
+        """Whether it is out of the queue until its graph runs again."""
+        return (job := self.job) is not None and (job.is_stale or job.is_dropped)
+
+    @property
     def is_trusted(self) -> bool:
         return self.function is not None and not isinstance(self.function, Gate)
 
@@ -109,17 +115,27 @@ class Build:
 class _Job:
     graph: Graph
     cuda_graphs: bool
-    # Each `on_done`, with its `on_setback`.
+    demand: Demand
+    # Each `on_done`, with its `on_change`.
     listeners: dict[Listener, Listener | None] = field(default_factory=dict)
     # Set once the disk cache is known to lack the graph.
     entry: Entry | None = None
     not_before: float = field(default_factory=lambda: time.monotonic() + HEAD_START_SECONDS)
     # A pool's worker compiles only what it waits for, or each would start a compiler of its own.
     is_awaited: bool = False
+    # Either keeps it out of the queue. A wait for all takes the stale ones back in.
+    is_stale: bool = False
+    is_dropped: bool = False
+
+    def tell_of_change(self, build: Build) -> None:
+        for on_change in filter(None, self.listeners.copy().values()):
+            on_change(build)
 
 
 class Compiler:
-    """Compiles each graph once. Inductor's come from disk, or else from the worker, in turn.
+    """Compiles each graph once. Inductor's come from disk, or else from the worker.
+
+    The worker takes the graph that is in most demand first.
 
     An interrupt may land anywhere in the public methods. So they take no lock, and each change
     that they make is one store. The table of builds is also the queue, and a job that an interrupt
@@ -132,6 +148,7 @@ class Compiler:
     def __init__(self) -> None:
         self._builds: dict[_Key, Build] = {}
         self._crew: _Crew | None = None
+        self._clock = Clock()
         _compilers.add(self)
 
     def request(
@@ -140,37 +157,70 @@ class Compiler:
         backend: Backend,
         example_inputs: Sequence[torch.Tensor],
         on_done: Listener,
-        on_setback: Listener | None = None,
+        on_change: Listener | None = None,
     ) -> Build:
         """The graph's build. If that was done before, `on_done` is not called.
 
+        `on_change` is told of a setback, and when the build leaves the queue or comes back to it.
         Call this under the graph's ambient settings, and but for Inductor under its grad mode.
         """
         key = graph.key, graph.example, backend
         build = self._builds.get(key)
         if build is None:
-            new = _begin(graph, backend, example_inputs)
+            new = _begin(graph, backend, example_inputs, self._clock)
             if new.job is not None:
-                new.job.listeners[on_done] = on_setback
+                new.job.listeners[on_done] = on_change
             is_done = new.is_done
             build = self._builds.setdefault(key, new)
             if build is new and is_done:
                 on_done(build)
         if (job := build.job) is not None:
-            job.listeners[on_done] = on_setback
+            job.listeners[on_done] = on_change
             self._wake()
         return build
 
-    def wait(self, build: Build | None = None) -> None:
-        """Return when `build`, or every build, is done or forgotten."""
+    def note_run(self, build: Build, seconds: float) -> None:
+        """For a run of its graph that had to do without its code."""
+        if (job := build.job) is not None:
+            job.demand.note_run(seconds)
+            if build.is_shelved:
+                self._take_back(build, job)
+
+    def wait(
+        self, build: Build | None = None, on_progress: Callable[[int], None] | None = None
+    ) -> None:
+        """Return when `build`, or every build that has not been dropped, is done or forgotten.
+
+        `on_progress` gets the number that are left, many times a second.
+        """
         seconds = FIRST_SLICE_SECONDS
-        while any(build is None or one is build for one, _ in self._pending()):
-            for _, job in self._pending():
-                job.not_before, job.is_awaited = 0.0, True
+        while wanted := [
+            (one, job)
+            for one, job in self._pending()
+            if one is build or (build is None and not job.is_dropped)
+        ]:
+            if on_progress is not None:
+                on_progress(len(wanted))
+            self.hurry()
+            for one, job in wanted:
+                job.is_awaited = True
+                if one.is_shelved:
+                    self._take_back(one, job)
             self._wake()
             _C.poll_signals()
             time.sleep(seconds)
             seconds = min(2 * seconds, MAX_SLICE_SECONDS)
+
+    def drop_queue(self) -> None:
+        """A compile that is under way runs on."""
+        for build, job in self._pending():
+            job.is_dropped, job.is_awaited = True, False
+            job.tell_of_change(build)
+
+    def _take_back(self, build: Build, job: _Job) -> None:
+        job.is_stale = job.is_dropped = False
+        job.tell_of_change(build)
+        self._wake()
 
     def resume(self) -> None:
         """Go on with what `close` has left unfinished."""
@@ -208,18 +258,24 @@ class Compiler:
             job.is_awaited = False
 
 
-def _begin(graph: Graph, backend: Backend, example_inputs: Sequence[torch.Tensor]) -> Build:
+def _begin(
+    graph: Graph, backend: Backend, example_inputs: Sequence[torch.Tensor], clock: Clock
+) -> Build:
     build, start = Build(), time.perf_counter()
     try:
         torch_compat.COMPILING.require()
         if backend.is_inductor:
             check_graph(graph)
-            return Build(job=_Job(graph, backend.cuda_graphs))
+            return Build(job=_Job(graph, backend.cuda_graphs, Demand(clock)))
         build.function = compile_in_process(graph, backend, example_inputs)
     except Exception as error:
         build.cause = cause_of(error)
     build.seconds = time.perf_counter() - start
     return build
+
+
+def _priority(job: _Job) -> tuple[bool, float]:
+    return job.is_awaited, job.demand.expected_seconds
 
 
 class _Crew:
@@ -243,15 +299,25 @@ class _Crew:
 
     def _next(self, is_missing: bool) -> tuple[Build, _Job] | None:
         pending = self._compiler._pending() if self._compiler._crew is self else ()
-        if is_missing and is_pool_worker():
-            pending = [(build, job) for build, job in pending if job.is_awaited]
-        return next((work for work in pending if (work[1].entry is not None) is is_missing), None)
+        only_awaited = is_missing and is_pool_worker()
+        queue = (
+            (build, job)
+            for build, job in pending
+            if (job.entry is not None) is is_missing
+            and not build.is_shelved
+            and (job.is_awaited or not only_awaited)
+        )
+        return max(queue, key=lambda work: _priority(work[1]), default=None)
 
     def _run(
         self, step: Callable[[Build, _Job], GraphFunction | Cause | None], work: tuple[Build, _Job]
     ) -> None:
         build, job = work
         outcome: GraphFunction | Cause | None
+        if job.entry is not None and job.demand.is_stale and not job.is_awaited:
+            job.is_stale = True
+            job.tell_of_change(build)
+            return
         if job.entry is not None and time.monotonic() < job.not_before:
             time.sleep(MAX_SLICE_SECONDS)
             return
@@ -288,8 +354,7 @@ class _Crew:
             if not (error.may_retry and self._is_wanted(build)):
                 raise
             build.setbacks += (error.cause,)
-            for on_setback in filter(None, job.listeners.copy().values()):
-                on_setback(build)
+            job.tell_of_change(build)
             return None
         function = self._function(artifact, build, job, job.entry)
         job.entry.write(artifact)
@@ -355,6 +420,10 @@ class _BackwardFunction:
             self._compiler.wait(self._build)
             function = self._build.unchecked or self._uncompiled
             self._chosen = self._build.function or self._uncompiled
+        if function is None and not self._build.is_done:
+            start, results = time.perf_counter(), self._uncompiled(*inputs)
+            self._compiler.note_run(self._build, time.perf_counter() - start)
+            return results
         if self._graph.is_dynamic and not self._fits(inputs):
             return self._uncompiled(*inputs)
         try:

@@ -12,5 +12,6 @@ and only this folder needs IPython or ipywidgets.
     widget.py    those in tabs                        inspector.py  its pages about one graph
     ticker.py    keeps the line and the widget live   cache.py    `%magpy cache`
     debuggers.py sets JupyterLab's idle debugger aside
+    waiting.py   `%magpy wait`, with its bar
     clears.py    keeps our output from setting off a pending `clear_output`
 """

@@ -22,6 +22,7 @@ from magpy_nb.notebook.runner import CellRunner, enclosing
 from magpy_nb.notebook.summary import Summaries
 from magpy_nb.notebook.ticker import Ticker
 from magpy_nb.notebook.views.report import Report
+from magpy_nb.notebook.waiting import wait_with_progress
 from magpy_nb.report.labels import cell_namers
 from magpy_nb.report.stats import snapshot
 from magpy_nb.requirements import mention_untested_torch
@@ -96,7 +97,8 @@ class MagpyMagics(Magics):
         Usage::
 
           %magpy on [flags]   run every later cell under the JIT, with the flags of %%magpy
-          %magpy off          go back to running only %%magpy cells under it
+          %magpy off          go back to running only %%magpy cells under it, and drop
+                              the compiles that have not begun
           %magpy reset        forget all records and statistics
           %magpy wait         block until nothing is being compiled or loaded
           %magpy cache        show the disk cache; `%magpy cache clear` empties it
@@ -113,10 +115,11 @@ class MagpyMagics(Magics):
                 self._every_cell = self._settings(words)
             case ["off"]:
                 self._every_cell = None
+                session.drop_queue()
             case ["reset"]:
                 session.reset()
             case ["wait"]:
-                session.wait()
+                wait_with_progress()
             case ["cache"]:
                 print(describe_cache())
             case ["cache", "clear"]:

@@ -79,8 +79,10 @@ class Driver:
                 if options.dynamic is False and record.graph and record.graph.free_numbers:
                     continue
                 record.use(options)
-            if record.awaited is not None and record.is_waiting(frames):
-                return interpret(frames, with_regions=False), True
+            if (awaited := record.awaited) is not None and record.is_waiting(frames):
+                result = interpret(frames, with_regions=False)
+                awaited.note_uncompiled_run(perf_counter() - start)
+                return result, True
             if record.excess_bytes and record.program.check(frames)[0] < 0:
                 excess = megabytes(record.excess_bytes)
                 point.log.gave_up = Cause(Reason.TOO_LARGE, excess, record.origin)

@@ -96,6 +96,10 @@ class SharedGraph:
                 self._on_done(self.build)
             raise
 
+    def note_uncompiled_run(self, seconds: float) -> None:
+        if self.build is not None:
+            self._graphs.compiler.note_run(self.build, seconds)
+
     def wait(self) -> None:
         self._graphs.compiler.wait(self.build)
         self._raise_fault()
@@ -142,6 +146,8 @@ class SharedGraph:
         self._reported[build] = None
         build.watchers[self._note_verdict] = None
         log, builds = self.log, list(self._reported)
+        if build is self.build and not build.is_done:
+            log.state = "captured" if build.is_shelved else "compiling"
         before, log.compile_seconds = log.compile_seconds, sum(one.seconds for one in builds)
         if self.region is not None:
             self.region.compile_seconds += log.compile_seconds - before
@@ -196,6 +202,10 @@ class DynamicGraph(SharedGraph):
             if function is not None and build.fits(numbers):
                 return self._chosen.setdefault(numbers, function) if is_trusted else function
         return None
+
+    def note_uncompiled_run(self, seconds: float) -> None:
+        for build in filter(None, (self.build, *self._variants)):
+            self._graphs.compiler.note_run(build, seconds)
 
     @property
     def may_add_variant(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, Protocol
 
 import torch
@@ -183,6 +184,7 @@ class Record:
             failed, result = self._with_backups.run(frames, attempt)
         elif isinstance(shared, DynamicGraph) and not shared.may_add_variant:
             self._graphs.compiler.resume()
+            shared.note_uncompiled_run(0.0)
             return None
         else:
             failed, result = self._without_backups.run(frames, made_atomic(self.graph, attempt))
@@ -197,6 +199,14 @@ class Record:
             self.ran_compiled = False
             shared.reject()
         return failed, result
+
+
+def _timed_run(shared: SharedGraph, inputs: tuple[torch.Tensor, ...]) -> Any:
+    """Of a graph whose compiled code is on its way."""
+    function = shared.uncompiled
+    start, outputs = perf_counter(), function(*inputs)
+    shared.note_uncompiled_run(perf_counter() - start)
+    return outputs
 
 
 class _SecondAttempt:
@@ -214,7 +224,7 @@ class _SecondAttempt:
             return shared.uncompiled(*inputs)
         numbers, is_decided = shared.read_numbers(*inputs), not shared.graph.has_sizes_from_data
         try:
-            outputs = shared.uncompiled(*inputs)
+            outputs = _timed_run(shared, inputs)
         except WrongSizeError:
             self.wrong_sizes = numbers if is_decided else None
             raise
@@ -271,7 +281,7 @@ class _Warmup:
                 self._record.adopt(shared, function, eager_seconds=None)
             return function(*inputs)
         if not shared.is_settled:
-            return shared.uncompiled(*inputs)
+            return _timed_run(shared, inputs)
         if (compiled := shared.compiled) is not None and shared.is_being_checked:
             return compiled(*inputs)
 

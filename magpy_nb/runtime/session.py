@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -61,8 +61,11 @@ class Session(Entry):
     def is_debugged(self) -> bool:
         return _C.is_debugged()
 
-    def wait(self) -> None:
-        self._compiler.wait()
+    def wait(self, on_progress: Callable[[int], None] | None = None) -> None:
+        self._compiler.wait(on_progress=on_progress)
+
+    def drop_queue(self) -> None:
+        self._compiler.drop_queue()
 
     def note_idleness(self) -> None:
         self._compiler.hurry()

@@ -1,5 +1,6 @@
 """A cell under the magic behaves as it does without it."""
 
+import contextlib
 import threading
 
 import pytest
@@ -251,3 +252,27 @@ def test_a_compile_that_a_reload_has_stopped_goes_on_at_the_next_hit(notebook, m
     notebook.run("sine()")
     session.note_idleness()
     assert asked.wait(30)
+
+
+def test_off_drops_the_queue_and_wait_counts_what_is_in_it(notebook, monkeypatch):
+    asked, counted = [], []
+
+    def compile(*_):
+        asked.append(None)
+        raise DeclinedError("this is a test")
+
+    def progress(label, total):
+        counted.append(total)
+        return contextlib.nullcontext(lambda note: None)
+
+    monkeypatch.setattr(builds.Worker, "compile", compile)
+    monkeypatch.setattr(builds, "HEAD_START_SECONDS", 3600)
+    monkeypatch.setattr("magpy_nb.notebook.waiting.QUIET_SECONDS", -1)
+    monkeypatch.setattr("magpy_nb.tools.display.progress", progress)
+    notebook.run(
+        "import torch, magpy_nb\nx = torch.ones(3)\nsine = magpy_nb.compile(lambda: x.sin())"
+    )
+    notebook.run("sine(), sine()\n%magpy off\n%magpy wait")
+    assert magpy_nb.stats().hits == 1 and not asked and not counted
+    notebook.run("sine()\n%magpy wait")
+    assert len(asked) == 1 and counted == [1]

@@ -1,0 +1,39 @@
+"""Which graph to compile next, by the time that each has taken while it had no compiled code.
+
+The clock is that time, of all graphs together. So nothing ages while the kernel is idle.
+"""
+
+from __future__ import annotations
+
+# A graph is stale once others have taken this many times as long since its last run as it ever has.
+STALE_RATIO = 10
+
+
+class Clock:
+    seconds = 0.0
+
+
+class Demand:
+    """For one graph's compiled code."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._seconds, self._last_run = 0.0, clock.seconds
+
+    def note_run(self, seconds: float) -> None:
+        self._seconds += seconds
+        self._last_run = self._clock.seconds = self._clock.seconds + seconds
+
+    @property
+    def expected_seconds(self) -> float:
+        """Of its runs to come: as much again as so far, less the longer it has been out of use."""
+        return self._seconds**2 / (self._seconds + self._age) if self._seconds else 0.0
+
+    @property
+    def is_stale(self) -> bool:
+        """One that has not been timed is not."""
+        return 0 < STALE_RATIO * self._seconds < self._age
+
+    @property
+    def _age(self) -> float:
+        return self._clock.seconds - self._last_run

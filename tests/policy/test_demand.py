@@ -1,0 +1,41 @@
+"""The order of compiles, on a made-up clock."""
+
+from magpy_nb.policy.demand import Clock, Demand
+
+
+def ran(clock, runs, seconds):
+    demand = Demand(clock)
+    for _ in range(runs):
+        demand.note_run(seconds)
+    return demand
+
+
+def first(demands):
+    return max(demands, key=lambda demand: demand.expected_seconds)
+
+
+def test_the_run_after_a_sweep_goes_first_and_the_sweep_is_stale():
+    clock = Clock()
+    sweep = [ran(clock, 100, 0.001) for _ in range(200)]
+    assert first(sweep) is sweep[-1] and sum(not one.is_stale for one in sweep) <= 11
+    final = ran(clock, 3000, 0.001)
+    assert first([*sweep, final]) is final
+    assert all(one.is_stale for one in sweep) and not final.is_stale
+
+
+def test_the_graphs_of_one_step_stay_fresh_and_the_longest_goes_first():
+    clock = Clock()
+    small, large = Demand(clock), Demand(clock)
+    for _ in range(100):
+        small.note_run(0.0001)
+        large.note_run(0.01)
+    assert first([small, large]) is large and not small.is_stale
+
+
+def test_a_stale_graph_is_fresh_once_it_runs_again():
+    clock = Clock()
+    old = ran(clock, 1, 0.01)
+    ran(clock, 1, 10)
+    assert old.is_stale
+    old.note_run(0.01)
+    assert not old.is_stale

@@ -1,0 +1,82 @@
+"""What the worker is given, and in which order. It declines each graph, which takes no time."""
+
+import time
+
+import pytest
+import torch
+
+import magpy_nb
+from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.builds import compiler
+from magpy_nb.builds.client import Worker
+from magpy_nb.runtime.session import session
+
+
+@pytest.fixture
+def given(monkeypatch):
+    """The sizes of the graphs' inputs, in the order of their compiles."""
+    sizes = []
+
+    def decline(worker, graph, cuda_graphs):
+        sizes.append(graph.inputs[0].shape[0])
+        raise DeclinedError("by the test")
+
+    monkeypatch.setattr(Worker, "compile", decline)
+    monkeypatch.setattr(compiler, "HEAD_START_SECONDS", 3600)
+    return sizes
+
+
+def queue(*seconds):
+    """One graph after another, each of which has then taken so long. Returns what runs them."""
+    fast = magpy_nb.compile(lambda x: x.sin() + 1, dynamic=False)
+    for size, time_taken in enumerate(seconds, 2):
+        for _ in range(2):
+            fast(torch.ones(size))
+        session.graphs.distinct()[-1].note_uncompiled_run(time_taken)
+    assert magpy_nb.stats().hits == len(seconds)
+    until(lambda: all(job.entry for _, job in session.graphs.compiler._pending()))
+    return fast
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def states():
+    return [graph.state for graph in session.log.graphs]
+
+
+def test_what_has_taken_longest_goes_first_and_a_wait_gets_the_stale_too(given):
+    queue(100, 9000, 3000)
+    magpy_nb.wait()
+    assert given == [3, 4, 2] and states() == ["uncompiled"] * 3
+
+
+def test_a_stale_graph_is_compiled_only_if_it_runs_again(given):
+    fast = queue(100, 9000)
+    session.note_idleness()
+    until(lambda: "compiling" not in states())
+    assert given == [3] and states() == ["captured", "uncompiled"]
+    fast(torch.ones(2))
+    until(lambda: "compiling" not in states())
+    assert given == [3, 2] and states() == ["uncompiled"] * 2
+
+
+def test_a_dropped_graph_is_compiled_only_if_it_runs_again(given):
+    fast = queue(100, 100)
+    session.drop_queue()
+    magpy_nb.wait()
+    assert given == [] and states() == ["captured"] * 2
+    fast(torch.ones(3))
+    magpy_nb.wait()
+    assert given == [3] and states() == ["captured", "uncompiled"]
+
+
+def test_a_wait_tells_how_far_it_is(given):
+    queue(100, 100)
+    left = []
+    session.wait(left.append)
+    assert left[0] == 2 and left == sorted(left, reverse=True) and len(given) == 2
