@@ -150,6 +150,14 @@ def stored_contiguously(tensor: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def multiply_add(left: torch.Tensor, right: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    """With one rounding, so the product can't overflow. All three have one type."""
+    fused = load("_inductor.inductor_prims", "fma")
+    shape = torch.broadcast_shapes(left.shape, right.shape, total.shape)  # type: ignore[no-untyped-call]
+    result: torch.Tensor = fused(*(one.expand(shape) for one in (left, right, total)))
+    return result
+
+
 def lower_to_buffer(op: Any) -> None:
     """Make `op` mean its argument, computed into memory and not inlined."""
 

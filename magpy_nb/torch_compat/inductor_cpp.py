@@ -53,6 +53,22 @@ def with_ordered_scatters() -> AbstractContextManager[None]:
     return replaced(_CPP, "CppScheduling.codegen_node", lambda own: partialmethod(generate, own))
 
 
+def with_stores_in_bounds() -> AbstractContextManager[None]:
+    """A reduction over square tiles stores whole vectors, also past the end of a shorter row."""
+
+    def select(selector: Any, select_indices: Any, bodies: Any, lengths: Any, width: int) -> Any:
+        indices = select_indices(selector, bodies, lengths, width)
+        kept, _ = max(lengths, key=lambda parts: len(parts[1]))
+        if len(indices) == 2 and indices[0] < len(kept) <= indices[1]:
+            # Inductor may yet choose a wider vector, for a narrower type.
+            row = kept[indices[0]]
+            return indices[:1] if is_varying(row) or row % (4 * width) else indices
+        return indices
+
+    path = "TilingSelect._select_tiling_indices"
+    return replaced(_CPP, path, lambda own: partialmethod(select, own))
+
+
 @contextlib.contextmanager
 def for_any_length(is_long: Callable[[Any], bool]) -> Iterator[None]:
     """Inductor tunes a loop for the length that it has in the example. A symbolic one has many.

@@ -1,15 +1,18 @@
 """Who makes an op's code, and what holds of the code that is ours. `tests/ops/` has the values."""
 
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from compiler.comparing import check, compiled, torch_calls
+from compiler.recording import record
 from harness import define
 
 import magpy_nb
 from magpy_nb.backends.inductor.kernels import MATH_FUNCTIONS
+from magpy_nb.backends.inductor.lowering import lower
 
 
 def test_an_unlisted_op_runs_eagers_kernel_between_fused_ones(compiler):
@@ -79,3 +82,13 @@ def test_a_number_that_an_op_reads_from_a_tensor_keeps_its_digits(dtype, uncheck
     assert all(torch.equal(fast(x, number), run(x, number)) for _ in range(2))
     stats = magpy_nb.stats()
     assert (stats.hits, stats.compiles, stats.breaks) == (1, 1, 0)
+
+
+def test_a_sum_over_tiles_stores_nothing_past_its_result():
+    def summed(x, y, z):
+        return (x * y / (y * y + z * z)).sum(0)
+
+    y, z = torch.rand(5, 10).T[:, None], torch.rand(5, 20).T[::2]
+    [kernel] = lower(record(summed, torch.rand(10, 10, 5), y, z)[0]).wrapper.kernels
+    stores = re.findall(r"\.store\(out_ptr0.*", kernel)
+    assert all(store.endswith("(5L));") for store in stores) and "transpose_mxn" not in kernel

@@ -24,6 +24,7 @@ SOURCES = {
     "value": "torch.addcmul(a, b, c, value=-2), torch.addcmul(a, b, c, value=0)",
     "beta": "torch.addmm(c, a, b, beta=0), torch.addmm(c[:1, :6], a[:1, :5], b[:5, :6], beta=0)",
     "thin products": "a[:, :1] @ b[:1], a[:1] @ b[:, :1], c[0, :6].addmm(a[:1, :5], b[:5, :6])",
+    "sums over tiles": "(a[:10, None, :5] * b[:5, :10].T[:, None] + c[:7, :5]).sum(0)",
     "sum of products": "a @ b + b @ c",
     "identities": "a + 0, a - 0, a * 1, a / 1, a * 0, 0 * a + b, a * torch.zeros_like(a), a**0",
     "signed zeros": "1 / (a + 0.0), 1 / (0.0 - a), 1 / (a * 0.0), 1 / (a * -0.0), 1 / -a",

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from magpy_nb import torch_compat
 from magpy_nb.backends.inductor.trusted import HALVES
+from magpy_nb.torch_compat.inductor import multiply_add
 
 Dims = Sequence[int] | None
 MEAN = 1  # ATen's number for `reduction="mean"`
@@ -136,14 +137,14 @@ def _power(base: Tensor, exponent: Any) -> Any:
 
 
 def _add_combined(
-    combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, a: Tensor, b: Tensor, value: Any = 1
+    add: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, a: Tensor, b: Tensor, value: Any = 1
 ) -> Any:
     """On the CPU, eager scales the first operand and not the product, which may overflow."""
     if not x.is_cpu:
         return NotImplemented
     wide, result = torch_compat.promoted_types([x, a, b], to_float=False)
     scaled = a.to(wide) if value == 1 else a.to(wide) * value
-    return (x.to(wide) + combine(scaled, b.to(wide))).to(result)
+    return add(scaled, b.to(wide), x.to(wide)).to(result)
 
 
 def _on_each(formula: Callable[..., Tensor], tensors: Sequence[Tensor], *others: Any) -> Any:
@@ -154,7 +155,8 @@ def _on_each(formula: Callable[..., Tensor], tensors: Sequence[Tensor], *others:
     return list(map(formula, tensors, *columns))
 
 
-_add_product, _add_quotient = (partial(_add_combined, op) for op in (torch.mul, torch.div))
+_add_product = partial(_add_combined, multiply_add)
+_add_quotient = partial(_add_combined, lambda a, b, total: total + a / b)
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     "_foreach_addcdiv.Scalar": partial(_on_each, _add_quotient),

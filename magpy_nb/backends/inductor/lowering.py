@@ -270,6 +270,7 @@ def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> 
         inductor_cpp.calling_functions_of(kernels.MATH_NAMESPACE, kernels.MATH_FUNCTIONS),
         inductor_cpp.with_every_rounding(),
         inductor_cpp.with_ordered_scatters(),
+        inductor_cpp.with_stores_in_bounds(),
         torch.no_grad(),
         blaming_the_backend(),
     ):

@@ -13,19 +13,20 @@ from magpy_nb.backends.inductor.passes import nodes
 from magpy_nb.backends.symbols import example_of, is_contiguous
 
 aten = torch.ops.aten
-NORMS = (aten.native_layer_norm.default, aten.native_group_norm.default)
+NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "_native_batch_norm_legit")
 
 
 def leave_overflowing_norms_to_eager(graph: fx.Graph) -> None:
     """Whether eager then gives zeros or NaN depends on its order of adding, so it has to run."""
-    for norm in NORMS:
-        for node in graph.find_nodes(op="call_function", target=norm):
-            if (result := nodes.value_of(node)[0]).is_cpu:
-                with graph.inserting_before(node.next):
-                    moments = [nodes.call(graph, operator.getitem, node, at) for at in (1, 2)]
-                    fits = nodes.call(graph, _has_small_squares, *moments, result.dtype)
-                    fits.meta["val"] = result.new_empty((), dtype=torch.bool)
-                    nodes.call(graph, torch_compat.assert_with_message, fits, "a norm overflows")
+    for node in list(filter(nodes.is_aten_call, graph.nodes)):
+        if nodes.family(node) not in NORMS or not nodes.arguments(node).get("training", True):
+            continue
+        if (result := nodes.value_of(node)[0]).is_cpu:
+            with graph.inserting_before(node.next):
+                moments = [nodes.call(graph, operator.getitem, node, at) for at in (1, 2)]
+                fits = nodes.call(graph, _has_small_squares, *moments, result.dtype)
+                fits.meta["val"] = result.new_empty((), dtype=torch.bool)
+                nodes.call(graph, torch_compat.assert_with_message, fits, "a norm overflows")
 
 
 def _has_small_squares(mean: Tensor, inverse_deviation: Tensor, dtype: torch.dtype) -> Tensor:
