@@ -62,7 +62,7 @@ class Session(Entry):
         return _C.is_debugged()
 
     def wait(self, on_progress: Callable[[int], None] | None = None) -> None:
-        self._compiler.wait(on_progress=on_progress)
+        self._compiler.wait(None, on_progress)
 
     def drop_queue(self) -> None:
         self._compiler.drop_queue()

@@ -10,7 +10,7 @@ from torch import Tensor
 from magpy_nb import torch_compat
 from magpy_nb.backends.fx_module import GraphFunction
 from magpy_nb.ir.graph import Graph
-from magpy_nb.verify.stash import Stash
+from magpy_nb.verify.stash import Stash, Stashed
 
 
 def made_atomic(graph: Graph, function: GraphFunction) -> GraphFunction:
@@ -22,7 +22,7 @@ def made_atomic(graph: Graph, function: GraphFunction) -> GraphFunction:
         versions = list(map(torch_compat.version, counted))
         with contextlib.closing(Stash()) as stash:
             with torch.no_grad():
-                backups = [stash.put(tensor.data) for tensor in written]
+                backups = [_put(stash, tensor.data) for tensor in written]
             try:
                 return function(*inputs)
             except BaseException:
@@ -33,3 +33,10 @@ def made_atomic(graph: Graph, function: GraphFunction) -> GraphFunction:
                 raise
 
     return run
+
+
+def _put(stash: Stash, tensor: Tensor) -> Stashed:
+    try:
+        return stash.put(tensor)
+    except OSError:  # A full disk is no reason to fail a step.
+        return Stashed(tensor.shape, tensor.dtype, tensor.clone())

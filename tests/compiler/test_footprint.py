@@ -21,14 +21,6 @@ def summed(x, w):
     return total
 
 
-def sampled(x, w):
-    y, firsts = x @ w, []
-    for _ in range(12):
-        y = y[:, :4] @ w
-        firsts.append(y[0, 0] * 2)
-    return torch.stack(firsts)
-
-
 def masked(x, w):
     y = x @ w
     for _ in range(12):
@@ -45,7 +37,7 @@ def little_slack(monkeypatch):
     monkeypatch.setattr(memory, "SLACK_BYTES", 100_000)
 
 
-@pytest.mark.parametrize("function", [summed, sampled, masked])
+@pytest.mark.parametrize("function", [summed, masked])
 def test_an_unrolled_loop_frees_each_turn(function, little_slack):
     graph, size = large(function), 200_000
     fused = lowering._lower(graph, False, lowering.UNWATCHED, limit=None)

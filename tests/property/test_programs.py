@@ -8,9 +8,11 @@ The default is a short run with a fixed seed. For a long one:
 
 import collections
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis.internal.conjecture import providers
 from property.programs import programs
 from property.running import run
 
@@ -47,7 +49,9 @@ def for_programs(count, number, phases, action):
     def each(program):
         action(program)
 
-    each()
+    # Hypothesis also draws the constants of our source, so any edit would change the programs.
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        each()
 
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
