@@ -34,6 +34,8 @@ def difference(call, want, got):
             is_wrong = _is_far(a, b)
             if is_wrong.any():
                 is_wrong &= ~_is_as_near(_precise(call, position), a, b)
+            if is_wrong.any() and a.dtype is torch.float64:
+                is_wrong &= ~_is_noise(call, position, a, b)
             if is_wrong.any():
                 values = f"{b[is_wrong][:3].tolist()}, not {a[is_wrong][:3].tolist()}"
                 places = is_wrong.nonzero()[:3].tolist()
@@ -85,3 +87,24 @@ def _is_as_near(precise, want, got):
     alike = want.abs() <= 8 * want.abs().nan_to_num(0, 0).median().clamp_min(1)
     usual = eagers[alike].max() if alike.any() else 0
     return want.isfinite() & got.isfinite() & precise.isfinite() & (ours <= 4 * eagers + 2 * usual)
+
+
+def _is_noise(call, position, want, got):
+    """No type is wider than float64. A last bit of the inputs shows where eager's is all error."""
+
+    def nudged(tensor):
+        if tensor.dtype is torch.float64:
+            bits = torch.randint(-1, 2, tensor.shape, generator=generator)
+            tensor.data.mul_(1 + bits.double() * torch.finfo(torch.float64).eps)
+
+    generator = torch.Generator().manual_seed(0)
+    try:
+        moved = outcome(
+            lambda given: (tree_map_only(torch.Tensor, nudged, given[0][1:3]), run_all(given))[1],
+            [call],
+        )
+    except RuntimeError:
+        return torch.zeros_like(want, dtype=torch.bool)
+    spread = (_real(moved[0][position]) - want).abs()
+    # A jump, as of `floor` at a whole number, is no noise.
+    return (spread < 1e-11) & ((got - want).abs() <= 16 * spread)

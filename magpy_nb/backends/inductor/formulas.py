@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,6 +69,16 @@ def _smooth_l1_loss_backward(
     gap = _wide(x) - _wide(target)
     slope = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
     return (slope * _wide(gradient) / (gap.numel() if reduction == MEAN else 1)).to(x.dtype)
+
+
+def _cross_entropy_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
+) -> Any:
+    """Of the binary one. Eager's least divisor is a float32, whatever the tensors' type."""
+    if x.dtype is not torch.float64:
+        return NotImplemented
+    slope = gradient * (x - target) / (x * (1 - x)).clamp(min=float(np.float32(1e-12)))
+    return (slope if weight is None else slope * weight) / (x.numel() if reduction == MEAN else 1)
 
 
 def _nll_loss_backward(
@@ -169,6 +180,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "_foreach_pow.ScalarList": partial(_on_each, torch.pow),
     "addcdiv.default": _add_quotient,
     "addcmul.default": _add_product,
+    "binary_cross_entropy_backward.default": _cross_entropy_backward,
     "div.Scalar": partial(_with_wide_number, torch.div),
     "div.Tensor": partial(_with_wide_number, torch.div),
     "mul.Scalar": partial(_with_wide_number, torch.mul),

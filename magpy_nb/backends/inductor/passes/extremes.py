@@ -21,18 +21,24 @@ def leave_overflowing_norms_to_eager(graph: fx.Graph) -> None:
     for node in list(filter(nodes.is_aten_call, graph.nodes)):
         if nodes.family(node) not in NORMS or not nodes.arguments(node).get("training", True):
             continue
+        readers = (user for part in node.users if part.args[1:] == (1,) for user in part.users)
+        shows_mean = any("backward" not in str(reader.target) for reader in readers)
         if (result := nodes.value_of(node)[0]).is_cpu:
             with graph.inserting_before(node.next):
                 moments = [nodes.call(graph, operator.getitem, node, at) for at in (1, 2)]
-                fits = nodes.call(graph, _has_small_squares, *moments, result.dtype)
+                fits = nodes.call(graph, _has_small_squares, *moments, result.dtype, shows_mean)
                 fits.meta["val"] = result.new_empty((), dtype=torch.bool)
                 nodes.call(graph, torch_compat.assert_with_message, fits, "a norm overflows")
 
 
-def _has_small_squares(mean: Tensor, inverse_deviation: Tensor, dtype: torch.dtype) -> Tensor:
+def _has_small_squares(
+    mean: Tensor, inverse_deviation: Tensor, dtype: torch.dtype, shows_mean: bool
+) -> Tensor:
     """A NaN passes, since it gives NaN in any order. The limit leaves room for adding squares."""
     limit = torch.finfo(torch.promote_types(dtype, torch.float32)).max ** 0.375
-    is_large = (mean.double().abs() > limit) & ~inverse_deviation.isnan()
+    is_large = mean.double().abs() > limit
+    if not shows_mean:  # That of an infinity is itself or NaN, by where the infinity stands.
+        is_large = is_large & ~inverse_deviation.isnan()
     return torch.logical_not(torch.any(is_large | (inverse_deviation.double() < 1 / limit)))
 
 
