@@ -17,10 +17,12 @@ NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 
 build: $(VENV)/.built
 
+# OpenMP's spinning threads would starve the compile workers, and each subprocess would compile our
+# modules again.
 test: build
-	$(RUN) -m pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_FLAGS)
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_FLAGS)
 
-# Every operator in every variant, through Inductor. It takes about half an hour on two cores.
+# Every operator in every variant, through Inductor. It takes about an hour on two cores.
 test-ops: build
 	PYTHONPATH=tests $(RUN) -m ops.sweep --jobs $(JOBS) $(OPS_FLAGS)
 

@@ -1,6 +1,7 @@
 """`clear_output(wait=True)` leaves what it leaves in a plain cell. nbclient is the front end."""
 
 import contextlib
+import itertools
 
 import nbformat
 import pytest
@@ -71,10 +72,16 @@ def execute(kernel, sources):
                 is_update = message["msg_type"] == "update_display_data"
                 if is_update or message["parent_header"].get("msg_id") == request:
                     front_end.process_message(message, cell, index)
-    return [
-        [one.get("text") or one.get("ename") or one.data["text/plain"] for one in cell.outputs]
-        for cell in book.cells
-    ]
+    return [texts(cell.outputs) for cell in book.cells]
+
+
+def texts(outputs):
+    """A timer may split a print in two, which a front end joins."""
+    found = []
+    for stream, group in itertools.groupby(outputs, lambda one: one.get("name")):
+        parts = [one.get("text") or one.get("ename") or one.data["text/plain"] for one in group]
+        found += ["".join(parts)] if stream else parts
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +97,7 @@ def shown(start_kernel):
         "on": "%magpy on --backend eager --wait",
         "every cell": LOOP,
         "off": "%magpy off",
-        "default": "%%magpy" + LOOP,
+        "default": "%%magpy" + LOOP + "for _ in 'abc': y = x.sin().cos().exp().tanh().neg().abs()",
         "wait": "%magpy wait\nfor t in threading.enumerate(): t.name == 'magpy views' and t.join()",
         "unload": LOOP + "%unload_ext magpy_nb\nprint('end')",
         "unloaded": LOOP,
