@@ -61,6 +61,7 @@ class Rehearsal:
         self._cuda_graphs = cuda_graphs
         self._stash, self._undo = Stash(), contextlib.ExitStack()
         self._inputs: list[Tensor] = []
+        self._freed_bytes = 0
         # Of the inputs that are written to or copied. Only those are compared.
         self._before: dict[Name, Stashed] = {}
         self._written = [Name(INPUT, index) for index in graph.mutated]
@@ -123,6 +124,7 @@ class Rehearsal:
             old = leaf.grad
             if type(old) is Tensor and old.layout is torch.strided and not old.requires_grad:
                 kept = self._stash.put(old)
+                self._freed_bytes += old.nbytes
                 stack.callback(give_back, leaf, weakref.ref(old), TensorSpec.of(old), kept)
                 leaf.grad = None
 
@@ -191,7 +193,7 @@ class Rehearsal:
 
     def _beyond_rounding(self, suspects: list[Suspect]) -> list[Suspect]:
         def disturbed(*inputs: Tensor) -> tuple[Tensor, ...]:
-            with other_rounding(trial):
+            with other_rounding(trial, self._freed_bytes):
                 return self._eager(*inputs)
 
         def allow_for(moved: Results) -> None:

@@ -69,17 +69,20 @@ def is_inexact(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def other_rounding(trial: int) -> Iterator[None]:
-    """Trials come in pairs with opposite errors, so one of them crosses any edge that is near."""
-    with torch_compat.dispatching_to(_Noise(trial)):
+def other_rounding(trial: int, freed_bytes: int = 0) -> Iterator[None]:
+    """Trials come in pairs with opposite errors, so one of them crosses any edge that is near.
+
+    `freed_bytes` are those of old gradients. What takes their place adds nothing to eager's peak.
+    """
+    with torch_compat.dispatching_to(_Noise(trial, freed_bytes)):
         yield
 
 
 class _Noise:
     """Disturbs operands as well as results: a sum that cancels is as uncertain as its terms."""
 
-    def __init__(self, trial: int) -> None:
-        self._trial = trial
+    def __init__(self, trial: int, freed_bytes: int) -> None:
+        self._trial, self._freed_bytes = trial, freed_bytes
         self._sign = -1 if trial % 2 else 1
         self._offsets = random.Random(trial // 2)
         self._allocations, self._peak = Allocations(), 0
@@ -96,7 +99,8 @@ class _Noise:
 
     def _room(self) -> int:
         """The bytes that an op's copies may take. What doesn't fit is not disturbed."""
-        return self._peak - self._allocations.live + allowance(self._peak)
+        growth = max(self._peak - self._freed_bytes, 0)
+        return self._peak - self._allocations.live + allowance(growth)
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         name, room = family(op), self._room()
