@@ -18,13 +18,17 @@ class Probe:
     index: int
     depth: int
     is_loop: bool
+    header: int
+    last: int
     active: int
-    skips: int
+    def sleep(self, seconds: float, /) -> None:
+        """So long, its region runs with the hook off, under options that the account rules."""
 
 class Site:
     """What is known of one code object. Subclasses supply `make_layout` and `make_bare_layout`."""
 
     policy: int
+    may_loop: bool
     routine: Any
     entry: Probe | None
     layout: tuple[Any, ...] | None
@@ -51,10 +55,16 @@ class Program:
 
 # The hook.
 def set_describer(describe: Callable[[CodeType], Site], /) -> None: ...
+def set_debt(seconds: float, /) -> None:
+    """So long, code that has no layout yet and no loop is no region, where the account rules."""
+
 def site_of(code: CodeType, /) -> Site: ...
 def call_hooked(context: Context, function: Any, args: Any, kwargs: Any, /) -> Any: ...
 def set_armed(armed: bool, /) -> bool: ...
 def is_installed() -> bool: ...
+def is_outermost() -> bool:
+    """Whether the running driver has a cell's own frame, or a compiled function's."""
+
 def is_debugged() -> bool: ...
 def ignore_monitors(wanted: bool, /) -> bool: ...
 def suspensions() -> int:
@@ -88,9 +98,16 @@ def interruptible(function: _Function, /) -> _Function:
 
 # Resuming.
 def resume(
-    frames: list[Any], watchers: tuple[Watcher, ...] | None, hooked: bool | None, at_probe: bool, /
+    frames: list[Any],
+    watchers: tuple[Watcher, ...] | None,
+    hooked: bool | Probe | None,
+    at_probe: bool,
+    /,
 ) -> Any:
-    """With `hooked=None` their code has no probes either, so they run to their end."""
+    """With `hooked=None` their code has no probes either, so they run to their end.
+
+    With a loop's probe, the hook is off and other probes are passed by, until the loop is left.
+    """
 
 def refill_generator(new: GeneratorType[Any, Any, Any], unit: int, slots: list[Any], /) -> None: ...
 

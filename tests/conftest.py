@@ -6,13 +6,18 @@ import math
 import os
 import pickle
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from magpy_nb.builds.compiler import Build, Compiler
 from magpy_nb.capture.state import output
+from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.ir.reasons import Cause
+from magpy_nb.policy import account
+from magpy_nb.runtime import driver
+from magpy_nb.runtime.session import session
 
 _numbers = itertools.count()
 
@@ -24,8 +29,7 @@ def strict_environment(tmp_path_factory):
         patch.setenv("MAGPY_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
         patch.setenv("IPYTHONDIR", str(tmp_path_factory.mktemp("ipython")))
         yield folder
-        if module := sys.modules.get("magpy_nb.runtime.session"):
-            module.session.close()
+        session.close()
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +39,53 @@ def empty_session(strict_environment, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MAGPY_CACHE_DIR", str(folder))
         yield
-    if module := sys.modules.get("magpy_nb.runtime.session"):
-        module.session.reset()
+    session.reset()
 
 
 @pytest.fixture(autouse=True)
 def patient_output(monkeypatch):
     """What is captured would otherwise depend on how long a test's ops take."""
     monkeypatch.setattr(output, "MAX_DELAY_SECONDS", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def ample_stake(request, monkeypatch):
+    """What is captured would otherwise depend on how busy the machine is."""
+    if "clock" not in request.fixturenames:
+        monkeypatch.setattr(account, "STAKE_SECONDS", 3600)
+        session.reset()
+
+
+class Clock:
+    """Moves when it is told to, and by these at each capture and each turn of plain Python."""
+
+    now = capture_seconds = plain_seconds = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """In place of the one by which the JIT times itself."""
+    made, real = Clock(), time.perf_counter
+    for name, module in sys.modules.copy().items():
+        is_ours = name == "time" or name.startswith("magpy_nb")
+        if is_ours and vars(module).get("perf_counter") is real:
+            monkeypatch.setattr(module, "perf_counter", made)
+
+    def slowed(function, seconds):
+        def run(*args):
+            made.now += getattr(made, seconds)
+            return function(*args)
+
+        run.__code__ = run.__code__.replace(co_filename=driver.__file__)  # hidden, as ours are
+        return run
+
+    monkeypatch.setattr(driver, "run_plain", slowed(driver.run_plain, "plain_seconds"))
+    monkeypatch.setattr(Monitor, "_begin", slowed(Monitor._begin, "capture_seconds"))
+    session.reset()
+    return made
 
 
 @pytest.fixture

@@ -10,12 +10,15 @@ from safety.test_threads import racing
 
 import magpy_nb
 from magpy_nb import torch_compat
+from magpy_nb.backends.fx_module import uncompiled
 from magpy_nb.builds.client import Worker
+from magpy_nb.builds.compiler import Compiler
 from magpy_nb.capture.tracer import instructions, loops
 from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.ir.reasons import Reason
-from magpy_nb.runtime import capturing
-from magpy_nb.runtime.records import Record
+from magpy_nb.policy import account
+from magpy_nb.runtime import capturing, graphs
+from magpy_nb.runtime.runners import Runner
 from magpy_nb.runtime.session import session
 from magpy_nb.verify import gate
 
@@ -81,13 +84,26 @@ def too_many_records(monkeypatch):
 
 
 def no_gain(monkeypatch):
-    run_with = Record.run_with
+    run_with = Runner.run_with
 
-    def slow_down(record, function):
-        run_with(record, lambda *inputs: (time.sleep(0.03), function(*inputs))[1])
+    def slow_down(runner, function):
+        run_with(runner, lambda *inputs: (time.sleep(0.03), function(*inputs))[1])
 
-    monkeypatch.setattr(Record, "run_with", slow_down)
+    monkeypatch.setattr(Runner, "run_with", slow_down)
     repeat(lambda x: x * 2, torch.ones(2), times=100, backend="eager", wait=False)
+
+
+def awaits_code(monkeypatch):
+    monkeypatch.setattr(Compiler, "_wake", lambda _: None)
+    slowly = lambda function: lambda *inputs: (time.sleep(0.03), function(*inputs))[1]
+    monkeypatch.setattr(graphs, "uncompiled", lambda graph: slowly(uncompiled(graph)))
+    repeat(lambda x: x * 2, torch.ones(2), times=100, wait=False)
+
+
+def in_debt(monkeypatch):
+    monkeypatch.setattr(account, "STAKE_SECONDS", -1)
+    magpy_nb.reset()
+    repeat(lambda x: x * 2, torch.ones(2), backend="eager", wait=False)
 
 
 def intercepted(monkeypatch):
@@ -178,6 +194,8 @@ OTHERS = {
     Reason.TOO_LONG: too_long,
     Reason.TOO_MANY_RECORDS: too_many_records,
     Reason.NO_GAIN: no_gain,
+    Reason.AWAITS_CODE: awaits_code,
+    Reason.IN_DEBT: in_debt,
     Reason.INTERCEPTED: intercepted,
     Reason.FAULT: fault,
     Reason.NO_COMPILER: no_compiler,

@@ -133,6 +133,7 @@ typedef struct {
     PyObject *error[3];  /* to be thrown into the innermost */
     int manner;
     int start;           /* the layout table that says where the innermost starts */
+    Probe *plain_loop;   /* for a single frame, the loop whose turn runs as plain Python */
     Py_ssize_t level;
     Activation *activation;
 } Resumption;
@@ -273,7 +274,7 @@ resume_level(PyThreadState *thread, Resumption *job, Py_ssize_t level)
     }
     PyObject *code = PyList_GET_ITEM(suspended, FRAME_CODE), *function = NULL, *result = NULL;
     Site *site = site_of(code);
-    Activation activation = {.code = code};
+    Activation activation = {.code = code, .plain_loop = job->plain_loop};
     activation.layout = site == NULL ? NULL : layout_of(site, code, job->manner == RESUME_BARE);
     if (activation.layout == NULL) {
         return NULL;
@@ -327,9 +328,11 @@ prepare_layouts(PyObject *frames, int is_bare)
 
 /* Empties `frames`, and fills it again if they leave. A pending exception is thrown into them. */
 PyObject *
-resume_frames(PyThreadState *thread, PyObject *frames, PyObject *watchers, int manner, int start)
+resume_frames(PyThreadState *thread, PyObject *frames, PyObject *watchers, int manner, int start,
+              Probe *plain_loop)
 {
     Resumption job = {.watchers = watchers, .frames = frames, .manner = manner, .start = start};
+    job.plain_loop = plain_loop;
     PyErr_Fetch(&job.error[0], &job.error[1], &job.error[2]);
     if (prepare_layouts(frames, manner == RESUME_BARE) == 0) {
         job.pending = PyList_GetSlice(frames, 0, PY_SSIZE_T_MAX);
@@ -373,7 +376,8 @@ FASTCALL_FUNCTION(resume)
                  : args[2] == Py_None ? RESUME_BARE
                                       : RESUME_PROBED;
     int start = args[3] == Py_True ? LAYOUT_BEFORE_PROBE : LAYOUT_AFTER_PROBE;
-    return resume_frames(PyThreadState_Get(), frames, watchers, manner, start);
+    Probe *loop = Py_IS_TYPE(args[2], &ProbeType) ? (Probe *)args[2] : NULL;
+    return resume_frames(PyThreadState_Get(), frames, watchers, manner, start, loop);
 }
 
 FASTCALL_FUNCTION(refill_generator)

@@ -4,6 +4,7 @@
 /* Hooked calls use the C stack, which plain calls don't. Deeper than this, the hook is off. */
 #define MAX_DEPTH 200
 #define MAX_PASSING_DEPTH 250
+#define DRIVER_DEPTH 2
 /* The driver and the monitor need this much of the recursion limit for themselves. */
 #define RECURSION_RESERVE 150
 
@@ -174,7 +175,7 @@ drive(PyThreadState *thread, PyObject *suspended)
     }
     PyList_SET_ITEM(frames, 0, suspended);
     HookState outer = pause_hook(thread);
-    hook_state.depth += 2;
+    hook_state.depth += DRIVER_DEPTH;
     hook_state.caller = current_frame(thread);
     hook_state.caller_depth = recursion_depth(thread);
     PyObject *args[] = {frames, PyTuple_GET_ITEM(outer.context, CONTEXT_OPTIONS)};
@@ -186,7 +187,7 @@ drive(PyThreadState *thread, PyObject *suspended)
         /* An exception that leaves the driver belongs to the code that it was running. */
         if (PyList_GET_SIZE(frames) > 0) {
             hook_state.flavour = 0;
-            result = resume_frames(thread, frames, NULL, RESUME_PROBED, LAYOUT_AFTER_PROBE);
+            result = resume_frames(thread, frames, NULL, RESUME_PROBED, LAYOUT_AFTER_PROBE, NULL);
         }
     }
     hold_signals(hold);
@@ -290,10 +291,15 @@ run_hooked(PyThreadState *thread, Frame *frame, Site *site, int throwing)
         return run_sealed(thread, frame, throwing);
     }
     int may_be_region = site->policy == POLICY_REGION || hook_state.next_is_region;
+    if (may_be_region && !hook_state.next_is_region && is_too_dear(site, hook_state.flavour)) {
+        Activation activation = {.frame = frame, .code = (PyObject *)frame_code(frame)};
+        return evaluate(thread, &activation, MODE_ON, throwing);
+    }
     Probe *entry = (Probe *)site->entry;
     if (may_be_region && entry != NULL && Py_IS_TYPE(entry, &ProbeType) && !throwing &&
         probe_is_due(entry, hook_state.flavour)) {
-        return run_region(thread, frame, entry);
+        return probe_sleeps(entry, hook_state.flavour) ? run_sealed(thread, frame, 0)
+                                                       : run_region(thread, frame, entry);
     }
     return run_probed(thread, frame, site, NULL, throwing);
 }
@@ -385,6 +391,12 @@ is_installed(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 }
 
 static PyObject *
+is_outermost(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(hook_state.depth <= DRIVER_DEPTH);
+}
+
+static PyObject *
 has_tracer(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     return PyBool_FromLong(is_debugged(PyThreadState_Get()));
@@ -401,7 +413,7 @@ ignore_monitors(PyObject *Py_UNUSED(module), PyObject *wanted)
 static PyObject *
 count_suspensions(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    /* While it is out, no two answers are the same. */
+    /* The count changes at each call while the hook is out, so that no caller misses that. */
     return PyLong_FromLong(deep_threads > 0 ? suspensions++ : suspensions);
 }
 
@@ -418,6 +430,7 @@ PyMethodDef hook_functions[] = {
     FASTCALL("call_hooked", call_hooked),
     {"set_armed", set_armed, METH_O, NULL},
     {"is_installed", is_installed, METH_NOARGS, NULL},
+    {"is_outermost", is_outermost, METH_NOARGS, NULL},
     {"is_debugged", has_tracer, METH_NOARGS, NULL},
     {0},
 };

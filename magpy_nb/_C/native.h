@@ -13,6 +13,9 @@ enum { POLICY_REGION, POLICY_INLINE, POLICY_PASS, POLICY_SEALED, POLICY_INTERNAL
 /* What the hook does on one thread. */
 enum { MODE_OFF, MODE_ARMED, MODE_ON };
 
+/* The bit of a flavour that says that the account rules, and so that probes may sleep. */
+#define ACCOUNTED 4
+
 /* How frames are resumed: with neither hook nor probes, with probes alone, or with both. */
 enum { RESUME_BARE, RESUME_PROBED, RESUME_HOOKED };
 
@@ -32,18 +35,16 @@ typedef struct {
     int index;
     int depth;
     char is_loop;
-    int active; /* one bit for each flavour of options */
-    int skips; /* how many more times it lets a frame pass, though it is active */
+    int header, last; /* the instructions of its loop */
+    int active;       /* one bit for each flavour of options */
+    double wakes_at;  /* until then its region runs as plain Python; 0 while it is awake */
 } Probe;
 
 /* While an interrupt waits, frames stay in the interpreter, which handles it where it always would. */
 static inline int
 probe_is_due(Probe *probe, int flavour)
 {
-    if (!(probe->active & flavour) || interrupt_waits()) {
-        return 0;
-    }
-    return probe->skips > 0 ? (probe->skips--, 0) : 1;
+    return (probe->active & flavour) && !interrupt_waits();
 }
 
 /* A layout is a tuple: the code to run, or None for the original, then tables of C ints. */
@@ -60,6 +61,7 @@ enum {
 typedef struct {
     PyObject_HEAD
     int policy;
+    char may_loop;
     PyObject *routine;
     PyObject *entry;  /* a Probe */
     PyObject *layout; /* NULL or None when it has to be made again */
@@ -83,6 +85,7 @@ typedef struct {
     Watcher *watcher;
     PyObject *suspended; /* set by the probe that the frame left through */
     char left_at_loop;
+    Probe *plain_loop; /* the loop that runs with the hook off and its inner probes passed by */
 } Activation;
 
 /* A context is a tuple. */
@@ -118,6 +121,8 @@ PyObject *drive(PyThreadState *thread, PyObject *suspended);
 
 /* site.c */
 int init_sites(void);
+int probe_sleeps(Probe *probe, int flavour);
+int is_too_dear(Site *site, int flavour);
 Site *site_of(PyObject *code);
 PyObject *layout_of(Site *site, PyObject *code, int is_bare);
 int layout_get(PyObject *layout, int table, Py_ssize_t position);
@@ -129,7 +134,7 @@ void empty_frame(Frame *frame, int depth);
 int run_prologue(Frame *frame);
 void discard_frame(PyThreadState *thread, Frame *frame);
 PyObject *resume_frames(PyThreadState *thread, PyObject *frames, PyObject *watchers, int manner,
-                        int start);
+                        int start, Probe *plain_loop);
 
 /* primitives.c */
 int init_primitives(void);

@@ -1,7 +1,10 @@
 /* Sites, which hang on code objects, and the probes through which a frame leaves. */
 #include "native.h"
 
+#include <time.h>
+
 static Py_ssize_t site_slot = -1;
+static double in_debt_until;
 static PyObject *describe, *call_name, *layout_name, *bare_name;
 
 static void
@@ -92,6 +95,7 @@ site_dealloc(Site *site)
 
 static PyMemberDef site_members[] = {
     {"policy", T_INT, offsetof(Site, policy), 0, NULL},
+    {"may_loop", T_BOOL, offsetof(Site, may_loop), 0, NULL},
     {"routine", T_OBJECT, offsetof(Site, routine), 0, NULL},
     {"entry", T_OBJECT, offsetof(Site, entry), 0, NULL},
     {"layout", T_OBJECT, offsetof(Site, layout), 0, NULL},
@@ -109,17 +113,99 @@ PyTypeObject SiteType = {
     .tp_members = site_members,
 };
 
+static double
+now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+/* A deadline that has passed becomes 0, which needs no look at the clock. */
+static int
+is_before(double *deadline)
+{
+    if (*deadline != 0 && now() >= *deadline) {
+        *deadline = 0;
+    }
+    return *deadline != 0;
+}
+
+static PyObject *
+set_deadline(double *deadline, PyObject *duration)
+{
+    double seconds = PyFloat_AsDouble(duration);
+    if (seconds == -1 && PyErr_Occurred()) {
+        return NULL;
+    }
+    *deadline = seconds > 0 ? now() + seconds : 0;
+    Py_RETURN_NONE;
+}
+
+int
+probe_sleeps(Probe *probe, int flavour)
+{
+    return (flavour & ACCOUNTED) && is_before(&probe->wakes_at);
+}
+
+static PyObject *
+probe_sleep(Probe *probe, PyObject *duration)
+{
+    return set_deadline(&probe->wakes_at, duration);
+}
+
+/* A layout takes far longer than most calls do. In debt, only a loop is worth a new one. */
+int
+is_too_dear(Site *site, int flavour)
+{
+    int is_new = site->layout == NULL && !site->may_loop;
+    return is_new && (flavour & ACCOUNTED) && is_before(&in_debt_until);
+}
+
+static PyObject *
+set_debt(PyObject *Py_UNUSED(module), PyObject *duration)
+{
+    return set_deadline(&in_debt_until, duration);
+}
+
+/* NULL ends the plain turns, and the hook comes back. */
+static void
+set_plain_loop(PyThreadState *thread, Activation *activation, Probe *loop)
+{
+    HookState state = hook_state;
+    state.mode = loop == NULL ? MODE_ON : MODE_OFF;
+    activation->plain_loop = loop;
+    set_hook_state(thread, state);
+}
+
 /* True makes the frame jump to code that pops its emptied stack and returns. */
 static int
 probe_fires(Probe *probe)
 {
     Activation *activation = hook_state.activation;
-    if (activation == NULL || is_watched(activation) || !probe_is_due(probe, hook_state.flavour)) {
+    PyThreadState *thread = PyThreadState_Get();
+    Frame *frame = current_frame(thread);
+    if (activation == NULL || frame != activation->frame || is_watched(activation)) {
         return 0;
     }
-    Frame *frame = current_frame(PyThreadState_Get());
+    Probe *loop = activation->plain_loop;
+    if (loop != NULL && loop != probe) {
+        if (loop->header <= probe->index && probe->index <= loop->last) {
+            return 0;
+        }
+        set_plain_loop(thread, activation, NULL);
+    }
+    if (!probe_is_due(probe, hook_state.flavour)) {
+        return 0;
+    }
+    if (probe_sleeps(probe, hook_state.flavour)) {
+        if (activation->plain_loop == NULL) {
+            set_plain_loop(thread, activation, probe);
+        }
+        return 0;
+    }
     /* Whoever holds the frame object, a debugger or a traceback, must go on seeing its locals. */
-    if (frame != activation->frame || (frame->frame_obj && Py_REFCNT(frame->frame_obj) > 1)) {
+    if (frame->frame_obj && Py_REFCNT(frame->frame_obj) > 1) {
         return 0;
     }
     /* The turns that are replayed never pass the jump at which Python would do this. */
@@ -141,8 +227,14 @@ static PyMemberDef probe_members[] = {
     {"index", T_INT, offsetof(Probe, index), 0, NULL},
     {"depth", T_INT, offsetof(Probe, depth), 0, NULL},
     {"is_loop", T_BOOL, offsetof(Probe, is_loop), 0, NULL},
-    {"skips", T_INT, offsetof(Probe, skips), 0, NULL},
+    {"header", T_INT, offsetof(Probe, header), 0, NULL},
+    {"last", T_INT, offsetof(Probe, last), 0, NULL},
     {"active", T_INT, offsetof(Probe, active), 0, NULL},
+    {0},
+};
+
+static PyMethodDef probe_methods[] = {
+    {"sleep", (PyCFunction)probe_sleep, METH_O, NULL},
     {0},
 };
 
@@ -154,6 +246,7 @@ PyTypeObject ProbeType = {
     .tp_new = PyType_GenericNew,
     .tp_as_number = &probe_as_number,
     .tp_members = probe_members,
+    .tp_methods = probe_methods,
 };
 
 static PyObject *
@@ -175,6 +268,7 @@ get_site(PyObject *Py_UNUSED(module), PyObject *code)
 
 PyMethodDef site_functions[] = {
     {"set_describer", set_describer, METH_O, NULL},
+    {"set_debt", set_debt, METH_O, NULL},
     {"site_of", get_site, METH_O, NULL},
     {0},
 };

@@ -51,7 +51,7 @@ class WorkerStoppedError(DeclinedError):
 class Worker:
     """Starts a process on first need, and after a pause another, if that one has died.
 
-    One thread calls `compile`. Any other may call `close`, which is final.
+    One thread calls `compile`. Any other may call `hold`, or `close`, which is final.
     """
 
     def __init__(self) -> None:
@@ -78,6 +78,12 @@ class Worker:
         if answer.torch_version != torch.__version__:  # Its library could crash this process.
             raise DeclinedError(f"torch is now {answer.torch_version}; restart the kernel")
         return answer
+
+    def hold(self, is_held: bool) -> None:
+        """Stop the process and its compilers where they are, or let them go on."""
+        with self._lock:
+            if self._process is not None:
+                self._process.hold(is_held)
 
     def close(self) -> None:
         self._closed.set()
@@ -111,6 +117,7 @@ class _Process:
 
     def __init__(self) -> None:
         self._settings = cache_keys.settings()
+        self._is_held = self._is_asked = False
         folder = next(scratch_folders(), None)
         if folder is None:
             raise OSError("no private temporary folder has room")
@@ -165,13 +172,15 @@ class _Process:
     def ask(self, request: bytes) -> Artifact | Cause:
         try:
             os.utime(self._folder)  # or it would be taken for abandoned
-            self._tell_watchdog(watchdog.BUSY)
+            self._is_asked = True
+            self._tell_watchdog()
             self._connection.send_bytes(request)
             while not self._connection.poll(POLL_SECONDS):
                 if self._watchdog.poll() is not None:
                     raise EOFError
             answer: Artifact | Cause = self._connection.recv()
-            self._tell_watchdog(watchdog.IDLE)
+            self._is_asked = False
+            self._tell_watchdog()
         except (EOFError, OSError):
             raise self._post_mortem() from None
         except Exception:
@@ -182,7 +191,15 @@ class _Process:
             raise WorkerStoppedError(answer.detail)
         return answer
 
-    def _tell_watchdog(self, news: bytes) -> None:
+    def hold(self, is_held: bool) -> None:
+        if is_held != self._is_held and self._worker.returncode is None:
+            self._is_held = is_held
+            self._tell_watchdog()
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._worker.pid, signal.SIGSTOP if is_held else signal.SIGCONT)
+
+    def _tell_watchdog(self) -> None:
+        news = watchdog.BUSY if self._is_asked and not self._is_held else watchdog.IDLE
         assert self._watchdog.stdin is not None
         with contextlib.suppress(ValueError, BrokenPipeError):  # It has ended, which `ask` notices.
             self._watchdog.stdin.write(news)

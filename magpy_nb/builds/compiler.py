@@ -26,18 +26,22 @@ from magpy_nb.backends.run_log import noting_uncompiled_backward
 from magpy_nb.builds.client import Worker, WorkerStoppedError
 from magpy_nb.builds.disk_cache import Entry
 from magpy_nb.builds.lanes import Lane
+from magpy_nb.builds.load import read_load
 from magpy_nb.builds.pools import is_pool_worker
 from magpy_nb.builds.races import Race
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.demand import Clock, Demand
+from magpy_nb.policy.pacing import Pacer
 from magpy_nb.verify.gate import Code, Gate
 
 # A wait polls: it holds no lock, and it notices a signal that another thread has handled.
 FIRST_SLICE_SECONDS, MAX_SLICE_SECONDS = 0.001, 0.02
-# Compiling slows a running cell, and would end too late for a short one. So it waits this long.
+# A graph waits this long while a cell runs, so that the queue can see how much it is used.
 HEAD_START_SECONDS = 2.0
+PACE_SECONDS = 0.25
 # A shorter backward graph has nothing to fuse.
 MIN_BACKWARD_NODES = 3
 
@@ -78,7 +82,7 @@ class Build:
     @property
     def is_shelved(self) -> bool:
         """Whether it is out of the queue until its graph runs again."""
-        return (job := self.job) is not None and (job.is_stale or job.is_dropped)
+        return (job := self.job) is not None and (job.is_unwanted or job.is_dropped)
 
     @property
     def is_trusted(self) -> bool:
@@ -123,8 +127,8 @@ class _Job:
     not_before: float = field(default_factory=lambda: time.monotonic() + HEAD_START_SECONDS)
     # A pool's worker compiles only what it waits for, or each would start a compiler of its own.
     is_awaited: bool = False
-    # Either keeps it out of the queue. A wait for all takes the stale ones back in.
-    is_stale: bool = False
+    # Either keeps it out of the queue. A wait for all takes the unwanted ones back in.
+    is_unwanted: bool = False
     is_dropped: bool = False
 
     def tell_of_change(self, build: Build) -> None:
@@ -149,6 +153,8 @@ class Compiler:
         self._builds: dict[_Key, Build] = {}
         self._crew: _Crew | None = None
         self._clock = Clock()
+        # It pays for what the worker slows, and hears of new code. A session puts its own here.
+        self.account = SessionAccount(time.perf_counter())
         _compilers.add(self)
 
     def request(
@@ -183,7 +189,7 @@ class Compiler:
         """For a run of its graph that had to do without its code."""
         if (job := build.job) is not None:
             job.demand.note_run(seconds)
-            if build.is_shelved:
+            if job.is_dropped or (job.is_unwanted and not job.demand.is_too_small):
                 self._take_back(build, job)
 
     def wait(
@@ -218,7 +224,7 @@ class Compiler:
             job.tell_of_change(build)
 
     def _take_back(self, build: Build, job: _Job) -> None:
-        job.is_stale = job.is_dropped = False
+        job.is_unwanted = job.is_dropped = False
         job.tell_of_change(build)
         self._wake()
 
@@ -266,7 +272,7 @@ def _begin(
         torch_compat.COMPILING.require()
         if backend.is_inductor:
             check_graph(graph)
-            return Build(job=_Job(graph, backend.cuda_graphs, Demand(clock)))
+            return Build(job=_Job(graph, backend.cuda_graphs, Demand(clock, len(graph.nodes))))
         build.function = compile_in_process(graph, backend, example_inputs)
     except Exception as error:
         build.cause = cause_of(error)
@@ -279,11 +285,14 @@ def _priority(job: _Job) -> tuple[bool, float]:
 
 
 class _Crew:
-    """A worker and two threads, so that no load waits for a compile. `close` dismisses it."""
+    """A worker, and threads that load, compile and pace it. `close` dismisses it."""
 
     def __init__(self, compiler: Compiler) -> None:
         self.worker = Worker()
         self._compiler = compiler
+        self._compiling: _Job | None = None
+        self._pacer = Pacer()
+        self._pacing = Lane("magpy pacer", lambda: self._compiling, self._pace)
         self._lanes = (
             Lane("magpy loader", partial(self._next, False), partial(self._run, self._load)),
             Lane("magpy compiler", partial(self._next, True), partial(self._run, self._compile)),
@@ -314,8 +323,9 @@ class _Crew:
     ) -> None:
         build, job = work
         outcome: GraphFunction | Cause | None
-        if job.entry is not None and job.demand.is_stale and not job.is_awaited:
-            job.is_stale = True
+        is_unwanted = job.demand.is_stale or job.demand.is_too_small
+        if job.entry is not None and is_unwanted and not job.is_awaited:
+            job.is_unwanted = True
             job.tell_of_change(build)
             return
         if job.entry is not None and time.monotonic() < job.not_before:
@@ -348,7 +358,10 @@ class _Crew:
 
     def _compile(self, build: Build, job: _Job) -> GraphFunction | None:
         assert job.entry is not None
+        self._pacer.last, self._compiling = read_load(), job
         try:
+            with contextlib.suppress(RuntimeError):  # With no thread for that, it runs unpaced.
+                self._pacing.wake()
             artifact = self.worker.compile(job.graph, job.cuda_graphs)
         except WorkerStoppedError as error:
             if not (error.may_retry and self._is_wanted(build)):
@@ -356,10 +369,17 @@ class _Crew:
             build.setbacks += (error.cause,)
             job.tell_of_change(build)
             return None
+        finally:
+            self._compiling = None
         function = self._function(artifact, build, job, job.entry)
         job.entry.write(artifact)
         build.cache_problem = job.entry.problem
         return function
+
+    def _pace(self, _: _Job) -> None:
+        time.sleep(PACE_SECONDS)
+        is_awaited = any(job.is_awaited for _, job in self._compiler._pending())
+        self.worker.hold(self._pacer.holds(self._compiler.account, is_awaited, read_load()))
 
     def _function(self, artifact: Artifact, build: Build, job: _Job, entry: Entry) -> GraphFunction:
         """The one place where Inductor's code enters the session."""
@@ -384,6 +404,8 @@ class _Crew:
                 build.function = outcome
             for on_done in job.listeners.copy():
                 on_done(build)
+            if build.function is not None:
+                self._compiler.account.note_news()
         finally:
             build.job = None
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from magpy_nb.backends.fx_module import GraphFunction
-from magpy_nb.builds.timings import Timings
+from magpy_nb.builds.timings import Stopwatch, Timings
 from magpy_nb.ir.graph import Graph
 
 # Runs of each contestant. The fastest counts, since noise only ever adds.
@@ -23,26 +23,25 @@ VARIED_MARGIN = 1.25
 
 
 class Race:
-    """Between a graph's compiled function, if it has one, and its uncompiled function."""
+    """Between a graph's compiled function and its uncompiled one."""
 
-    def __init__(
-        self, graph: Graph, compiled: GraphFunction | None, uncompiled: GraphFunction
-    ) -> None:
-        self._times = {one: Timings(graph.gpu) for one in (compiled or uncompiled, uncompiled)}
-        self._is_dynamic = graph.is_dynamic
+    def __init__(self, graph: Graph, compiled: GraphFunction, uncompiled: GraphFunction) -> None:
+        self._times = {one: Timings() for one in (compiled, uncompiled)}
+        self._is_dynamic, self._gpu = graph.is_dynamic, graph.gpu
         self.winner: GraphFunction | None = None
         self.uncompiled_seconds = 0.0
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
         times = self._times
         function = min(times, key=lambda function: len(times[function]))
-        times[function].start()
+        stopwatch = Stopwatch(self._gpu)
+        stopwatch.start()
         outputs = function(*inputs)
-        times[function].stop()
+        times[function].add(stopwatch)
         runs = [timings.seconds for timings in times.values()]
         count = min(map(len, runs))
         if count >= (VARIED_TRIALS if self._is_dynamic else 1):
-            typical = [typical_seconds(seconds, self._is_dynamic) for seconds in runs]
+            typical = [statistics.median(one) if self._is_dynamic else min(one) for one in runs]
             is_enough = count >= TRIALS and count * max(typical) >= ENOUGH_SECONDS
             # A clear win for compiled code needs no repeats, which would cost the user time.
             if typical[0] < 0.8 * typical[-1] or is_enough or count >= MAX_TRIALS:
@@ -51,7 +50,3 @@ class Race:
                 margin = VARIED_MARGIN if self._is_dynamic else 1
                 self.winner = list(times)[-1 if typical[0] > margin * typical[-1] else 0]
         return outputs
-
-
-def typical_seconds(runs: Sequence[float], do_sizes_vary: bool) -> float:
-    return statistics.median(runs) if do_sizes_vary else min(runs)

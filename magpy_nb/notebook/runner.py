@@ -153,6 +153,7 @@ class CellRunner:
     def _running(self, blocks: list[Block], filename: str, settings: Settings) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if enclosing.get() is None:
+                session.begin_cell()
                 stack.callback(session.note_idleness)
                 stack.enter_context(idle_debugger_aside(self._shell))
                 has_code = any(block.watched for block in blocks)

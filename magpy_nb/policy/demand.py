@@ -7,6 +7,8 @@ from __future__ import annotations
 
 # A graph is stale once others have taken this many times as long since its last run as it ever has.
 STALE_RATIO = 10
+# A graph of fewer ops has little to fuse, and is compiled only once its runs have taken this long.
+MIN_OPERATIONS, MIN_SECONDS = 6, 0.02
 
 
 class Clock:
@@ -16,8 +18,8 @@ class Clock:
 class Demand:
     """For one graph's compiled code."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, operations: int) -> None:
+        self._clock, self._operations = clock, operations
         self._seconds, self._last_run = 0.0, clock.seconds
 
     def note_run(self, seconds: float) -> None:
@@ -33,6 +35,10 @@ class Demand:
     def is_stale(self) -> bool:
         """One that has not been timed is not."""
         return 0 < STALE_RATIO * self._seconds < self._age
+
+    @property
+    def is_too_small(self) -> bool:
+        return self._operations < MIN_OPERATIONS and 0 < self._seconds < MIN_SECONDS
 
     @property
     def _age(self) -> float:

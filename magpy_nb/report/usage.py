@@ -16,8 +16,8 @@ MAX_SAMPLES = 64
 Watcher = Callable[[Sequence[torch.Tensor]], Callable[[], None]]
 
 
-class Record(Protocol):
-    """What is counted of a record."""
+class Runner(Protocol):
+    """What is counted of a record's runner."""
 
     hits: int
     next_sample: int
@@ -31,12 +31,12 @@ class Usage:
         self.watchers: dict[object, Watcher] = {}
         self._runs = 0
         self._samples: deque[float] = deque(maxlen=MAX_SAMPLES)
-        # For each record that runs the graph, how many of its hits are among `_runs`.
-        self._counted: weakref.WeakKeyDictionary[Record, int] = weakref.WeakKeyDictionary()
+        # For each runner of the graph, how many of its hits are among `_runs`.
+        self._counted: weakref.WeakKeyDictionary[Runner, int] = weakref.WeakKeyDictionary()
 
     @property
     def runs(self) -> int:
-        uncounted = (one.hits - self._counted.get(one, one.hits) for one in self._records())
+        uncounted = (one.hits - self._counted.get(one, one.hits) for one in self._runners())
         return self._runs + sum(uncounted)
 
     @property
@@ -44,23 +44,23 @@ class Usage:
         """An estimate. On a GPU, it is of the host's time."""
         return statistics.median_low(self._samples) * self.runs if self._samples else None
 
-    def add(self, record: Record) -> None:
-        self._counted[record] = record.hits
+    def add(self, runner: Runner) -> None:
+        self._counted[runner] = runner.hits
 
-    def remove(self, record: Record) -> None:
-        self._runs += record.hits - self._counted.pop(record, record.hits)
+    def remove(self, runner: Runner) -> None:
+        self._runs += runner.hits - self._counted.pop(runner, runner.hits)
 
-    def note(self, record: Record, seconds: float) -> None:
-        self.remove(record)
-        self.add(record)
+    def note(self, runner: Runner, seconds: float) -> None:
+        self.remove(runner)
+        self.add(runner)
         if self._runs > 1:  # The first may have waited for the compiler.
             self._samples.append(seconds)
 
     def watch(self, owner: object, watcher: Watcher) -> None:
         self.watchers[owner] = watcher
-        for record in self._records():
-            record.next_sample = 0
+        for runner in self._runners():
+            runner.next_sample = 0
 
-    def _records(self) -> list[Record]:
+    def _runners(self) -> list[Runner]:
         """Another thread may add one while Python loops over the weak dict itself."""
         return [one for reference in self._counted.keyrefs() if (one := reference()) is not None]

@@ -30,20 +30,21 @@ class Baseline:
     is_on_gpu: bool = False
     do_sizes_vary: bool = False
 
-    def credit(self, log: RegionLog, seconds: float) -> None:
-        """For a hit that took this long on the host."""
+    def credit(self, log: RegionLog, seconds: float) -> float:
+        """For a hit that took this long on the host. Returns what it has saved."""
         plain, typical = self.seconds, self.replay_seconds
         if self.is_on_gpu:
             seconds = typical
         elif self.do_sizes_vary:
             if not typical / MAX_DRIFT <= seconds <= typical * MAX_DRIFT:
-                return
+                return 0.0
             plain *= seconds / typical
         log.saved_seconds += plain - seconds
         log.timed_seconds += seconds
         log.timed_hits += 1
         if self.is_lower_bound:
             log.bounded_hits += 1
+        return plain - seconds
 
 
 def time_on_copies(

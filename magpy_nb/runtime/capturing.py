@@ -44,21 +44,26 @@ class Capture:
         self.requested: list[SharedGraph] = []
         self.waited_seconds = 0.0
         self.refusal: Cause | None = None
-        self._is_first = True
+        self._monitor = Monitor(self._start_at)
+        # The points whose quota it is charged to.
+        self._charged: list[Point] = []
 
-    def run(self, frames: list[Suspended]) -> Any:
+    def run(self, frames: list[Suspended], weight: int) -> Any:
+        """It counts as `weight` of the point's captures."""
         if "torch._dynamo" in sys.modules:  # The first optimiser imports it, which takes seconds.
             _set_up_zero_grad()
-        monitor = Monitor(self._start_at)
+        monitor = self._monitor
+        self.point.quota.begin(weight)
         try:
             result = monitor.run(frames)
         finally:
+            del self._monitor  # The two refer to each other, and it may hold the user's objects.
             self._conclude(monitor, monitor.seconds - self.waited_seconds)
         if monitor.breaks and self.options.fullgraph:
             for point, record in self.kept:
                 point.records = [other for other in point.records if other is not record]
             self.point.empty.clear()
-            self.point.forgive()
+            self.point.quota.refund()
             raise GraphBreakError(_describe(monitor.breaks[0]))
         with self.waiting():
             for shared in self.requested:
@@ -77,18 +82,27 @@ class Capture:
             self.log.waited_seconds += seconds
 
     def _start_at(self, frames: list[Suspended]) -> _Start:
-        if self._is_first:
-            self._is_first = False
-            return _Start(self, self.point, is_wanted=True)
-        point = self.points.continuation(frames, self.point)
-        is_known = any(record.program.check(frames)[0] < 0 for record in point.records)
-        return _Start(self, point, is_wanted=not is_known and point.may_capture())
+        if not self._charged:
+            self._charged.append(self.point)
+            return _Start(self, self.point, is_wanted=True, is_affordable=True)
+        points = self.points
+        point = points.continuation(frames, self.point)
+        is_known = any(record.runner.program.check(frames)[0] < 0 for record in point.records)
+        is_wanted = not is_known and points.has_quota(point)
+        is_affordable = points.affords_capture(self.point, self.options, self._monitor.seconds)
+        if is_wanted and is_affordable:
+            point.quota.begin()
+            self._charged.append(point)
+        return _Start(self, point, is_wanted, is_affordable)
 
     def _conclude(self, monitor: Monitor, seconds: float) -> None:
-        points, point = self.points, self.point
+        points, point, now = self.points, self.point, time.perf_counter()
+        self.graphs.account.charge(seconds, now)
+        for charged in (point, *self._charged):
+            charged.quota.end(seconds, now)
         point.log.capture_seconds += seconds
         if monitor.was_interrupted:
-            point.forgive()
+            point.quota.refund()
         indices = {
             cause: self.log.note_break(cause, source_text(cause.origin)) for cause in monitor.breaks
         }
@@ -107,7 +121,10 @@ class Capture:
                 point.empty.append(EmptyRun(assemble_guards(trace), trace.returns))
                 del point.empty[:-MAX_EMPTY_KINDS]
             if self.kept:
-                point.forgive()
+                point.quota.refund()
+            elif not (point.records or self.options.wait or self.options.fullgraph):
+                # Code that had no tensor work is unlikely to have any with other objects.
+                point.quota.postpone(seconds, len(point.empty), now)
 
 
 @functools.cache
@@ -121,7 +138,10 @@ def _set_up_zero_grad() -> None:
 
 
 class _Start:
-    def __init__(self, capture: Capture, point: Point, is_wanted: bool) -> None:
+    def __init__(
+        self, capture: Capture, point: Point, is_wanted: bool, is_affordable: bool
+    ) -> None:
+        self.is_affordable = is_affordable
         self.lessons = point.lessons
         self.lessons.dynamic = False if self.lessons.needs_fixed_sizes else capture.options.dynamic
         self.lessons.wants_one_graph = capture.options.fullgraph
@@ -157,7 +177,7 @@ class _Start:
         point.log.records += 1
         capture.kept.append((point, record))
         record.starts_region = point.starts_region
-        shared = record.use(capture.options)
+        shared = record.runner.use(capture.options)
         if shared is None:
             return
         shared.region = shared.region or point.log
@@ -168,7 +188,7 @@ class _Start:
                     shared.bare_seconds = time_on_copies(shared.graph, shared.uncompiled, examples)
                 shared.request(examples)
             if shared.bare_seconds is not None:
-                record.baseline = Baseline(shared.bare_seconds, is_lower_bound=True)
+                record.runner.baseline = Baseline(shared.bare_seconds, is_lower_bound=True)
             capture.requested.append(shared)
 
 

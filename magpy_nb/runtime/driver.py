@@ -1,230 +1,179 @@
-"""What happens to suspended frames: a hit, a capture, or plain Python."""
+"""What happens to suspended frames: plain Python, a hit, or a miss."""
 
 from __future__ import annotations
 
 from time import perf_counter
 from typing import Any
 
-from magpy_nb import _C, torch_compat
+from magpy_nb import _C
 from magpy_nb.builds.compiler import Compiler
-from magpy_nb.capture.code.reach import may_reach_tensors
-from magpy_nb.ir import ambient
+from magpy_nb.capture.code.routines import Site
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.memory import megabytes
 from magpy_nb.ir.reasons import Cause, Reason
-from magpy_nb.report import explanations
-from magpy_nb.report.events import EventLog, Miss
-from magpy_nb.report.explanations import Explanation
-from magpy_nb.runtime.capturing import Capture
-from magpy_nb.runtime.contests import Contest
+from magpy_nb.policy.account import SessionAccount
+from magpy_nb.policy.quota import HITS_PER_CAPTURE
+from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
+from magpy_nb.runtime.misses import Failure, Misses, Served, interpret, run_given_up
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
+from magpy_nb.runtime.reviews import Reviewer, Turn, run_plain
+from magpy_nb.runtime.runners import FOR_PYTHON
 from magpy_nb.runtime.sampling import Sampler
-
-HITS_PER_CAPTURE = 64
-BARE_RUN_PAYOFF = 4
-FIRST_RUN = Explanation("first run", is_new_size=False)
-
-# What the frames gave, or LEFT; and whether that was a hit or a miss, as opposed to neither.
-Served = tuple[Any, bool]
-
-
-def interpret(frames: list[Suspended], with_regions: bool = True) -> Any:
-    """Run the frames as plain Python, from just past the probe that suspended them."""
-    return _C.resume(frames, None, with_regions, False)
-
-
-def _given_up(point: Point, frames: list[Suspended], with_regions: bool) -> Any:
-    start = perf_counter()
-    result = interpret(frames, with_regions)
-    point.log.plain_seconds += perf_counter() - start
-    return result
 
 
 class Driver:
     def __init__(self, compiler: Compiler) -> None:
         self.log = EventLog()
-        self.points = Points(self.log)
-        self.graphs = Graphs(compiler, self.log)
+        self.account = account = SessionAccount(perf_counter(), _C.set_debt)
+        self.points = Points(self.log, account)
+        self.graphs = Graphs(compiler, self.log, account)
+        self._reviewer = Reviewer(self.points, account)
+        self._misses = Misses(self.points, self.graphs)
+        self._options: Options | None = None
+        compiler.account = account
+        Site.charge = lambda seconds: account.charge(seconds, perf_counter())
 
     def drive(self, frames: list[Suspended], options: Options) -> Any:
         """Run the frames to their end. They come back here each time that they reach a probe."""
-        is_counted = False  # One run of a region is one hit or one miss, however it is cut.
-        counted_at = None
-        while True:
-            start = perf_counter()
-            point = self.points.find(frames, options.flavour)
-            if point is None or point.is_dormant:
-                if point is not None:
-                    self.points.back_off(point, options)
-                result = interpret(frames)
-            else:
-                # A region whose first trace was empty may no longer stop at its start.
-                is_counted = is_counted and not point.starts_region and point is not counted_at
-                result, counts = self._serve(point, frames, options, not is_counted, start)
-                if counts and not is_counted:
-                    is_counted, counted_at = True, point
-            if result is not _C.LEFT:
-                return result
+        turns: list[Turn] = []  # that are being timed, the outermost first
+        counted_at = None  # One run of a region is one hit or one miss, however it is cut.
+        try:
+            while True:
+                start = perf_counter()
+                point, is_for_python = self.points.find(frames, options.flavour), False
+                if point is not None and point.starts_region:
+                    counted_at = None
+                    point.turns += 1
+                    if turns:
+                        start = self._end_turns(turns, point, start)
+                    if point.turns >= point.next_review and not options.wait:
+                        is_for_python = self._reviewer.review(point, frames, options, start, turns)
+                        start = perf_counter()
+                if point is None:
+                    result = interpret(frames)
+                elif is_for_python:
+                    result = run_plain(point, frames)
+                elif point.is_dormant:
+                    result = interpret(frames)
+                else:
+                    # A region whose first trace was empty may no longer stop at its start.
+                    may_count = counted_at is None or counted_at is point
+                    result, counts = self._serve(point, frames, options, may_count, start)
+                    if may_count:
+                        counted_at = point if counts else None
+                if result is not _C.LEFT:
+                    if turns:
+                        self._end_turns(turns, None, perf_counter())
+                    return result
+        finally:
+            for turn in turns:
+                turn.point.is_being_timed = False
+
+    def reconsider(self, options: Options) -> None:
+        """What has lost under some options may gain under others."""
+        if options != self._options:
+            self._options = options
+            self.account.note_news()
+
+    def _end_turns(self, turns: list[Turn], next_start: Point | None, now: float) -> float:
+        """Returns the start of the next stop, less the time that this has taken."""
+        found = perf_counter() - now
+        self._reviewer.end_turns(turns, next_start, now)
+        return perf_counter() - found
 
     def _serve(
-        self, point: Point, frames: list[Suspended], options: Options, may_count: bool, start: float
-    ) -> Served:
-        closest: tuple[Record, int, Any] | None = None
-        candidates = point.records[:]
-        for record in candidates:
-            if record.options is not options:
-                if options.dynamic is False and record.graph and record.graph.free_numbers:
-                    continue
-                record.use(options)
-            if (awaited := record.awaited) is not None and record.is_waiting(frames):
-                result = interpret(frames, with_regions=False)
-                awaited.note_uncompiled_run(perf_counter() - start)
-                return result, True
-            if record.excess_bytes and record.program.check(frames)[0] < 0:
-                excess = megabytes(record.excess_bytes)
-                point.log.gave_up = Cause(Reason.TOO_LARGE, excess, record.origin)
-                return _given_up(point, frames, with_regions=True), False
-            if (contest := record.contest) is not None:
-                if contest.is_plains_turn(frames):
-                    return contest.run_plain(frames), True
-                contest.start_replay()
-            sampler = Sampler(record) if record.hits >= record.next_sample else None
-            failed, result = record.program.run(frames, sampler or record.function)
-            if failed == record.graph_step:
-                # Its sizes may be wrong. A sibling says so sooner than its uncompiled graph does.
-                if record.is_compiled_for_ranges and candidates.count(record) == 1:
-                    candidates.append(record)
-                    continue
-                if not _C.has_interrupt():
-                    retried = record.retry_uncompiled(frames)
-                    if retried is None:
-                        closest = result = None
-                        return interpret(frames, with_regions=False), False
-                    failed, result = retried
-                    del retried
-            if failed >= 0 and _C.has_interrupt():  # That may be why its graph was abandoned.
-                closest = result = None
-                return interpret(frames, with_regions=False), False
-            if failed < 0:
-                seconds = perf_counter() - start
-                self._count_hit(point, record, seconds, may_count)
-                if sampler is not None:
-                    sampler.note(point.log, record, start, seconds)
-                closest = None
-                if record.returns:
-                    return result, True
-                if record.break_index is None:
-                    return _C.resume(frames, None, True, True), True
-                return self._cross_break(record.break_index, frames), True
-            if closest is None or failed > closest[1]:
-                closest = record, failed, result
-            if failed >= record.guards_end and not point.blame_branches(record, failed):
-                # An op raises. The interpreter will too, and in the user's own frames.
-                closest = result = None
-                return interpret(frames, with_regions=False), False
-
-        # Putting a miss into words takes longer than a small region does.
-        if closest is not None and not (point.last_miss and point.is_backing_off):
-            with self.points.surviving_faults(point):
-                point.last_miss = explanations.explain(closest[0].steps[closest[1]], closest[2])
-        why = (point.last_miss if closest else None) or FIRST_RUN
-        closest = result = None  # They may be the user's objects, which the run may free.
-        point.log.miss_seconds += perf_counter() - start
-        return self._miss(point, frames, options, why, may_count)
-
-    def _cross_break(self, index: int, frames: list[Suspended]) -> Any:
-        start = perf_counter()
-        result = _C.resume(frames, None, True, True)
-        if result is _C.LEFT:  # Otherwise no graph follows, and mending it would gain nothing.
-            self.log.break_seconds[index] += perf_counter() - start
-        return result
-
-    def _miss(
         self,
         point: Point,
         frames: list[Suspended],
         options: Options,
-        why: Explanation,
         may_count: bool,
+        start: float,
+        last_resorts: tuple[Record, ...] = (),
     ) -> Served:
-        if torch_compat.REPLAY.missing:
-            self.points.give_up(
-                point, Cause(Reason.MISSING, torch_compat.REPLAY.missing[0], point.log.origin)
-            )
-            return _given_up(point, frames, with_regions=False), False
+        """Replay the first record that fits."""
+        # It may hold the user's objects, so it is let go of before their code runs on.
+        closest: Failure | None = None
+        doubtful: tuple[Record, ...] = ()
+        for record in last_resorts or point.records:
+            runner = record.runner
+            if runner.options is not options and not runner.admits(options):
+                continue
+            is_held_back = runner.awaited is not None or runner.excess_bytes
+            if is_held_back and runner.is_held_back(frames):
+                closest = None
+                return _stand_in(point, record, frames, start)
+            sampler = Sampler(runner) if runner.hits >= runner.next_sample else None
+            failed, result = runner.program.run(frames, sampler or runner.function)
+            if failed == record.graph_step:
+                # Its sizes may be wrong. A sibling says so sooner than its uncompiled graph does.
+                if runner.is_compiled_for_ranges and not last_resorts:
+                    doubtful, result = (*doubtful, record), None
+                    continue
+                failed, result = runner.retry_uncompiled(frames)
+            if failed < 0:
+                closest = None
+                self._count_hit(point, record, sampler, may_count, start)
+                return (result if record.returns else self._go_on(record, frames)), True
+            if result is FOR_PYTHON or not _is_a_miss(point, record, failed):
+                closest = result = None
+                return interpret(frames, with_regions=False), False
+            if closest is None or failed > closest.step:
+                closest = Failure(record, failed, result)
+            result = None
+        if doubtful:
+            closest = None
+            return self._serve(point, frames, options, may_count, start, doubtful)
+        why, closest = self._misses.explain(point, closest, options), None
+        point.log.miss_seconds += perf_counter() - start
+        return self._misses.serve(point, frames, options, why, may_count)
 
-        interceptor = ambient.active_interceptor()
-        if interceptor is not None:
-            point.log.gave_up = Cause(Reason.INTERCEPTED, interceptor, point.log.origin)
-            self.points.register(point)
-            return _given_up(point, frames, with_regions=False), False
+    def _go_on(self, record: Record, frames: list[Suspended]) -> Any:
+        """In the interpreter, from where the record has ended."""
+        if record.break_index is None:
+            return _C.resume(frames, None, True, True)
+        start = perf_counter()
+        result = _C.resume(frames, None, True, True)
+        if result is _C.LEFT:  # Otherwise no graph follows, and mending it would gain nothing.
+            self.log.break_seconds[record.break_index] += perf_counter() - start
+        return result
 
-        if point.is_entry and not point.may_see_tensors:
-            start = perf_counter()
-            if not may_reach_tensors(frames[0], point.has_run_bare):
-                return self._run_bare(point, frames, perf_counter() - start), False
-            point.may_see_tensors = True
-
-        empty = point.find_empty_run(frames)
-        if empty is not None:
-            if point.is_hopeless:
-                self.points.retire(point)
-            self.points.back_off(point, options)
-            return interpret(frames, with_regions=not empty.returns), False
-
-        if not point.may_capture(why.is_new_size):
-            if point.records:
-                point.log.gave_up = Cause(Reason.TOO_MANY_RECORDS, why.text, point.log.origin)
-                self._count_miss(point, why, may_count)
-            self.points.back_off(point, options)
-            # Its callees would meet the new sizes too.
-            is_futile = why.is_new_size and point.lessons.dynamic is False
-            return _given_up(point, frames, with_regions=not is_futile), bool(point.records)
-
-        point.log.gave_up = None
-        capture = Capture(self.points, self.graphs, point, options)
-        try:
-            return capture.run(frames), bool(capture.kept)
-        finally:
-            self._count_miss(point, why, may_count and bool(capture.kept))
-            if point.is_hopeless:
-                self.points.retire(point)
-
-    def _run_bare(self, point: Point, frames: list[Suspended], cost: float) -> Any:
-        start, point.has_run_bare = perf_counter(), True
-        try:
-            return _C.resume(frames, None, None, False)
-        finally:
-            # For a short call, asking costs more than the hook does.
-            point.empty_runs += perf_counter() - start < cost * BARE_RUN_PAYOFF
-            if point.is_hopeless and not point.routine.is_cell:
-                self.points.retire(point)
-
-    def _count_hit(self, point: Point, record: Record, seconds: float, may_count: bool) -> None:
-        log = point.log
+    def _count_hit(
+        self, point: Point, record: Record, sampler: Sampler | None, may_count: bool, start: float
+    ) -> None:
+        log, runner, seconds = point.log, record.runner, perf_counter() - start
         log.replay_seconds += seconds
         log.gave_up = None
         if may_count:
             log.hits += 1
             self.log.hits += 1
-        record.hits += 1
-        if record.baseline is not None:
-            record.baseline.credit(log, seconds)
-        point.misses_in_a_row = 0
+        runner.hits += 1
+        if runner.baseline is not None:
+            self.account.saved_seconds += runner.baseline.credit(log, seconds)
         if point.records and record is not point.records[0]:
             point.promote(record)
-        if not record.hits % HITS_PER_CAPTURE:
-            point.forgive()
+        if not runner.hits % HITS_PER_CAPTURE:
+            point.quota.refund()
             point.note_steadiness()
-        if record.eager_seconds is not None:
-            record.contest = record.contest or Contest(self.points, point, record)
-            record.contest.note_replay(seconds)
+        if sampler is not None:
+            sampler.note(log, record, start, seconds)
 
-    def _count_miss(self, point: Point, why: Explanation, counts: bool) -> None:
-        if counts:
-            point.log.misses += 1
-            self.log.misses += 1
-            self.log.recent_misses.append(Miss(point.log.origin, why.text))
+
+def _is_a_miss(point: Point, record: Record, failed: int) -> bool:
+    """If not, an op has raised or an interrupt waits, and the interpreter raises as eager does."""
+    if _C.has_interrupt():
+        return False
+    return failed < record.guards_end or point.blame_branches(record, failed)
+
+
+def _stand_in(point: Point, record: Record, frames: list[Suspended], start: float) -> Served:
+    """Plain Python, for a replay that would take too much memory."""
+    runner = record.runner
+    if (awaited := runner.awaited) is not None:
+        result = interpret(frames, with_regions=False)
+        awaited.note_uncompiled_run(perf_counter() - start)
+        return result, True
+    point.log.gave_up = Cause(Reason.TOO_LARGE, megabytes(runner.excess_bytes), record.origin)
+    return run_given_up(point, frames, with_regions=True), False

@@ -21,4 +21,4 @@ class Entry:
         kwargs: dict[str, Any],
     ) -> Any:
         call = verified_call if options.verify else _C.call_hooked
-        return call((self.drive, options, options.flavour), function, args, kwargs)
+        return call((self.drive, options, options.mask), function, args, kwargs)

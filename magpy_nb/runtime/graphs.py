@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from time import perf_counter
 from typing import Protocol
 
 import torch
@@ -19,6 +20,7 @@ from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Origin, Reason
 from magpy_nb.ir.steps import Step
+from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
 
@@ -32,7 +34,7 @@ EXCUSES: dict[object, str] = {
 
 
 class Holder(Protocol):
-    """A record that runs a graph."""
+    """The runner of a record."""
 
     def give_up_code(self, shared: SharedGraph) -> None: ...
 
@@ -51,14 +53,16 @@ class SharedGraph:
         self.effects: list[Step] = []
         self.bare_seconds: float | None = None
         self.usage = Usage()
-        self.records: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.runners: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._graphs = graphs
         # Those of its builds that are done, or have had a setback.
         self._reported: dict[Build, None] = {}
 
     @functools.cached_property
     def uncompiled(self) -> GraphFunction:
-        return uncompiled(self.graph)
+        start, function = perf_counter(), uncompiled(self.graph)
+        self._graphs.account.charge(perf_counter() - start, start)
+        return function
 
     @property
     def compiled(self) -> GraphFunction | None:
@@ -126,8 +130,8 @@ class SharedGraph:
     def drop(self, cause: Cause) -> None:
         """No record runs its compiled code again, under any flags."""
         self.log.state, self.log.cause = "uncompiled", cause
-        for record in list(self.records):
-            record.give_up_code(self)
+        for runner in list(self.runners):
+            runner.give_up_code(self)
 
     def _raise_fault(self) -> None:
         cause = self.log.cause
@@ -229,9 +233,10 @@ class DynamicGraph(SharedGraph):
 
 
 class Graphs:
-    def __init__(self, compiler: Compiler, log: EventLog) -> None:
+    def __init__(self, compiler: Compiler, log: EventLog, account: SessionAccount) -> None:
         self.compiler = compiler
         self.log = log
+        self.account = account
         self._shared: dict[tuple[str, Backend], SharedGraph] = {}
 
     def distinct(self) -> list[SharedGraph]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from magpy_nb.backends.choice import Backend
+from magpy_nb.capture.code.routines import ACCOUNTED
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,11 @@ class Options:
     verify: bool = False
     # Records are not shared between flavours: `fullgraph` has to see each break itself.
     flavour: int = field(init=False)
+    # The probes at which frames stop: the flavour, and under the account those that may sleep.
+    mask: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flavour", 2 if self.fullgraph else 1)
         # Or a cell could end with nothing checked, and checked code would lose every race.
         object.__setattr__(self, "wait", self.wait or self.verify)
+        object.__setattr__(self, "mask", self.flavour | (0 if self.wait else ACCOUNTED))

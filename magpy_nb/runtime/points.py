@@ -1,10 +1,12 @@
-"""Places where frames get suspended, and when each is worth another capture."""
+"""Places where frames get suspended, and the records that start at each."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
@@ -15,23 +17,22 @@ from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind
+from magpy_nb.policy.account import Account, SessionAccount
+from magpy_nb.policy.quota import Quota
+from magpy_nb.policy.trials import WARM_UP_TURNS, Trial
 from magpy_nb.report.events import EventLog, RegionLog
 from magpy_nb.report.explanations import Explanation
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.records import Record
 
 MAX_RECORDS = 8
-# A point that has only ever shown tensor-free runs is left alone after so much of them.
+# A point that has only ever shown tensor-free runs is no longer captured after so many of them.
 MAX_EMPTY_KINDS = 4
 MAX_EMPTY_RUNS = 32
 MAX_EMPTY_INSTRUCTIONS = 20_000
-# Where a miss costs about as much as the work does, frames are let past after a run of misses.
-SMALL_GRAPH = 30
-MISSES_BEFORE_SKIPPING = MAX_EMPTY_RUNS
-MAX_SKIPS = 1024
-ENDLESS_SKIPS = 1 << 30
-MAX_BACK_OFF = 1 << 16
 MIN_SWEEP = 128
+# What the stops at one probe may cost that end in plain Python. While it is in debt, it sleeps.
+PROBE_STAKE_SECONDS, PROBE_SHARE = 0.002, 0.002
 # A branch on a result is left to Python once it has spoilt this many replays, and this share.
 MAX_LATE_FAILURES = 3
 MAX_LATE_SHARE = 0.1
@@ -67,39 +68,41 @@ class Point:
         self.records: list[Record] = []  # the most recently used first
         self.empty: list[EmptyRun] = []
         self.empty_runs = self.empty_instructions = 0
-        self.misses_in_a_row = 0
         self.last_miss: Explanation | None = None
         self.is_dormant = self.may_see_tensors = self.has_run_bare = False
-        self.captures = 0
-        self._misses_to_skip = 0
+        self.quota = Quota()
+        # How often a region has started here, and when `Reviewer` next looks at such a turn.
+        self.turns = self.review_gap = 0
+        # A cell's loop is reviewed turn by turn, and the statement holds little else.
+        is_cells_loop = self.is_entry and self.routine.is_cell and self.routine.has_own_loop
+        self.next_review = math.inf if is_cells_loop else WARM_UP_TURNS
+        self.is_being_timed = False
+        # All points at one probe share it.
+        self.probe_account = Account(PROBE_STAKE_SECONDS, PROBE_SHARE, perf_counter())
 
     @functools.cached_property
     def probe(self) -> _C.Probe:
         return self.routine.entry if self.is_entry else self.routine.add_probe(self.index)
 
-    def holds(self, frames: list[Suspended]) -> bool:
-        return bool(_key(frames, self.flavour) == self.key)
+    @functools.cached_property
+    def trial(self) -> Trial:
+        """For the turns that no record fits. They are hooked for the sake of what they call."""
+        return Trial()
 
-    def run_past_inner_probes(self, frames: list[Suspended], to_the_end: bool) -> Any:
-        """As plain Python, past those in this loop's body, or else all others of its code."""
-        loop = next((one for one in self.routine.listing.loops if one.body == self.index), ())
-        inner = [
-            probe
-            for index, probe in self.routine.probes.items()
-            if probe is not self.probe and (to_the_end or index in loop)
-        ]
-        for probe in inner:
-            probe.skips = ENDLESS_SKIPS
-        try:
-            return _C.resume(frames, None, False, False)
-        finally:
-            for probe in inner:
-                probe.skips = 0
+    @property
+    def is_repeated(self) -> bool:
+        return self.turns > 1 or not self.is_entry
+
+    def note_futile_stop(self, start: float) -> None:
+        now = perf_counter()
+        # A garbage collection may fall into a stop, and says nothing about the next.
+        self.probe_account.add(-min(now - start, PROBE_STAKE_SECONDS), now)
+        self.probe.sleep(self.probe_account.seconds_in_debt(now))
 
     def add(self, record: Record) -> None:
         self.records = [record, *self.records[: MAX_RECORDS - 1]]
         self.may_see_tensors = True
-        record.on_declined = functools.partial(self._fix_sizes, record)
+        record.runner.on_declined = functools.partial(self._fix_sizes, record)
         self.wake()
 
     def wake(self) -> None:
@@ -111,7 +114,7 @@ class Point:
         self.lessons.unstable_branches |= record.sized_by_data
         self.lessons.needs_fixed_sizes |= not record.sized_by_data
         self.records = [other for other in self.records if other is not record]
-        self.forgive()
+        self.quota.refund()
 
     def note_steadiness(self) -> None:
         """What changes only now and then, as a user edits it, is best left constant."""
@@ -122,26 +125,6 @@ class Point:
     def promote(self, record: Record) -> None:
         self.records = [record, *(other for other in self.records if other is not record)]
 
-    def may_capture(self, is_new_size: bool = False) -> bool:
-        """Past its share of captures, a point waits twice as long for each further one."""
-        if self._misses_to_skip:
-            self._misses_to_skip -= 1
-            return False
-        # Sizes that change tend to go on changing.
-        self.captures += 2 if is_new_size and self.lessons.dynamic is False else 1
-        if self.captures >= MAX_RECORDS:
-            self._misses_to_skip = min(16 << self.captures - MAX_RECORDS, MAX_BACK_OFF)
-        return True
-
-    @property
-    def is_backing_off(self) -> bool:
-        return self._misses_to_skip > 0
-
-    def forgive(self) -> None:
-        """A record that has served often has paid for one capture."""
-        self.captures = max(self.captures - 1, 0)
-        self._misses_to_skip //= 2
-
     def blame_branches(self, record: Record, failed: int) -> bool:
         """After a replay failed late: whether a branch on one of its results may be why."""
         step = record.steps[failed]
@@ -150,35 +133,32 @@ class Point:
         if not branches:
             return False
         record.late_failures += 1
-        if record.late_failures >= max(MAX_LATE_FAILURES, MAX_LATE_SHARE * record.hits):
+        if record.late_failures >= max(MAX_LATE_FAILURES, MAX_LATE_SHARE * record.runner.hits):
             self.lessons.unstable_branches |= branches
             self.records = [other for other in self.records if not other.branches & branches]
-            self.forgive()
+            self.quota.refund()
         return True
 
     def find_empty_run(self, frames: list[Suspended]) -> EmptyRun | None:
-        found = next((run for run in self.empty if run.guards.check(frames)[0] < 0), None)
-        self.empty_runs += found is not None
-        return found
+        return next((run for run in self.empty if run.guards.check(frames)[0] < 0), None)
 
     @property
     def is_hopeless(self) -> bool:
         is_empty = len(self.empty) >= MAX_EMPTY_KINDS or self.empty_runs >= MAX_EMPTY_RUNS
         is_empty |= self.empty_instructions >= MAX_EMPTY_INSTRUCTIONS
-        return (is_empty or self.captures >= MAX_RECORDS) and not self.records
+        return (is_empty or self.quota.is_used_up) and not self.records
 
 
 class Points:
-    def __init__(self, log: EventLog) -> None:
-        self._log = log
+    def __init__(self, log: EventLog, account: SessionAccount) -> None:
+        self._log, self._account = log, account
         self._points: dict[Any, Point] = {}
         self._by_probe: dict[_C.Probe, list[Point]] = {}
         self._listed: set[int] = set()
         self._wild_recursions: set[Routine] = set()
         self._prompt_outputs: set[tuple[Routine, int]] = set()
         self._next_sweep = MIN_SWEEP
-        # Those that were no faster than plain Python, and under which options.
-        self._losers: dict[Point, Options | None] = {}
+        self._has_cell_renewed = False
 
     def find(self, frames: list[Suspended], flavour: int) -> Point | None:
         """None for a place that is neither a region's start, nor known from a capture."""
@@ -186,6 +166,8 @@ class Points:
         point = self._points.get(key)
         if point is None and len(frames) == 1:
             point = Point(frames, flavour, None, self._new_lessons())
+            if point.is_entry and _C.is_outermost():
+                self._note_new_code(point)
             return self._register(point) if point.starts_region else None
         return point
 
@@ -203,11 +185,15 @@ class Points:
         return self._points.get(point.key) or self._register(point)
 
     def retire(self, point: Point) -> None:
-        """Its frames run as plain Python. If all at its probe do, they no longer stop there."""
+        """It is neither captured nor replayed. If all at its probe are so, only reviews go on."""
         point.is_dormant = True
         others = self._by_probe.get(point.probe, [])
         if all(other.is_dormant for other in others if other.flavour == point.flavour):
             point.probe.active &= ~point.flavour
+
+    def retire_if_hopeless(self, point: Point) -> None:
+        if point.is_hopeless:
+            self.retire(point)
 
     def give_up(self, point: Point, cause: Cause) -> None:
         point.log.gave_up = cause
@@ -224,24 +210,28 @@ class Points:
             if is_strict():
                 raise InternalError(detail) from error
 
-    def note_loss(self, point: Point, options: Options | None) -> None:
-        self._losers[point] = options
+    def may_capture(self, point: Point, options: Options) -> bool:
+        is_wanted = not point.is_dormant and self.has_quota(point)
+        return is_wanted and self.affords_capture(point, options)
 
-    def reconsider(self, options: Options) -> None:
-        """What has lost under some options may gain under others, and `wait` holds no contest."""
-        for point, tried in self._losers.copy().items():
-            if tried != options:
-                self._losers.pop(point, None)
-                point.wake()
+    def has_quota(self, point: Point) -> bool:
+        return point.quota.allows(self._account.renewals, perf_counter())
 
-    def back_off(self, point: Point, options: Options) -> None:
-        """After frames have stopped here for nothing."""
-        point.misses_in_a_row += 1
-        if point.misses_in_a_row >= MISSES_BEFORE_SKIPPING and not options.wait:
-            others = (other for other in self._by_probe.get(point.probe, []) if other is not point)
-            is_small = all(record.operations < SMALL_GRAPH for record in point.records)
-            if is_small and all(other.is_dormant or other.misses_in_a_row for other in others):
-                point.probe.skips = min(point.misses_in_a_row * 4, MAX_SKIPS)
+    def affords_capture(self, point: Point, options: Options, spent: float = 0.0) -> bool:
+        """Under `fullgraph`, only a capture can say whether to raise."""
+        if options.wait or options.fullgraph:
+            return True
+        return self._account.affords_capture(spent, point.is_repeated, perf_counter())
+
+    def begin_cell(self) -> None:
+        self._has_cell_renewed = False
+
+    def _note_new_code(self, point: Point) -> None:
+        """All the statements of a cell share one stake."""
+        is_cell = point.routine.is_cell
+        if not (is_cell and self._has_cell_renewed):
+            self._account.renew(perf_counter())
+            self._has_cell_renewed |= is_cell
 
     def _new_lessons(self) -> Lessons:
         return Lessons(self._wild_recursions, self._prompt_outputs)
@@ -250,7 +240,9 @@ class Points:
         if len(self._points) >= self._next_sweep:
             self._sweep()
         self._points[point.key] = point
-        self._by_probe.setdefault(point.probe, []).append(point)
+        at_probe = self._by_probe.setdefault(point.probe, [])
+        at_probe.append(point)
+        point.probe_account = at_probe[0].probe_account
         return point
 
     def _sweep(self) -> None:

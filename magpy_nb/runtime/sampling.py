@@ -8,6 +8,7 @@ from typing import Any
 
 from magpy_nb.report.events import RegionLog, Sample
 from magpy_nb.runtime.records import Record
+from magpy_nb.runtime.runners import Runner
 
 # Each of the first so many hits is sampled. Then the gaps grow with the count.
 DENSITY = 24
@@ -16,8 +17,8 @@ DENSITY = 24
 class Sampler:
     """Stands in for a record's function, for one replay."""
 
-    def __init__(self, record: Record) -> None:
-        self._function, self._usage = record.function, record.usage
+    def __init__(self, runner: Runner) -> None:
+        self._function, self._usage = runner.function, runner.usage
         self._on_success: dict[object, Callable[[], None]] = {}
         self._started = self._ended = 0.0
 
@@ -31,15 +32,16 @@ class Sampler:
         return results
 
     def note(self, log: RegionLog, record: Record, start: float, seconds: float) -> None:
-        record.next_sample = record.hits + record.hits // DENSITY
+        runner = record.runner
+        runner.next_sample = runner.hits + runner.hits // DENSITY
         if self._started:
             guards, graph = self._started - start, self._ended - self._started
             log.divide_replays(guards, graph, seconds - guards - graph)
         if self._usage is not None and self._ended:
-            self._usage.note(record, self._ended - self._started)
+            self._usage.note(runner, self._ended - self._started)
             for owner, finish in self._on_success.items():
                 if self._usage.watchers.pop(owner, None):
                     finish()
         if record.is_whole and record.starts_region:
-            log.samples.append(Sample(log.hits + log.misses, seconds, record.ran_compiled))
-            log.baseline_seconds = record.baseline.seconds if record.baseline else None
+            log.samples.append(Sample(log.hits + log.misses, seconds, runner.ran_compiled))
+            log.baseline_seconds = runner.baseline.seconds if runner.baseline else None

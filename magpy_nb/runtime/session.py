@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from types import CodeType
 from typing import Any
 
@@ -29,6 +30,7 @@ class Session(Entry):
     def __init__(self) -> None:
         self._compiler = Compiler()
         self._is_child = is_child_process()
+        self._idle_since = perf_counter()
         self.reset()
 
     def __reduce__(self) -> str:
@@ -40,7 +42,7 @@ class Session(Entry):
         """Within this, running `code` is a region. Whatever leads up to it is left alone."""
         self.reconsider(options)
         site = _C.site_of(code)
-        site.armed = self.drive, options, options.flavour
+        site.armed = self.drive, options, options.mask
         was_armed = _C.set_armed(True)
         try:
             yield
@@ -67,7 +69,14 @@ class Session(Entry):
     def drop_queue(self) -> None:
         self._compiler.drop_queue()
 
+    def begin_cell(self) -> None:
+        """Of one under the magic. The time since the last counts as idle."""
+        now, driver = perf_counter(), self._driver
+        driver.account.note_idleness(now - self._idle_since, now)
+        driver.points.begin_cell()
+
     def note_idleness(self) -> None:
+        self._idle_since = perf_counter()
         self._compiler.hurry()
 
     def reset(self) -> None:
@@ -76,7 +85,7 @@ class Session(Entry):
         driver = self._driver = Driver(self._compiler)
         self.drive = self._drive_in_child if self._is_child else driver.drive
         self.log, self.graphs = driver.log, driver.graphs
-        self.reconsider = driver.points.reconsider
+        self.reconsider = driver.reconsider
 
     def close(self) -> None:
         """End the compile worker. It starts again when it is needed."""

@@ -7,6 +7,7 @@ import types
 import pytest
 import torch
 from compiler.recording import record
+from compiler.stand_ins import eventually
 
 from magpy_nb.backends.choice import resolve_backend
 from magpy_nb.backends.declined import DeclinedError
@@ -138,6 +139,4 @@ def test_no_thread_stays_behind(compiler, worker):
     worker.asked.get(timeout=PATIENCE)
     threads = set(threading.enumerate()) - before
     worker.answers.put(print)
-    for thread in threads:
-        thread.join(PATIENCE)
-    assert threads and not any(thread.is_alive() for thread in threads)
+    assert threads and eventually(lambda: before.issuperset(threading.enumerate()))

@@ -16,6 +16,7 @@ from magpy_nb.builds.client import Worker
 from magpy_nb.builds.compiler import Compiler
 from magpy_nb.errors import InternalError
 from magpy_nb.ir.reasons import Origin
+from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
 
@@ -52,7 +53,7 @@ def test_an_interrupt_may_land_on_any_instruction(backend, monkeypatch):
     with torch.no_grad():
         graph = sine()
     for at in itertools.count():
-        graphs = Graphs(Compiler(), EventLog())
+        graphs = Graphs(Compiler(), EventLog(), SessionAccount(0))
 
         def request():
             shared = graphs.share(graph, Backend(backend), Origin("cell", 1, "f"))
@@ -74,7 +75,9 @@ def test_a_graph_that_another_has_asked_for_still_settles(monkeypatch):
     monkeypatch.setattr(Worker, "compile", lambda *_: eventually(lambda: asked) and sine_artifact())
     compiler, asked = Compiler(), []
     compiler.request(sine(), Backend("inductor"), [], lambda _: None)
-    shared = Graphs(compiler, EventLog()).share(sine(), Backend("inductor"), Origin("", 1, ""))
+    shared = Graphs(compiler, EventLog(), SessionAccount(0)).share(
+        sine(), Backend("inductor"), Origin("", 1, "")
+    )
     asked.append(shared.request([]))
     shared.wait()
     assert shared.log.state == "compiled"

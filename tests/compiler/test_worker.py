@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from compiler.stand_ins import PATIENCE, eventually
 
 from magpy_nb.backends.choice import resolve_backend
 from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.policy.pacing import Reading
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -59,6 +61,18 @@ def test_it_starts_on_first_need_at_low_priority_and_ends_on_close(own_compiler)
     assert status(pid)[2] != os.getpgrp()  # Jupyter interrupts the kernel's whole group
     own_compiler.close()
     assert status(pid) is None
+
+
+def test_it_is_held_while_it_slows_the_kernel_and_goes_on_for_a_wait(own_compiler, monkeypatch):
+    def contended():
+        return Reading(*[time.perf_counter()] * 3)
+
+    monkeypatch.setattr("magpy_nb.builds.compiler.read_load", contended)
+    own_compiler.account.charge(1e6, time.perf_counter())
+    build, pid = start(own_compiler)
+    eventually(lambda: status(pid)[0] == "T")
+    own_compiler.wait()
+    assert build.function(torch.zeros(3))[0].tolist() == [0, 0, 0] and not build.setbacks
 
 
 def test_a_graph_that_it_died_with_goes_to_a_new_one(own_compiler):

@@ -228,6 +228,7 @@ def test_compiling_starts_when_a_short_cell_ends(notebook, monkeypatch):
 
     monkeypatch.setattr(builds.Worker, "compile", compile)
     monkeypatch.setattr(builds, "HEAD_START_SECONDS", 3600)
+    monkeypatch.setattr("magpy_nb.policy.demand.MIN_OPERATIONS", 0)
     notebook.run("import torch\nx = torch.ones(3)")
     notebook.run("%%magpy\nfor _ in range(5):\n    x = x.sin()\nwas_early = asked.wait(0.5)")
     assert magpy_nb.stats().hits and not notebook.variables["was_early"]
@@ -243,6 +244,7 @@ def test_a_compile_that_a_reload_has_stopped_goes_on_at_the_next_hit(notebook, m
 
     monkeypatch.setattr(builds.Worker, "compile", compile)
     monkeypatch.setattr(builds, "HEAD_START_SECONDS", 3600)
+    monkeypatch.setattr("magpy_nb.policy.demand.MIN_OPERATIONS", 0)
     notebook.run(
         "import torch, magpy_nb\nx = torch.ones(3)\nsine = magpy_nb.compile(lambda: x.sin())"
     )

@@ -156,7 +156,7 @@ def test_a_stopped_worker_ends_with_a_killed_kernel(start_kernel):
     kernel.run("import ctypes, os; libc = ctypes.PyDLL(None)")
     pid = value(kernel, "os.getpid()")
     for _ in range(2):
-        kernel.run("%%magpy\ny = x.sin()")
+        kernel.run("%%magpy\ny = x" + ".sin()" * 10)
     ours = eventually(lambda: len(found := children(pid)) == 2 and found)
     (worker,) = workers(pid)
     folder = Path(f"/proc/{worker}/cmdline").read_text().split("\0")[-2]

@@ -48,7 +48,7 @@ TROUBLE = """\
 %%magpy --backend eager
 for size in [64] * 9 + [16]:
     shares = normalise(torch.rand(size))"""
-SLOW_LOOP = "%%magpy --backend eager\nwhile not time.sleep(0.05):\n    y = tokens * 2"
+SLOW_LOOP = "%%magpy --backend eager --wait\nwhile not time.sleep(0.05):\n    y = tokens * 2"
 # A cell that is run any sooner is dropped.
 IS_READY = """() => {
     const session = window.jupyterapp?.shell.currentWidget?.sessionContext;
@@ -153,7 +153,7 @@ def lab(address):
 def test_each_tab_opens_and_the_counts_are_live(lab):
     lab.run(SETUP), lab.run(TROUBLE)
     summary = lab.run(LOOP)
-    expect(summary).to_contain_text("299 hits")
+    expect(summary).to_contain_text(re.compile(r"[1-9]\d* hits · 1 miss"))
     expect(summary).to_contain_text("1 graph compiled since")
     lab.run("%magpy_stats")
     expect(lab.open("Overview")).to_contain_text("Break-even")

@@ -4,7 +4,7 @@ from magpy_nb.policy.demand import Clock, Demand
 
 
 def ran(clock, runs, seconds):
-    demand = Demand(clock)
+    demand = Demand(clock, 100)
     for _ in range(runs):
         demand.note_run(seconds)
     return demand
@@ -25,7 +25,7 @@ def test_the_run_after_a_sweep_goes_first_and_the_sweep_is_stale():
 
 def test_the_graphs_of_one_step_stay_fresh_and_the_longest_goes_first():
     clock = Clock()
-    small, large = Demand(clock), Demand(clock)
+    small, large = Demand(clock, 100), Demand(clock, 100)
     for _ in range(100):
         small.note_run(0.0001)
         large.note_run(0.01)
@@ -39,3 +39,11 @@ def test_a_stale_graph_is_fresh_once_it_runs_again():
     assert old.is_stale
     old.note_run(0.01)
     assert not old.is_stale
+
+
+def test_a_graph_of_few_ops_is_too_small_until_it_has_taken_some_time():
+    small = Demand(Clock(), 3)
+    small.note_run(0.0001)
+    assert small.is_too_small and not ran(Clock(), 1, 0.0001).is_too_small
+    small.note_run(0.1)
+    assert not small.is_too_small

@@ -14,6 +14,7 @@ from compiler.processes import workers
 
 import magpy_nb
 from magpy_nb.builds import compiler as builds
+from magpy_nb.policy import demand
 
 x = torch.linspace(-1, 1, 8)
 
@@ -24,7 +25,7 @@ def wave(t):
 
 def use(function):
     """The child's hits, its graphs' states, and the number of compilers that it has started."""
-    builds.HEAD_START_SECONDS = 0
+    builds.HEAD_START_SECONDS = demand.MIN_OPERATIONS = 0
     before = magpy_nb.stats().hits
     for _ in range(4):
         torch.testing.assert_close(function(x), wave(x))

@@ -44,8 +44,9 @@ def run(program, repeats=1, between_calls=lambda: None, **options):
 
 
 def _has_memo():
-    records = (record for graph in session.graphs.distinct() for record in graph.records)
-    return any(record.program.guard_steps < record.guards_end for record in records)
+    points = session._driver.points._points.values()
+    records = (record for point in points for record in point.records if record.graph)
+    return any(record.runner.program.guard_steps < record.guards_end for record in records)
 
 
 def _run(program, repeats, between_calls, options):

@@ -91,7 +91,7 @@ def test_failed_step_leaves_what_eager_leaves():
 
 
 def test_large_step_runs_as_plain_python_until_it_is_compiled():
-    weights = torch.ones(1 << 19, requires_grad=True)
+    weights = torch.ones(1 << 24, requires_grad=True)
 
     @magpy_nb.compile
     def step():

@@ -18,7 +18,7 @@ from magpy_nb.backends.inductor.artifact import Artifact
 from magpy_nb.builds import disk_cache
 from magpy_nb.builds.client import Worker
 from magpy_nb.ir.reasons import Reason
-from magpy_nb.runtime import records
+from magpy_nb.runtime import runners
 from magpy_nb.runtime.session import session
 from magpy_nb.verify import gate, pieces, rehearsal, stash
 
@@ -87,7 +87,7 @@ def planter(monkeypatch):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Nothing is copied: inputs are used where they lie, and go to a file in many pieces."""
-    monkeypatch.setattr(records, "MAX_BACKUP_BYTES", 0)
+    monkeypatch.setattr(runners, "allowance", lambda peak: 0)
     monkeypatch.setattr(rehearsal, "COPIED_BYTES", 0)
     monkeypatch.setattr(stash, "MEMORY_BYTES", 0)
     monkeypatch.setattr(pieces, "PIECE_VALUES", 7)
@@ -115,8 +115,8 @@ def last_graph():
 
 def assert_dropped(dropped, words):
     assert [cause.reason for cause in dropped] == [Reason.WRONG_ANSWER]
-    row, message = last_graph(), dropped.pop().message
-    assert (row.state, row.reason) == ("uncompiled", message) and words in message
+    graphs, message = magpy_nb.stats().to_frame("graphs"), dropped.pop().message
+    assert list(graphs.state[graphs.reason == message]) == ["uncompiled"] and words in message
 
 
 def nudge(inputs, outputs):
@@ -191,7 +191,7 @@ def test_code_is_checked_once_for_all_records_and_then_runs_bare(planter):
             magpy_nb.compile(function, wait=True)()
     (shared,) = session.graphs.distinct()
     assert planter.runs == magpy_nb.stats().hits + 1 == 7
-    assert [record.function for record in shared.records] == [shared.build.unchecked] * 2
+    assert [runner.function for runner in shared.runners] == [shared.build.unchecked] * 2
 
 
 def test_zeros_prove_nothing(planter, dropped):

@@ -2,17 +2,16 @@
 
 import itertools
 import threading
-import types
 
 import pytest
 import torch
-from harness import Pair, counts, define
+from harness import Pair, counts
 
 import magpy_nb
-from magpy_nb.builds import races, timings
+from magpy_nb.builds import races
 from magpy_nb.capture.tracer import instructions
 from magpy_nb.errors import InternalError
-from magpy_nb.runtime import contests, points
+from magpy_nb.runtime import points
 
 DOUBLE = "def run():\n return x * 2"
 
@@ -41,7 +40,8 @@ def test_each_backend_compiles_a_record_once():
     assert (calls, magpy_nb.stats().misses, magpy_nb.stats().compiles) == ([1, 0, 1], 1, 2)
 
 
-def test_guards_that_keep_failing_are_captured_less_and_less():
+def test_guards_that_keep_failing_are_captured_less_and_less(clock):
+    clock.capture_seconds = 0.01
     pair = Pair(DOUBLE, dynamic=False)
     for size in range(1, 101):
         pair.change(f"x = torch.ones({size})").run(1)
@@ -51,18 +51,9 @@ def test_guards_that_keep_failing_are_captured_less_and_less():
     assert reasons("regions")[0].startswith("its guards keep failing: `x.shape[0]` was")
 
 
-class Clock:
-    """Moves only when it is told to."""
-
-    now = 0.0
-
-    def __call__(self):
-        return self.now
-
-
 @pytest.mark.parametrize("seconds, trials", [(1, races.TRIALS), (1e-6, races.MAX_TRIALS)])
-def test_slower_compiled_code_is_not_used(monkeypatch, seconds, trials):
-    clock, runs = Clock(), []
+def test_slower_compiled_code_is_not_used(clock, seconds, trials):
+    runs = []
 
     def slow(graph, inputs):
         def run(*tensors):
@@ -72,41 +63,8 @@ def test_slower_compiled_code_is_not_used(monkeypatch, seconds, trials):
 
         return run
 
-    monkeypatch.setattr(timings.time, "perf_counter", clock)
-    Pair(DOUBLE, backend=slow, wait=False).run(races.MAX_TRIALS * 2 + 5)
+    Pair(DOUBLE, backend=slow, wait=False).run(races.MAX_TRIALS * 4)
     assert len(runs) == trials
-
-
-def test_region_that_gains_nothing_goes_back_to_python(monkeypatch):
-    # Neither the graph's ops nor plain Python take any time, so the replay is all overhead.
-    monkeypatch.setattr(timings.time, "perf_counter", Clock())
-    pair = Pair(DOUBLE, wait=False).run(races.MAX_TRIALS * 2 + 60)
-    hits = magpy_nb.stats().hits
-    pair.run(5).expect(hits)
-    assert reasons("regions")[0].startswith("replay was no faster than plain Python")
-    # That says nothing about other options.
-    pair.jitted.wrap = magpy_nb.compile(backend="eager", wait=True)
-    pair.run(5).expect(hits + 5)
-
-
-def test_region_that_is_woken_for_other_options_can_lose_again(monkeypatch):
-    monkeypatch.setattr(timings.time, "perf_counter", Clock())
-    pair = Pair(DOUBLE, wait=False).run(races.MAX_TRIALS * 2 + 60)
-    hits = magpy_nb.stats().hits
-    magpy_nb.compile(lambda: None, backend="aot_eager")
-    pair.run(60)
-    assert hits < magpy_nb.stats().hits < hits + 40
-    assert reasons("regions")[0].startswith("replay was no faster than plain Python")
-
-
-def test_region_can_lose_though_its_ops_were_timed_in_a_slow_moment(monkeypatch):
-    monkeypatch.setattr(timings.time, "perf_counter", Clock())
-    slow = property(lambda race: 60.0, lambda race, seconds: None)
-    monkeypatch.setattr(races.Race, "uncompiled_seconds", slow, raising=False)
-    pair = Pair(DOUBLE, wait=False).run(races.MAX_TRIALS * 2 + 60)
-    hits = magpy_nb.stats().hits
-    pair.run(5).expect(hits)
-    assert hits and reasons("regions")[0].startswith("replay was no faster than plain Python")
 
 
 def test_compiled_code_that_raises_is_dropped():
@@ -182,58 +140,3 @@ def test_new_lists_of_a_subclass_are_not_held_against_each_other():
             log.append(len(Stack()) + len(Stack([x])))
             return x * 2
     """).run().expect(hits=2)
-
-
-UNROLLED_IN_A_CALL = """
-def run():
-    y = x
-    for _ in range(5):
-        y = y * 0.5 + 1
-    return y
-"""
-UNROLLED_IN_A_LOOP = """
-def run():
-    turns = [None, *range(100)]
-    for _ in iter(turns.pop, None):
-        y = x
-        for _ in range(5):
-            y = y * 0.5 + 1
-    return y
-"""
-
-
-@pytest.mark.parametrize("source, runs", [(UNROLLED_IN_A_CALL, 100), (UNROLLED_IN_A_LOOP, 1)])
-def test_timing_plain_python_leaves_unrolled_loops_alone(monkeypatch, source, runs):
-    seconds = types.SimpleNamespace(perf_counter=itertools.count().__next__)
-    monkeypatch.setattr(timings, "time", seconds)  # So that the replay wins.
-    Pair(source, wait=False).run(runs)
-    (region,) = (region for region in magpy_nb.stats()._log.regions if region.hits)
-    assert region.timing_runs == contests.RUNS_FOR_STATISTICS and region.baseline_seconds
-    assert counts() == {"hits": 99 - region.timing_runs, "graphs": 1, "breaks": 0}
-
-
-def test_a_frozen_exception_passes_through_a_timing_run(monkeypatch):
-    seconds = types.SimpleNamespace(perf_counter=itertools.count().__next__)
-    monkeypatch.setattr(timings, "time", seconds)
-    monkeypatch.setattr(contests.Contest, "is_plains_turn", lambda *_: True)
-    names = define("""
-        import dataclasses
-        @dataclasses.dataclass(frozen=True)
-        class Diverged(Exception):
-            step: int
-        def run(step):
-            y = x * 2
-            if step < 0: raise Diverged(step)
-            return y
-    """)
-    run = magpy_nb.compile(names["run"], backend="eager")
-
-    def timing_runs():
-        return sum(region.timing_runs for region in magpy_nb.stats()._log.regions)
-
-    for _ in range(30):
-        if not timing_runs():
-            run(1)
-    with pytest.raises(names["Diverged"]):
-        run(-1)
-    assert timing_runs() == 2

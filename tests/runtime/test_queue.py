@@ -65,6 +65,16 @@ def test_a_stale_graph_is_compiled_only_if_it_runs_again(given):
     assert given == [3, 2] and states() == ["uncompiled"] * 2
 
 
+def test_a_graph_that_is_too_small_to_pay_is_compiled_only_for_a_wait(given, clock):
+    fast = queue(0.001, 100)
+    fast(torch.ones(2))
+    session.note_idleness()
+    until(lambda: "compiling" not in states())
+    assert given == [3] and states() == ["captured", "uncompiled"]
+    magpy_nb.wait()
+    assert given == [3, 2]
+
+
 def test_a_dropped_graph_is_compiled_only_if_it_runs_again(given):
     fast = queue(100, 100)
     session.drop_queue()

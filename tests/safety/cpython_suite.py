@@ -11,7 +11,7 @@ import unittest
 import magpy_nb
 from magpy_nb.capture.code import libraries
 from magpy_nb.capture.tracer import loops, monitor
-from magpy_nb.runtime import driver, points
+from magpy_nb.runtime import misses, points
 
 OUTCOMES = "errors", "failures", "skipped", "expectedFailures"
 
@@ -20,7 +20,7 @@ def force_capture():
     """The tests hold no tensor and are part of the standard library, so none would be watched."""
     libraries._STANDARD["test"] = libraries.Policy.REGION
     libraries.policy_of.cache_clear()
-    driver.may_reach_tensors = lambda *_: True
+    misses.may_reach_tensors = lambda *_: True
     monitor.MAX_EMPTY_TRACES = monitor.MAX_TRACES
     points.MAX_EMPTY_KINDS = points.MAX_RECORDS
     loops.MAX_INSTRUCTIONS_WITHOUT_TENSORS = 5000

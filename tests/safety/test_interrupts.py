@@ -20,7 +20,7 @@ from magpy_nb.builds.compiler import Compiler
 from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.runtime.driver import Driver
-from magpy_nb.runtime.records import Record
+from magpy_nb.runtime.runners import Runner
 
 # Plain Python handles a signal only at a call or a loop's end, so never between `a` and `b`.
 COUNTING = """
@@ -172,15 +172,15 @@ def snapshot(names):
 def test_interrupt_at_any_op_of_a_graph_leaves_a_whole_step_or_none(backend, monkeypatch):
     mode = SignalAtOp(-1)
 
-    def run_with(record, function, original=Record.run_with):
+    def run_with(runner, function, original=Runner.run_with):
         def watched(*inputs):
             with mode:
                 return function(*inputs)
 
         vars(watched).update(vars(function))
-        original(record, watched if hasattr(function, "__code__") else function)
+        original(runner, watched if hasattr(function, "__code__") else function)
 
-    monkeypatch.setattr(Record, "run_with", run_with)
+    monkeypatch.setattr(Runner, "run_with", run_with)
     names, plain = define(STEP), define(STEP)
     run = magpy_nb.compile(names["run"], backend=backend, wait=True)
 

@@ -15,6 +15,7 @@ import magpy_nb
 from magpy_nb import _C
 from magpy_nb.capture.state.witness import Witness
 from magpy_nb.capture.tracer import collector
+from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.points import Points
 
@@ -144,7 +145,7 @@ def test_a_child_forked_during_a_capture_collects_its_garbage():
 
 
 def test_a_place_may_be_registered_while_others_are_swept():
-    points, place = Points(EventLog()), types.SimpleNamespace(records=[None])
+    points, place = Points(EventLog(), SessionAccount(0)), types.SimpleNamespace(records=[None])
     points._points = dict.fromkeys(range(10_000), place)
 
     def register(*_):  # as another thread would, when a finalizer lets it run

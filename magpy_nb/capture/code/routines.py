@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from collections.abc import Callable
 from functools import cached_property
+from time import perf_counter
 from types import CodeType
-from typing import Any
+from typing import Any, ClassVar
 
 from magpy_nb import _C
-from magpy_nb.capture.code.bytecode.listing import Listing, slot_names
+from magpy_nb.capture.code.bytecode.listing import Listing, may_loop, slot_names
 from magpy_nb.capture.code.bytecode.probes import Layout, lay_out
 from magpy_nb.capture.code.bytecode.rewrites import SUSPENDS
 from magpy_nb.capture.code.libraries import Policy, policy_of_function
 
-EVERY_FLAVOUR = 3
+# The bit that options add to their flavour if the account rules them. The native hook knows it.
+ACCOUNTED = 4
+EVERY_FLAVOUR = 3 | ACCOUNTED
 
 
 class Routine:
@@ -26,6 +30,7 @@ class Routine:
         self._code = code.replace()  # The original's site refers to this, unseen by the collector.
         self.policy = policy
         self.can_suspend = bool(code.co_flags & SUSPENDS)
+        self.may_loop = may_loop(code)
         self.is_cell = _is_top_level(code)
         self.entry = _C.Probe()
         self.entry.active = EVERY_FLAVOUR
@@ -41,30 +46,45 @@ class Routine:
 
     @cached_property
     def has_loop_probes(self) -> bool:
-        return not self.can_suspend and self.policy is Policy.REGION and bool(self.listing.loops)
+        is_region = not self.can_suspend and self.policy is Policy.REGION
+        return is_region and self.may_loop and bool(self.listing.loops)
+
+    @property
+    def has_own_loop(self) -> bool:
+        """One that is no comprehension."""
+        return self.has_loop_probes and not all(one.is_comprehension for one in self.listing.loops)
 
     @cached_property
     def probes(self) -> dict[int, _C.Probe]:
-        """At first, one at the start of each loop's body."""
+        """At first, one at the start of each loop's body, and an inactive one at each exit.
+
+        After turns that ran as plain Python, the one at the exit brings the hook back.
+        """
         if not self.has_loop_probes:
             return {}
-        return {loop.body: self._new_probe(loop.body, True) for loop in self.listing.loops}
+        loops = self.listing.loops
+        probes = {at: self._new_probe(at) for loop in loops for at in self.listing.exits(loop)}
+        for loop in loops:
+            probe = probes[loop.body] = self._new_probe(loop.body)
+            probe.is_loop, probe.active = True, EVERY_FLAVOUR
+            probe.header, probe.last = loop.header, loop.last
+        return probes
 
     def add_probe(self, index: int) -> _C.Probe:
         if index not in self.probes:
-            self.probes[index] = self._new_probe(index, False)
+            self.probes[index] = self._new_probe(index)
             self._lay_out_again()
         return self.probes[index]
 
     def reset(self) -> None:
-        self.entry.active, self.entry.skips = EVERY_FLAVOUR, 0
+        self.entry.active = EVERY_FLAVOUR
+        self.entry.sleep(0)
         if vars(self).pop("probes", None):
             self._lay_out_again()
 
-    def _new_probe(self, index: int, is_loop: bool) -> _C.Probe:
+    def _new_probe(self, index: int) -> _C.Probe:
         probe = _C.Probe()
         probe.index, probe.depth = index, self.listing.instructions[index].depth
-        probe.is_loop, probe.active = is_loop, EVERY_FLAVOUR if is_loop else 0
         return probe
 
     def _lay_out_again(self) -> None:
@@ -73,14 +93,23 @@ class Routine:
 
 
 class Site(_C.Site):
+    # The session sets this, to be told the seconds that a layout has taken.
+    charge: ClassVar[Callable[[float], None]] = lambda seconds: None
+
     routine: Routine
     lines: list[int | None] | None = None  # for each code unit, once they are asked for
 
     def make_layout(self, code: CodeType) -> Layout:
-        return lay_out(code, self.routine.listing, list(self.routine.probes.values()))
+        return self._lay_out(code, with_probes=True)
 
     def make_bare_layout(self, code: CodeType) -> Layout:
-        return lay_out(code, self.routine.listing, [])
+        return self._lay_out(code, with_probes=False)
+
+    def _lay_out(self, code: CodeType, with_probes: bool) -> Layout:
+        start, routine = perf_counter(), self.routine
+        layout = lay_out(code, routine.listing, [*routine.probes.values()] if with_probes else [])
+        Site.charge(perf_counter() - start)
+        return layout
 
 
 _routines: weakref.WeakValueDictionary[Any, Routine] = weakref.WeakValueDictionary()
@@ -112,6 +141,7 @@ def _describe(code: CodeType) -> Site:
         key = policy, _content(code)
         site.routine = _routines.get(key) or _routines.setdefault(key, Routine(code, policy))
         site.routine.sites.add(site)
+        site.may_loop = site.routine.may_loop
         site.entry = None if site.routine.can_suspend else site.routine.entry
     return site
 

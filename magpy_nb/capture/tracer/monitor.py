@@ -45,6 +45,8 @@ class Start(Protocol):
     """A place that a trace starts from."""
 
     lessons: Lessons
+    # If not, the capture ends here.
+    is_affordable: bool
 
     def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None: ...
 
@@ -68,7 +70,7 @@ class Monitor:
         self._innermost: Frame | None = None
         self._traces = self._empty_traces = self._thread_switches = 0
         self._suspensions = _C.suspensions()
-        self._has_seen_work = False
+        self._has_seen_work = self._has_kept_work = False
         self._split_by: Cause | None = None
 
     def run(self, frames: list[Suspended]) -> Any:
@@ -265,6 +267,11 @@ class Monitor:
         self._start = self._start_at(suspended)
         self._origin = frame.origin(index)
         self._entries = [outer.keep_entry for outer in frame.chain() if outer.keep_entry]
+        if not self._start.is_affordable:
+            if self._has_kept_work:
+                self._keep_place()
+            self._stop()
+            return None
         self._keep_later = _Deferred()
         self._traces += 1
         self._thread_switches, self._suspensions = _C.thread_switches(), _C.suspensions()
@@ -315,9 +322,7 @@ class Monitor:
         inputs = dict(r.inputs)
         self._close(r)
         if should_retry:
-            for keep_entry in self._entries:
-                keep_entry()
-            self._start.keep_place()
+            self._keep_place()
             self._count_breaks(None, operations, lost=0)
         if should_retry or _C.suspensions() != self._suspensions:  # It may have missed calls.
             self._stop()
@@ -340,7 +345,13 @@ class Monitor:
         keep = functools.partial(self._keep, self._start, trace, self._entries, inputs)
         self._keep_later.action = keep
         if kept:
+            self._has_kept_work = True
             self._keep_later()
+
+    def _keep_place(self) -> None:
+        for keep_entry in self._entries:
+            keep_entry()
+        self._start.keep_place()
 
     def _keep(
         self, start: Start, trace: Trace, entries: list[Callable[[], None]], inputs: Any

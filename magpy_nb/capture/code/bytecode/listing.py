@@ -21,6 +21,7 @@ _NO_FALL_THROUGH = _RETURNS | {
     "JUMP_BACKWARD",
     "JUMP_BACKWARD_NO_INTERRUPT",
 }
+_BACKWARD_JUMPS = frozenset(code for name, code in dis.opmap.items() if "BACKWARD" in name)
 
 
 class Handler(NamedTuple):
@@ -86,6 +87,13 @@ class Listing:
         usual = _stack_depths(raws, first, through_handlers=False)
         self.loops = self._find_loops({index_of[raw] for raw in usual})
 
+    def exits(self, loop: Loop) -> set[int]:
+        """The later instructions at which a frame may leave the loop, other than by raising."""
+        inside = self.instructions[loop.header : loop.last + 1]
+        targets = {one.target for one in inside if one.target > loop.last}
+        falls_out = inside[-1].name.startswith("POP_JUMP")
+        return targets | {loop.last + 1} if falls_out else targets
+
     def _find_loops(self, usual: set[int]) -> list[Loop]:
         instructions = self.instructions
         last_back_edge = {
@@ -134,6 +142,11 @@ def _stack_depths(raws: list[Raw], first: int, through_handlers: bool) -> dict[R
         if raw.name not in _NO_FALL_THROUGH and raw in following:
             pending.append((following[raw], depth + dis.stack_effect(opcode, arg, jump=False)))
     return depths
+
+
+def may_loop(code: CodeType) -> bool:
+    """Far quicker than a listing."""
+    return not _BACKWARD_JUMPS.isdisjoint(code.co_code[::2])
 
 
 def slot_names(code: CodeType) -> tuple[str, ...]:

@@ -1,0 +1,84 @@
+"""What the JIT may spend on things that have not paid yet, such as captures.
+
+It starts with a stake. It earns a share of the time that passes, all that it saves, and all the
+time in which the kernel is idle. It never holds more than the stake, so one cell's gains can't pay
+for a long loss in another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+STAKE_SECONDS = 0.5
+SHARE = 0.015
+
+
+class Account:
+    def __init__(self, stake: float, share: float, now: float) -> None:
+        self._stake, self._share = stake, share
+        self._balance, self._updated = stake, now
+
+    def balance(self, now: float) -> float:
+        earned = self._share * max(now - self._updated, 0.0)
+        self._balance, self._updated = min(self._balance + earned, self._stake), now
+        return self._balance
+
+    def add(self, seconds: float, now: float) -> None:
+        """A cost is negative."""
+        self._balance = self.balance(now) + seconds
+
+    def seconds_in_debt(self, now: float) -> float:
+        """How long its share of the time takes to repay what it owes."""
+        return max(-self.balance(now), 0.0) / self._share
+
+
+class SessionAccount(Account):
+    """The one that all regions spend from."""
+
+    def __init__(self, now: float, on_debt: Callable[[float], None] = lambda _: None) -> None:
+        """`on_debt` is told how long the debt will last, when that may have changed."""
+        super().__init__(STAKE_SECONDS, SHARE, now)
+        self._on_debt = on_debt
+        on_debt(0.0)
+        # Running totals. A hit only adds to the first, which the balance catches up with.
+        self.saved_seconds = self.one_off_seconds = 0.0
+        # How often something has happened after which a loser may win, and how often that was new
+        # code of the user's.
+        self.news = self.renewals = 0
+        self._counted_savings = 0.0
+
+    def balance(self, now: float) -> float:
+        saved = self.saved_seconds
+        self._balance += saved - self._counted_savings
+        self._counted_savings = saved
+        return super().balance(now)
+
+    def add(self, seconds: float, now: float) -> None:
+        super().add(seconds, now)
+        self._on_debt(self.seconds_in_debt(now))
+
+    def charge(self, seconds: float, now: float) -> None:
+        self.one_off_seconds += seconds
+        self.add(-seconds, now)
+
+    def has_spare(self, now: float) -> bool:
+        """Whether it has more than it keeps for captures."""
+        return self.affords_capture(0.0, False, now)
+
+    def affords_capture(self, spent: float, is_repeated: bool, now: float) -> bool:
+        """Half of the stake is kept for code that repeats, since set-up code comes first."""
+        return self.balance(now) - spent >= (0.0 if is_repeated else self._stake / 2)
+
+    def note_idleness(self, seconds: float, now: float) -> None:
+        self.add(seconds, now)
+        if seconds >= self._stake:  # The user has had time to change something.
+            self.note_news()
+
+    def note_news(self) -> None:
+        self.news += 1
+
+    def renew(self, now: float) -> None:
+        """A cell or a compiled function that runs for the first time gets a whole stake."""
+        self.add(self._stake - self.balance(now), now)
+        self.renewals += 1
+        self.note_news()

@@ -1,0 +1,47 @@
+"""When the compile worker may run. It is free while it has a core of its own."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from magpy_nb.policy.account import SHARE, SessionAccount
+
+# Work that has gone on this long is likely to go on as long again. A third of that, which is a
+# modest gain, repays a typical compile of 15 CPU seconds.
+PATIENCE_SECONDS = 45.0
+# The kernel is idle if it uses less of a core than this.
+IDLE_LOAD = 0.25
+
+
+class Reading(NamedTuple):
+    """Running totals of the kernel's process, in seconds."""
+
+    wall: float
+    cpu: float
+    # That its threads were ready to run, and had to wait for a core.
+    delay: float
+
+
+class Pacer:
+    def __init__(self) -> None:
+        # Set as each compile begins, since the worker is not to blame for earlier delays.
+        self.last = Reading(0.0, 0.0, 0.0)
+        self._is_held, self._held_seconds = False, 0.0
+
+    def holds(self, account: SessionAccount, is_awaited: bool, now: Reading) -> bool:
+        """Whether the worker is to be held until the next reading."""
+        wall, cpu, delay = (new - old for new, old in zip(now, self.last, strict=True))
+        self.last = now
+        if is_awaited or cpu < IDLE_LOAD * wall:
+            self._is_held, self._held_seconds = False, 0.0
+        elif self._is_held:
+            self._held_seconds += wall
+            self._is_held = self._is_patient and not account.has_spare(now.wall)
+        elif self._is_patient and delay > SHARE * wall:
+            account.add(-min(delay, wall), now.wall)  # It takes one core at most.
+            self._is_held = not account.has_spare(now.wall)
+        return self._is_held
+
+    @property
+    def _is_patient(self) -> bool:
+        return self._held_seconds < PATIENCE_SECONDS

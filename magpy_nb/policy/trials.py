@@ -1,0 +1,118 @@
+"""Whether a region is faster under the JIT than as plain Python, with everything in it counted.
+
+A round times a few turns one way, then a few the other, until one way is clearly ahead. The winner
+then runs until it has earned what the next round will cost, and twice as long after each repeat.
+"""
+
+from __future__ import annotations
+
+import enum
+import statistics
+from typing import NamedTuple
+
+from magpy_nb.policy import account
+
+# A burst is so many turns of one way, or fewer that take this long.
+BURST_TURNS, BURST_SECONDS = 4, 0.002
+# A round ends when one way has won this many more pairs of bursts, or else after so many pairs.
+LEAD, MAX_PAIRS = 3, 15
+# So many turns pass before a region's first round, and may be spoilt before a round slows down.
+WARM_UP_TURNS = 8
+# A round that gives up no more than this is held at once.
+FREE_SECONDS = 0.02
+
+
+class Way(enum.Enum):
+    JIT = enum.auto()
+    PLAIN = enum.auto()
+    TIMED_JIT = enum.auto()
+    TIMED_PLAIN = enum.auto()
+
+
+class Verdict(NamedTuple):
+    """The seconds of one turn."""
+
+    jit: float
+    plain: float
+    is_loss: bool
+
+
+class _Round:
+    def __init__(self) -> None:
+        self.way = Way.TIMED_JIT
+        # The mean turn of each burst, and the number of turns in all.
+        self.means: dict[Way, list[float]] = {Way.TIMED_JIT: [], Way.TIMED_PLAIN: []}
+        self.turns = dict.fromkeys(self.means, 0)
+        self.claimed_seconds = 0.0  # in the latest burst
+        self._burst: list[float] = []
+
+    def add(self, seconds: float, saved: float) -> bool:
+        """Returns whether the turn has ended a burst."""
+        burst, way = self._burst, self.way
+        self.claimed_seconds = saved + (self.claimed_seconds if burst else 0.0)
+        burst.append(seconds)
+        if len(burst) < BURST_TURNS and sum(burst) < BURST_SECONDS:
+            return False
+        self.means[way].append(statistics.fmean(burst[1:] or burst))  # The first finds cold caches.
+        self.turns[way] += len(burst)
+        self.way, self._burst = Way.TIMED_PLAIN if way is Way.TIMED_JIT else Way.TIMED_JIT, []
+        return True
+
+    def verdict(self) -> Verdict | None:
+        jit, plain = self.means.values()
+        lead = sum(1 if ours <= theirs else -1 for ours, theirs in zip(jit, plain, strict=False))
+        if abs(lead) < LEAD and len(plain) < MAX_PAIRS:
+            return None
+        return Verdict(statistics.median(jit), statistics.median(plain), is_loss=lead < 0)
+
+
+class Trial:
+    """For one record, or for the turns that none fits. `turn` counts the region's turns."""
+
+    def __init__(self) -> None:
+        self.verdict: Verdict | None = None
+        self._round = _Round()
+        self._due_turn, self._due_time = 0, 0.0
+        self._repeats = self._spoilt_turns = 0
+        self._news: int | None = None
+
+    def choose(self, turn: int, news: int, now: float) -> Way:
+        """`news` is the session account's. A loser gets another round if there has been any."""
+        if turn < self._due_turn:
+            return Way.JIT
+        if now < self._due_time and news == self._news:
+            return Way.PLAIN
+        if self._due_time or self._news is None:
+            self._due_time, self._news = 0.0, news
+        self._spoilt_turns += 1  # until `note` says otherwise
+        if self._spoilt_turns > WARM_UP_TURNS:
+            self._due_turn = turn + self._spoilt_turns
+        return self._round.way
+
+    def note(self, way: Way, seconds: float, saved: float, turn: int, now: float) -> Verdict | None:
+        """For a timed turn, in which hits claim to have `saved` time. Returns a new verdict."""
+        self._spoilt_turns, current = 0, self._round
+        if way is not current.way or not current.add(seconds, saved):
+            return None
+        if way is Way.TIMED_JIT:
+            # If the claims are true, the plain turns to come would give up this much.
+            price = LEAD * current.claimed_seconds - FREE_SECONDS
+            earned_at = price / (account.SHARE * current.means[way][-1] or 1)
+            if turn < earned_at:
+                self._due_turn, self._round = int(earned_at) + 1, _Round()
+        elif (verdict := current.verdict()) is not None:
+            self._accept(verdict, turn, now)
+            return verdict
+        return None
+
+    def _accept(self, verdict: Verdict, turn: int, now: float) -> None:
+        jit, plain, is_loss = verdict
+        is_repeat = self.verdict is not None and self.verdict.is_loss == is_loss
+        self.verdict, self._repeats = verdict, self._repeats + 1 if is_repeat else 0
+        turns = self._round.turns[Way.TIMED_JIT if is_loss else Way.TIMED_PLAIN]
+        wait = turns * max(abs(jit - plain) / account.SHARE, jit + plain) * 2**self._repeats
+        if is_loss:
+            self._due_time = now + wait
+        else:
+            self._due_turn, self._news = turn + int(wait / (jit or 1)), None
+        self._round = _Round()

@@ -1,0 +1,138 @@
+"""Frames that no record fits: a capture if one is worth its cost, and else plain Python."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from magpy_nb import _C, torch_compat
+from magpy_nb.capture.code.libraries import is_installed, is_users
+from magpy_nb.capture.code.reach import may_reach_tensors
+from magpy_nb.ir import ambient
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.report import explanations
+from magpy_nb.report.events import Miss
+from magpy_nb.report.explanations import Explanation
+from magpy_nb.runtime.capturing import Capture
+from magpy_nb.runtime.graphs import Graphs
+from magpy_nb.runtime.options import Options
+from magpy_nb.runtime.points import Point, Points
+from magpy_nb.runtime.records import Record
+
+FIRST_RUN = Explanation("first run", is_new_size=False)
+
+# What the frames gave, or LEFT; and whether that was a hit or a miss, as opposed to neither.
+Served = tuple[Any, bool]
+
+
+class Failure(NamedTuple):
+    """Of a replay: the step that failed, and what it found."""
+
+    record: Record
+    step: int
+    found: Any
+
+
+def interpret(frames: list[Suspended], with_regions: bool = True) -> Any:
+    """Run the frames as plain Python, from just past the probe that suspended them."""
+    return _C.resume(frames, None, with_regions, False)
+
+
+def run_given_up(point: Point, frames: list[Suspended], with_regions: bool) -> Any:
+    start = perf_counter()
+    result = interpret(frames, with_regions)
+    point.log.plain_seconds += perf_counter() - start
+    return result
+
+
+class Misses:
+    def __init__(self, points: Points, graphs: Graphs) -> None:
+        self._points, self._graphs = points, graphs
+
+    def explain(self, point: Point, closest: Failure | None, options: Options) -> Explanation:
+        if closest is None:
+            return FIRST_RUN
+        # Putting a miss into words takes longer than a small region does.
+        if point.last_miss is None or self._points.may_capture(point, options):
+            with self._points.surviving_faults(point):
+                step = closest.record.steps[closest.step]
+                point.last_miss = explanations.explain(step, closest.found)
+        return point.last_miss or FIRST_RUN
+
+    def serve(
+        self,
+        point: Point,
+        frames: list[Suspended],
+        options: Options,
+        why: Explanation,
+        may_count: bool,
+    ) -> Served:
+        points = self._points
+        if self._is_blocked(point):
+            return run_given_up(point, frames, with_regions=False), False
+        if point.is_entry and not point.may_see_tensors and self._is_bare(point, frames, options):
+            return _C.resume(frames, None, None, False), False
+        if (empty := point.find_empty_run(frames)) is not None:
+            point.empty_runs += 1
+            points.retire_if_hopeless(point)
+            return interpret(frames, with_regions=not empty.returns), False
+        if not points.may_capture(point, options):
+            self._refuse(point, why, may_count)
+            # Its callees would meet the new sizes too.
+            is_futile = why.is_new_size and point.lessons.dynamic is False
+            return run_given_up(point, frames, with_regions=not is_futile), bool(point.records)
+
+        point.log.gave_up = None
+        capture = Capture(points, self._graphs, point, options)
+        # Sizes that change tend to go on changing.
+        weight = 2 if why.is_new_size and point.lessons.dynamic is False else 1
+        try:
+            return capture.run(frames, weight), bool(capture.kept)
+        finally:
+            self._count(point, why, may_count and bool(capture.kept))
+            points.retire_if_hopeless(point)
+
+    def _is_blocked(self, point: Point) -> bool:
+        """By a torch that lacks something, or by a tool that has to see eager's ops."""
+        if missing := torch_compat.REPLAY.missing:
+            self._points.give_up(point, Cause(Reason.MISSING, missing[0], point.log.origin))
+            return True
+        if (interceptor := ambient.active_interceptor()) is not None:
+            point.log.gave_up = Cause(Reason.INTERCEPTED, interceptor, point.log.origin)
+            self._points.register(point)
+        return interceptor is not None
+
+    def _is_bare(self, point: Point, frames: list[Suspended], options: Options) -> bool:
+        """Whether the call has no tensor in its reach, and so needs neither hook nor probes."""
+        start = perf_counter()
+        point.may_see_tensors = may_reach_tensors(frames[0], point.has_run_bare)
+        if point.may_see_tensors:
+            self._graphs.account.charge(perf_counter() - start, start)
+            return False
+        if point.has_run_bare and not point.routine.is_cell:
+            point.note_futile_stop(start)
+            point.empty_runs += options.wait  # under which no probe sleeps
+            self._points.retire_if_hopeless(point)
+        point.has_run_bare = True
+        return True
+
+    def _refuse(self, point: Point, why: Explanation, may_count: bool) -> None:
+        origin, has_quota = point.log.origin, self._points.has_quota(point)
+        if point.records and not has_quota:
+            point.log.gave_up = Cause(Reason.TOO_MANY_RECORDS, why.text, origin)
+        elif has_quota and (point.records or (point.is_repeated and _is_own(origin.filename))):
+            point.log.gave_up = Cause(Reason.IN_DEBT, origin=origin)
+            self._points.register(point)
+        self._count(point, why, may_count and bool(point.records))
+
+    def _count(self, point: Point, why: Explanation, counts: bool) -> None:
+        if counts:
+            log = self._graphs.log
+            point.log.misses += 1
+            log.misses += 1
+            log.recent_misses.append(Miss(point.log.origin, why.text))
+
+
+def _is_own(filename: str) -> bool:
+    return is_users(filename) and not is_installed(filename)

@@ -1,0 +1,163 @@
+"""Holds a region's turns against plain Python, and leaves to it those that it runs faster.
+
+A turn is all that happens from a region's start to its end, or to its loop's next turn. So it holds
+every cost of ours: the hook, failed guards, the regions inside, and their backward passes.
+"""
+
+from __future__ import annotations
+
+import collections
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from magpy_nb import _C
+from magpy_nb.builds.timings import Stopwatch
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.policy.account import SessionAccount
+from magpy_nb.policy.trials import Trial, Verdict, Way
+from magpy_nb.runtime.baselines import Baseline
+from magpy_nb.runtime.options import Options
+from magpy_nb.runtime.points import Point, Points
+from magpy_nb.runtime.records import Record
+
+# A turn says nothing if more of it than this went on captures, checks and races.
+MAX_ONE_OFF_SHARE = 0.1
+
+
+class Turn(NamedTuple):
+    """One that is being timed, and where the account's totals stood at its start."""
+
+    point: Point
+    record: Record | None
+    trial: Trial
+    way: Way
+    stopwatch: Stopwatch
+    saved_seconds: float
+    one_off_seconds: float
+
+
+class Reviewer:
+    def __init__(self, points: Points, account: SessionAccount) -> None:
+        self._points, self._account = points, account
+        # Turns that have ended, and what hits saved in each. A GPU may not have got through them.
+        self._ended: collections.deque[tuple[Turn, float]] = collections.deque()
+
+    def review(
+        self,
+        point: Point,
+        frames: list[Suspended],
+        options: Options,
+        start: float,
+        turns: list[Turn],
+    ) -> bool:
+        """Whether the turn is for plain Python. If it is timed, it joins `turns`."""
+        checked = perf_counter()
+        record = _fitting_record(point, frames, options)
+        trial = point.trial if record is None else record.runner.trial
+        if point.is_being_timed or (record is None and self._would_capture(point, frames, options)):
+            way = Way.JIT
+        else:
+            way = trial.choose(point.turns, self._account.news, checked)
+        point.review_gap = point.review_gap + 1 if way is Way.JIT else 0
+        point.next_review = point.turns + point.review_gap
+        if way is Way.PLAIN:
+            self._note_plain_turn(point, record, trial, start)
+        elif way is not Way.JIT:
+            if way is Way.TIMED_PLAIN and self._is_listed(point):
+                point.log.timing_runs += 1
+            account, graph = self._account, record.graph if record else None
+            stopwatch = Stopwatch(graph.gpu if graph else None)
+            totals = account.saved_seconds, account.one_off_seconds
+            turns.append(Turn(point, record, trial, way, stopwatch, *totals))
+            point.is_being_timed = True
+            stopwatch.start(lead=checked - start if way is Way.TIMED_JIT else 0.0)
+        elif (verdict := trial.verdict) is not None and not verdict.is_loss:
+            # A winner's turns pay for the stops of a loser at the same probe.
+            point.probe_account.add(verdict.plain - verdict.jit, checked)
+        return way is Way.PLAIN or way is Way.TIMED_PLAIN
+
+    def end_turns(self, turns: list[Turn], next_start: Point | None, now: float) -> None:
+        """Those that are over, now that the frame starts another region, or has returned."""
+        while turns:
+            point = turns[-1].point
+            is_next_turn = next_start is not None and next_start.probe is point.probe
+            if next_start is not None and not is_next_turn and _is_within(next_start, point):
+                break
+            turn, point.is_being_timed = turns.pop(), False
+            # The last turn of a loop runs on into what follows the loop.
+            if is_next_turn or point.is_entry:
+                seconds = turn.stopwatch.stop(now)
+                one_off = self._account.one_off_seconds - turn.one_off_seconds
+                if one_off <= MAX_ONE_OFF_SHARE * seconds:
+                    self._ended.append((turn, self._account.saved_seconds - turn.saved_seconds))
+        self._judge(now)
+
+    def _would_capture(self, point: Point, frames: list[Suspended], options: Options) -> bool:
+        return self._points.may_capture(point, options) and point.find_empty_run(frames) is None
+
+    def _note_plain_turn(
+        self, point: Point, record: Record | None, trial: Trial, start: float
+    ) -> None:
+        if (verdict := trial.verdict) is not None and self._is_listed(point):
+            if record is not None and (pending := record.runner.pending) is not None:
+                pending.note_uncompiled_run(verdict.plain)
+            point.log.plain_seconds += verdict.plain
+            point.log.gave_up = point.log.gave_up or _cause(point, record, verdict)
+        point.note_futile_stop(start)
+
+    def _is_listed(self, point: Point) -> bool:
+        """In the statistics. Of the regions with no record, only a cell's own are of interest."""
+        if point.routine.is_cell and (point.is_loop or point.may_see_tensors):
+            self._points.register(point)
+            return True
+        return bool(point.log.records)
+
+    def _judge(self, now: float) -> None:
+        for _ in range(len(self._ended)):
+            try:
+                turn, saved = ended = self._ended.popleft()
+            except IndexError:  # Another thread has taken it.
+                return
+            if (seconds := turn.stopwatch.seconds) is None:
+                self._ended.append(ended)
+                continue
+            verdict = turn.trial.note(turn.way, seconds, saved, turn.point.turns, now)
+            if verdict is not None and turn.record is not None:
+                _report(turn.point, turn.record, turn.trial, verdict)
+
+
+def run_plain(point: Point, frames: list[Suspended]) -> Any:
+    """One turn, with the hook off and no stop at the regions inside."""
+    return _C.resume(frames, None, point.probe if point.is_loop else None, False)
+
+
+def _fitting_record(point: Point, frames: list[Suspended], options: Options) -> Record | None:
+    for record in () if point.is_dormant else point.records:
+        if record.runner.admits(options) and record.runner.program.check(frames)[0] < 0:
+            return record
+    return None
+
+
+def _is_within(inner: Point, outer: Point) -> bool:
+    return outer.is_entry or outer.probe.header <= inner.index <= outer.probe.last
+
+
+def _report(point: Point, record: Record, trial: Trial, verdict: Verdict) -> None:
+    runner, graph = record.runner, record.graph
+    if trial is not runner.trial:  # It has got other code since.
+        return
+    if verdict.is_loss:
+        point.log.gave_up = point.log.gave_up or _cause(point, record, verdict)
+    is_on_gpu = graph is not None and graph.gpu is not None
+    # A GPU's hits can't be timed, so nothing would say which sizes a later one stands for.
+    if record.is_whole and not (is_on_gpu and record.is_dynamic):
+        runner.baseline = Baseline(verdict.plain, False, verdict.jit, is_on_gpu, record.is_dynamic)
+
+
+def _cause(point: Point, record: Record | None, verdict: Verdict) -> Cause:
+    pending = record.runner.pending if record else None
+    if pending is not None and pending.log.state == "compiling":
+        return Cause(Reason.AWAITS_CODE, origin=point.log.origin)
+    times = f"{verdict.jit * 1e6:.0f} us against {verdict.plain * 1e6:.0f} us"
+    return Cause(Reason.NO_GAIN, times, point.log.origin)

@@ -1,0 +1,107 @@
+"""What is spent on captures, on a made-up clock."""
+
+import pytest
+
+from magpy_nb.policy.account import SHARE, STAKE_SECONDS, Account, SessionAccount
+from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, Quota
+
+
+class Sitting:
+    def __init__(self):
+        self.now = self.work = 0.0
+        self.account = SessionAccount(self.now)
+
+    def miss(self, quota, seconds, capture_seconds, is_repeated=True):
+        """A run that no record fits. Returns whether it was captured."""
+        is_captured = quota.allows(self.account.renewals, self.now)
+        is_captured &= self.account.affords_capture(0, is_repeated, self.now)
+        self.work += seconds
+        self.now += seconds
+        if is_captured:
+            quota.begin()
+            self.now += capture_seconds
+            quota.end(capture_seconds, self.now)
+            self.account.charge(capture_seconds, self.now)
+        return is_captured
+
+    @property
+    def speed(self):
+        return self.work / self.now
+
+
+def test_a_line_search_that_never_repeats_is_captured_ever_less():
+    sitting, quota = Sitting(), Quota()
+    assert sum(sitting.miss(quota, 0.03, 0.1) for _ in range(1000)) <= FREE_CAPTURES + 2
+    assert sitting.speed > 0.96
+    assert sum(sitting.miss(quota, 0.03, 0.1) for _ in range(100_000)) < 10
+
+
+def test_it_does_not_spend_what_its_neighbours_save():
+    sitting, quota, captures = Sitting(), Quota(), 0
+    for _ in range(1000):
+        sitting.account.saved_seconds += 1
+        captures += sitting.miss(quota, 0.03, 0.1)
+    assert captures <= FREE_CAPTURES + 2
+
+
+def test_a_trainers_many_small_regions_share_one_stake():
+    sitting, quotas = Sitting(), [Quota() for _ in range(500)]
+    for _ in range(600):
+        for quota in quotas:
+            sitting.miss(quota, 0.0001, 0.02)
+    assert sitting.work == pytest.approx(30) and sitting.speed > 0.96
+
+
+def test_set_up_code_leaves_enough_for_the_loop_after_it():
+    sitting, loop = Sitting(), Quota()
+    assert sum(sitting.miss(Quota(), 0.001, 0.02, is_repeated=False) for _ in range(100)) < 20
+    assert all(sitting.miss(loop, 0.001, 0.08) for _ in range(3))
+
+
+def test_a_sweep_costs_little_and_the_run_after_it_is_captured_at_once():
+    sitting, quota = Sitting(), Quota()
+    for _ in range(200 * 100):
+        sitting.miss(quota, 0.0005, 0.05)
+    assert sitting.speed > 1 / 1.15 and not sitting.miss(quota, 0.0005, 0.05)
+    sitting.account.renew(sitting.now)
+    assert all(sitting.miss(quota, 0.0005, 0.05) for _ in range(3))
+
+
+def test_hits_earn_captures_back():
+    sitting, quota = Sitting(), Quota()
+    for _ in range(100):
+        assert sitting.miss(quota, 0.001, 0.05)
+        sitting.account.saved_seconds += HITS_PER_CAPTURE * 0.001
+        quota.refund()
+
+
+@pytest.mark.parametrize("income", ["time", "idleness", "savings"])
+def test_a_debt_is_repaid(income):
+    account = SessionAccount(0)
+    account.charge(STAKE_SECONDS + 3, 0)
+    assert not account.affords_capture(0, True, 0)
+    now = 3.01 / SHARE if income == "time" else 0
+    account.note_idleness(3.01 * (income == "idleness"), now)
+    account.saved_seconds += 3.01 * (income == "savings")
+    assert account.affords_capture(0, True, now) and not account.affords_capture(0.1, True, now)
+
+
+def test_nothing_is_hoarded():
+    account = SessionAccount(0)
+    account.saved_seconds += 100
+    account.note_idleness(100, 1e6)
+    assert account.balance(1e6) == STAKE_SECONDS
+
+
+def test_only_a_pause_in_which_a_user_could_act_is_news():
+    account = SessionAccount(0)
+    account.note_idleness(0.003, 0)
+    assert account.news == 0
+    account.note_idleness(5, 0)
+    assert account.news == 1
+
+
+def test_a_debt_lasts_until_the_share_has_repaid_it():
+    account = Account(stake=1, share=0.1, now=0)
+    account.add(-3, 0)
+    assert account.seconds_in_debt(0) == 20 and account.seconds_in_debt(21) == 0

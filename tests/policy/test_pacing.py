@@ -1,0 +1,58 @@
+"""When the worker runs beside a cell, on a made-up clock."""
+
+import pytest
+
+from magpy_nb.policy.account import SHARE, STAKE_SECONDS, SessionAccount
+from magpy_nb.policy.pacing import PATIENCE_SECONDS, Pacer, Reading
+
+STEP = 0.25
+
+
+class Machine:
+    def __init__(self):
+        self.account, self.reading, self.is_held = SessionAccount(0), Reading(0, 0, 0), False
+        self._pacer = Pacer()
+
+    def run(self, seconds, cost, load=2, is_awaited=False):
+        """The worker delays the kernel by `cost` of its own time. Returns its share of the time."""
+        running = 0
+        for _ in range(steps := round(seconds / STEP)):
+            wall, cpu, delay = self.reading
+            running += not self.is_held
+            delay += 0 if self.is_held else cost * STEP
+            self.reading = Reading(wall + STEP, cpu + load * STEP, delay)
+            self.is_held = self._pacer.holds(self.account, is_awaited, self.reading)
+        return running / steps
+
+
+def test_a_cell_that_needs_every_core_loses_little():
+    machine = Machine()
+    assert 0 < machine.run(30, cost=0.1) < 0.3
+    assert machine.reading.delay <= STAKE_SECONDS + 30 * SHARE
+    assert machine.account.affords_capture(0, True, 30)
+
+
+def test_a_free_core_is_used_even_in_debt():
+    machine = Machine()
+    machine.account.charge(10, 0)
+    assert machine.run(30, cost=0) == 1
+
+
+@pytest.mark.parametrize("change", [{"load": 0}, {"is_awaited": True}])
+def test_it_goes_on_when_the_kernel_is_idle_or_waits(change):
+    machine = Machine()
+    machine.account.charge(10, 0)
+    machine.run(5, cost=0.1)
+    assert machine.is_held and machine.run(5, cost=0.1, **change) == 1 - STEP / 5
+
+
+def test_a_machine_that_others_overload_runs_up_no_debt():
+    machine = Machine()
+    machine.run(30, cost=64)
+    assert machine.account.affords_capture(0, True, 30)
+
+
+def test_a_long_cell_gets_its_code_in_the_end():
+    machine = Machine()
+    machine.run(2 * PATIENCE_SECONDS, cost=0.1)
+    assert machine.run(100, cost=0.1) == 1

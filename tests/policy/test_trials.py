@@ -1,0 +1,102 @@
+"""The choice between the JIT and plain Python, on a made-up clock."""
+
+import collections
+import random
+
+import pytest
+
+from magpy_nb.policy.trials import BURST_TURNS, LEAD, Trial, Way
+
+
+class Region:
+    def __init__(self, noise=0.0):
+        self.trial, self.now, self.turn, self.news = Trial(), 0.0, 0, 0
+        self.ways = collections.Counter()
+        self._noise, self._random = noise, random.Random(0)
+
+    def run(self, turns, jit, plain, claimed=0.0, trial=None):
+        """Returns the speed-up over plain Python. A JIT turn's hits claim to save `claimed`."""
+        trial, start, work = trial or self.trial, self.now, 0.0
+        for _ in range(turns):
+            self.turn += 1
+            way = trial.choose(self.turn, self.news, self.now)
+            is_jit = way in (Way.JIT, Way.TIMED_JIT)
+            size = self._random.lognormvariate(0, self._noise)
+            seconds = size * (jit if is_jit else plain)
+            self.now, work = self.now + seconds, work + size * plain
+            self.ways[way] += 1
+            if way in (Way.TIMED_JIT, Way.TIMED_PLAIN):
+                trial.note(way, seconds, claimed * is_jit, self.turn, self.now)
+        return work / (self.now - start)
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+@pytest.mark.parametrize(
+    ("jit", "plain", "claimed"),
+    [
+        pytest.param(15e-6, 5e-6, 0, id="a tally, whose hits cost more than its ops"),
+        pytest.param(6e-3, 2e-3, 0, id="a trainer's step, slowed by the hook alone"),
+        pytest.param(2e-3, 1e-3, 5e-4, id="small graphs that gain, and cost more in backward"),
+        pytest.param(7.5e-4, 6e-4, 0, id="a graph that waits for its code"),
+    ],
+)
+def test_a_loser_costs_little(jit, plain, claimed, noise):
+    region = Region(noise)
+    assert region.run(10_000, jit, plain, claimed) > 0.97 and region.trial.verdict.is_loss
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+@pytest.mark.parametrize("plain", [1e-5, 1e-3, 1])
+def test_a_winner_keeps_its_gain(plain, noise):
+    assert Region(noise).run(10_000, plain / 3, plain, claimed=plain * 2 / 3) > 0.98 * 3
+
+
+def test_no_epoch_runs_as_plain_python_while_its_steps_gain():
+    assert Region().run(300, jit=10, plain=30, claimed=20) == 3
+
+
+def test_a_short_winner_is_timed_at_once():
+    region = Region()
+    region.run(2 * LEAD * BURST_TURNS, jit=1e-4, plain=3e-4, claimed=2e-4)
+    assert region.trial.verdict == pytest.approx((1e-4, 3e-4, False))
+
+
+def test_a_loss_on_small_tensors_does_not_condemn_large_ones():
+    region, large = Region(), Trial()
+    region.run(100_000, jit=8e-6, plain=4e-6)
+    assert region.run(1000, jit=1e-4, plain=3e-4, trial=large) > 2.9
+
+
+def test_a_loser_is_tried_again_as_soon_as_there_is_news():
+    region = Region()
+    region.run(100_000, jit=7.5e-4, plain=6e-4)
+    region.news += 1
+    assert region.run(1000, jit=2e-4, plain=6e-4) > 2.9
+
+
+def test_news_in_the_middle_of_a_round_is_not_missed():
+    region = Region()
+    region.run(2 * LEAD - 1, jit=20, plain=10)
+    region.news += 1
+    assert region.run(100, jit=2, plain=10) > 4
+
+
+def test_a_loser_that_has_come_to_gain_is_found_without_news():
+    region = Region()
+    region.run(10_000, jit=2e-3, plain=1e-3)
+    region.run(20_000, jit=5e-4, plain=1e-3)
+    assert not region.trial.verdict.is_loss
+
+
+def test_one_pause_does_not_decide():
+    region = Region()
+    region.run(1, jit=0.3, plain=0.01)
+    region.run(20, jit=0.005, plain=0.01)
+    assert not region.trial.verdict.is_loss
+
+
+def test_turns_that_cannot_be_timed_are_mostly_left_to_the_jit():
+    trial = Trial()
+    trial.note(trial.choose(0, 0, 0), 1, 0, 0, 1)
+    ways = collections.Counter(trial.choose(turn, 0, turn) for turn in range(1, 100_000))
+    assert 0 < ways[Way.TIMED_PLAIN] < 500

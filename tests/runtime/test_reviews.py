@@ -1,0 +1,204 @@
+"""The account at work under default options, on a made-up clock."""
+
+import pytest
+import torch
+from harness import Pair, counts, define
+
+import magpy_nb
+from magpy_nb import _C
+from magpy_nb.builds import compiler
+from magpy_nb.policy.account import SHARE, STAKE_SECONDS
+from magpy_nb.policy.trials import LEAD
+from magpy_nb.runtime import graphs
+from magpy_nb.runtime.points import Point
+
+DOUBLE = "def run():\n return x * 2"
+SLOW, FAST = 0.03, 0.003
+
+
+@pytest.fixture
+def costs(clock, monkeypatch):
+    """The seconds of a graph, by the length of its first input. Plain Python takes 10 ms."""
+    seconds, uncompiled = {}, graphs.uncompiled
+    clock.plain_seconds = 0.01
+
+    def slowed(graph, *_):
+        def run(*inputs):
+            clock.now += seconds[len(inputs[0])]
+            return function(*inputs)
+
+        function = uncompiled(graph)
+        return run
+
+    monkeypatch.setattr(graphs, "uncompiled", slowed)
+    monkeypatch.setattr(compiler, "compile_in_process", slowed)
+    return seconds
+
+
+@pytest.fixture
+def drowsy(monkeypatch):
+    """A probe's first futile stop is its last."""
+    monkeypatch.setattr(Point, "note_futile_stop", lambda point, _: point.probe.sleep(3600))
+
+
+def reasons():
+    return [reason for reason in magpy_nb.stats().to_frame("regions")["reason"] if reason]
+
+
+def new_hits(pair, runs):
+    hits = counts()["hits"]
+    pair.run(runs)
+    return counts()["hits"] - hits
+
+
+def test_a_record_that_loses_goes_back_to_python_and_says_so(costs):
+    costs[4] = SLOW
+    pair = Pair(DOUBLE, wait=False).run(60)
+    assert counts()["hits"] and new_hits(pair, 20) == 0
+    assert reasons() == ["replay was no faster than plain Python (30000 us against 10000 us)"]
+    pair.jitted.wrap = magpy_nb.compile(backend="eager", wait=True)
+    assert new_hits(pair, 5) == 5 and reasons() == []
+
+
+def test_other_options_give_a_loser_another_try(costs):
+    costs[4] = SLOW
+    pair = Pair(DOUBLE, wait=False).run(60)
+    magpy_nb.compile(lambda: None, backend="aot_eager")
+    assert new_hits(pair, 60) == LEAD and len(reasons()) == 1
+
+
+def test_a_loss_on_four_elements_does_not_condemn_a_larger_tensor(costs):
+    costs.update({4: SLOW, 32: FAST})
+    pair = Pair(DOUBLE, wait=False).run(60).change("small, x = x, torch.ones(32, 32)")
+    assert new_hits(pair, 100) == 99 - LEAD
+    for _ in range(20):
+        pair.change("small, x = x, small").run(2).change("small, x = x, small")
+        assert new_hits(pair, 1) == 1
+    assert counts()["graphs"] == 2
+
+
+UNROLLED_IN_A_CALL = """
+def run():
+    y = x
+    for _ in range(5):
+        y = y * 0.5 + 1
+    return y
+"""
+UNROLLED_IN_A_LOOP = """
+def run():
+    turns = [None, *range(100)]
+    for _ in iter(turns.pop, None):
+        y = x
+        for _ in range(5):
+            y = y * 0.5 + 1
+    return y
+"""
+
+
+@pytest.mark.parametrize("source, runs", [(UNROLLED_IN_A_CALL, 100), (UNROLLED_IN_A_LOOP, 1)])
+def test_timing_plain_python_leaves_unrolled_loops_alone(costs, source, runs):
+    costs[4] = 0.004
+    Pair(source, wait=False).run(runs)
+    (region,) = (region for region in magpy_nb.stats()._log.regions if region.hits)
+    assert region.timing_runs == LEAD and region.baseline_seconds == pytest.approx(0.01)
+    assert counts() == {"hits": 99 - LEAD, "graphs": 1, "breaks": 0}
+
+
+def test_a_frozen_exception_passes_through_a_timed_turn(costs):
+    costs[4] = 0.004
+    names = define("""
+        @dataclasses.dataclass(frozen=True)
+        class Diverged(Exception):
+            step: int
+        class Log:
+            steps = 0
+        def run():
+            y = x * 2
+            if Log.steps < 0: raise Diverged(0)
+            return y
+    """)
+    run = magpy_nb.compile(names["run"], backend="eager")
+    for _ in range(100):
+        run()
+        names["Log"].steps = -1
+        with pytest.raises(names["Diverged"]):
+            run()
+        names["Log"].steps = 0
+    assert magpy_nb.stats()._log.regions[0].timing_runs == LEAD
+
+
+@pytest.mark.parametrize(
+    "header, end",
+    [
+        ("for _ in iter(turns.pop, None):", "pass"),
+        ("while turns.pop() is not None and os.getpid():", "pass"),
+        ("while os.getpid():", "if turns.pop() is None: break"),
+    ],
+)
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_a_loop_that_loses_runs_unhooked_and_what_follows_it_does_not(
+    costs, request, header, end, sleeps
+):
+    costs.update({4: SLOW, 5: FAST})
+    if sleeps:
+        request.getfixturevalue("drowsy")
+    names = define(f"""
+        wide = torch.ones(5)
+        def after(): return wide.sin()
+        def run(is_installed, hooked):
+            turns = [None, *range(100)]
+            {header}
+                y = x * 2
+                hooked.append(is_installed())
+                {end}
+            hooked.append(is_installed())
+            os.getpid()
+            return y.sum() + after().sum()
+    """)
+    hooked = []
+    result = magpy_nb.compile(names["run"], backend="eager")(_C.is_installed, hooked)
+    assert result.equal(names["run"](_C.is_installed, []))
+    assert hooked[0] and not any(hooked[60:-1]) and hooked[-1] and not _C.is_installed()
+    assert "after" in set(magpy_nb.stats().to_frame("graphs").function)
+
+
+def test_a_call_whose_probe_sleeps_runs_unhooked_unless_the_user_waits(costs, drowsy):
+    costs[4] = SLOW
+    names = define("def run(ask): return x * 2, ask()")
+    run = magpy_nb.compile(names["run"], backend="eager")
+    hooked = [run(_C.is_installed)[1] for _ in range(60)]
+    assert hooked[1] and not any(hooked[40:])
+    hits = counts()["hits"]
+    assert magpy_nb.compile(names["run"], backend="eager", wait=True)(_C.is_installed)[1]
+    assert counts()["hits"] == hits + 1
+
+
+def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(clock):
+    clock.capture_seconds = STAKE_SECONDS / 5
+    steps = "".join(f" y = y * {number}\n os.getpid()\n" for number in range(2, 12))
+    pair = Pair(f"def run():\n y = x\n{steps} return y", wait=False).run(1)
+    assert counts()["graphs"] == 3
+    assert pair.run(2) and counts()["graphs"] < 10
+    assert reasons() == ["capturing has cost more than it has saved so far"]
+    for _ in range(3):
+        clock.now += STAKE_SECONDS / SHARE
+        pair.run(1)
+    assert counts()["graphs"] == 10 and reasons() == []
+
+
+def test_a_function_that_runs_for_the_first_time_has_a_stake_of_its_own(clock):
+    clock.capture_seconds = 10 * STAKE_SECONDS
+    Pair(DOUBLE, wait=False).run(2).change("x = torch.ones(3)").run(2).expect(hits=1)
+    Pair("def run():\n return x * 3", wait=False).run(2).expect(hits=2, graphs=2)
+
+
+def test_code_with_no_tensor_work_is_not_watched_again_for_each_new_object(clock):
+    clock.capture_seconds = 0.001
+    names = define("def run(thing): return thing.size if thing.size else x * 2")
+    run = magpy_nb.compile(names["run"], backend="eager")
+    make = lambda size: type("Thing", (), {"size": size, f"field{size}": 0})()
+    assert [run(make(size)) for size in range(1, 7)] == [*range(1, 7)]
+    assert clock.now == clock.capture_seconds
+    clock.now += 1
+    assert all(run(make(0)).equal(torch.arange(4.0) * 2) for _ in range(2))
+    assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
