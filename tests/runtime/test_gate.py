@@ -20,7 +20,7 @@ from magpy_nb.builds.client import Worker
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.runtime import runners
 from magpy_nb.runtime.session import session
-from magpy_nb.verify import gate, pieces, rehearsal, stash
+from magpy_nb.verify import gate, pieces, rehearsal, rounding, stash
 
 FORWARD = """
 x = torch.tensor([0.5, -1.0, 2.0, 3.0, 0.25])
@@ -348,3 +348,17 @@ def test_a_fault_in_the_check_lets_no_code_through(planter, dropped, monkeypatch
         magpy_nb.compile(pair.jitted.names["run"])()
     pair.run(2)
     assert dropped.pop().reason is Reason.FAULT
+
+
+@pytest.mark.parametrize("replaces_old_gradients", [False, True])
+def test_new_gradients_in_place_of_old_ones_make_no_room_for_copies(
+    monkeypatch, replaces_old_gradients
+):
+    copied, copy = [], rounding.copy_with_strides
+    monkeypatch.setattr("magpy_nb.ir.memory.SLACK_BYTES", 0)
+    monkeypatch.setattr(rounding, "copy_with_strides", lambda *a: copied.append(1) or copy(*a))
+    weight = torch.rand(100)
+    with rounding.other_rounding(0, freed_bytes=4000 * replaces_old_gradients):
+        gradients = torch.zeros(1000)
+        weight.sin()
+    assert gradients.nbytes == 4000 and bool(copied) != replaces_old_gradients
