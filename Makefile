@@ -10,7 +10,7 @@ PYTHON ?= $(shell for python in python3 $(PYTHONS:%=python%); do \
 RUN := $(VENV)/bin/python
 NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 
-.PHONY: build test test-ops test-install lint lint-native format bench replay demo lab clean
+.PHONY: build test test-ops test-schedules test-install lint lint-native format bench replay demo lab clean
 .PHONY: test-asan bench-guarantees
 .PHONY: build-gpu test-gpu bench-gpu
 .PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-torch-2.14 test-colab
@@ -25,6 +25,10 @@ test: build
 # Every operator in every variant, through Inductor. It takes about an hour on two cores.
 test-ops: build
 	PYTHONPATH=tests $(RUN) -m ops.sweep --jobs $(JOBS) $(OPS_FLAGS)
+
+# The same operators, from schedules of eager's kernels. It takes a few minutes.
+test-schedules: build
+	PYTHONPATH=tests $(RUN) -m ops.schedules $(OPS_FLAGS)
 
 test-install: build
 	$(RUN) -m pytest -m install tests/test_install.py
@@ -59,7 +63,7 @@ TORCH_3.11 := 2.12
 TORCH_3.12 := 2.13
 TORCH_3.13 := 2.11
 TORCH_3.14 := 2.15
-TESTS_2.11 := $(addprefix tests/compiler/test_,atomic.py hooks.py) \
+TESTS_2.11 := $(addprefix tests/compiler/test_,atomic.py hooks.py) tests/runtime/test_schedules.py \
 	tests/cases/test_cases.py::test_inductors_code_is_right_without_the_check_before_use
 ONE_STEP := tests/runtime/test_compiled_training.py::test_failed_step_leaves_what_eager_leaves
 

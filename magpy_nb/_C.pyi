@@ -53,6 +53,33 @@ class Program:
     def run(self, frames: list[Any], graph: Any, /) -> tuple[int, Any]: ...
     def check(self, frames: list[Any], /) -> tuple[int, Any]: ...
 
+class Schedule:
+    """Calls on registers: the constants, the inputs, and then one for each step's result."""
+
+    def __init__(
+        self,
+        constants: tuple[Any, ...],
+        inputs: int,
+        results: int,
+        words: bytes,
+        first_write: int,
+        first_undo: int,
+        /,
+    ) -> None: ...
+    def run(self, *inputs: Any) -> Any:
+        """The last step's result. It does nothing, and gives None, while any schedule runs."""
+
+class Loop:
+    """A float32 formula. The target comes first, and each source is an address or a number."""
+
+    def __init__(
+        self, formula: str, rows: int, columns: int, places: tuple[tuple[int, ...] | None, ...], /
+    ) -> None:
+        """A place is an offset and the strides of rows and columns, or None for a number."""
+    def __call__(self, target: int, /, *sources: float) -> None: ...
+
+def copy_memory(target: int, source: int, size: int, /) -> None: ...
+
 # The hook.
 def set_describer(describe: Callable[[CodeType], Site], /) -> None: ...
 def set_debt(seconds: float, /) -> None:

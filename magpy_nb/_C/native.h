@@ -28,6 +28,7 @@ int init_signals(PyObject *module);
 int hold_signals(int wanted);
 int signal_waits(void);
 int interrupt_waits(void);
+int abandon_for_interrupt(void);
 
 /* A place where a frame can be handed to the driver. Its truth test does the handing. */
 typedef struct {
@@ -105,11 +106,12 @@ typedef struct {
 } HookState;
 
 extern _Thread_local HookState hook_state;
-extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType;
+extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType, ScheduleType, LoopType;
 extern PyObject *missing; /* stands for an empty slot or an absent key */
 extern PyObject *left;    /* returned by a frame that left through a probe */
 extern PyMethodDef site_functions[], hook_functions[], frame_functions[], watcher_functions[],
-    primitive_functions[], signal_functions[], autograd_functions[], reachable_functions[];
+    primitive_functions[], signal_functions[], autograd_functions[], reachable_functions[],
+    schedule_functions[];
 
 /* hook.c */
 void set_hook_state(PyThreadState *thread, HookState state);

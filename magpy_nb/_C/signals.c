@@ -81,26 +81,32 @@ has_interrupt(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     return PyBool_FromLong(interrupt_waits());
 }
 
-static PyObject *
+static int
 abandon_if(int is_due)
 {
     if (is_due && hold == HOLD_UNTIL_POLLED) {
         PyErr_SetNone(abandoned);
-        return NULL;
+        return -1;
     }
-    Py_RETURN_NONE;
+    return 0;
+}
+
+int
+abandon_for_interrupt(void)
+{
+    return abandon_if(interrupt_waits());
 }
 
 FASTCALL_FUNCTION(poll_interrupt)
 {
     (void)args, (void)count;
-    return abandon_if(interrupt_waits());
+    return abandon_for_interrupt() < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *
 poll_signals(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    return abandon_if(signal_waits());
+    return abandon_if(signal_waits()) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *

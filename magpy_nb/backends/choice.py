@@ -26,8 +26,12 @@ class Backend:
         return self.function is None and self.name == "inductor"
 
     @property
+    def is_eager(self) -> bool:
+        return self.function is None and self.name == "eager"
+
+    @property
     def is_own(self) -> bool:
-        return self.function is None and self.name in ("inductor", "eager")
+        return self.is_inductor or self.is_eager
 
     def _identity(self) -> object:
         # Not the callable's own `==`: it may be unhashable, or equal to another that differs.

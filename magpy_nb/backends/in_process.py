@@ -28,7 +28,7 @@ from magpy_nb.ir.graph import Graph
 def compile_in_process(
     graph: Graph, backend: Backend, example_inputs: Sequence[torch.Tensor]
 ) -> GraphFunction:
-    if backend == Backend("eager"):
+    if backend.is_eager:
         return uncompiled(graph)
     compile_module = _compile_function(graph, backend)
     module = to_module(graph)

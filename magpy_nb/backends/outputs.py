@@ -81,6 +81,19 @@ def overwrite(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return target
 
 
+def are_identical(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Bit for bit, but that all NaNs are alike."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if one.is_complex():
+        return are_identical(torch.view_as_real(one), torch.view_as_real(other))
+    if not one.is_floating_point():
+        return one.equal(other)
+    bits = getattr(torch, f"int{8 * one.itemsize}")
+    ours, theirs = one.view(bits), other.view(bits)
+    return ours.equal(theirs) or bool(((ours == theirs) | (one.isnan() & other.isnan())).all())
+
+
 def _misfits(
     outputs: Sequence[torch.Tensor], specs: Sequence[TensorSpec], others: Iterable[torch.Tensor]
 ) -> list[int]:

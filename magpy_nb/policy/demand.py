@@ -1,14 +1,31 @@
-"""Which graph to compile next, by the time that each has taken while it had no compiled code.
+"""Which graphs are worth better code, by the time that each has taken without it.
 
 The clock is that time, of all graphs together. So nothing ages while the kernel is idle.
 """
 
 from __future__ import annotations
 
+import math
+
 # A graph is stale once others have taken this many times as long since its last run as it ever has.
 STALE_RATIO = 10
 # A graph of fewer ops has little to fuse, and is compiled only once its runs have taken this long.
 MIN_OPERATIONS, MIN_SECONDS = 6, 0.02
+# What a schedule saves on each op, roughly, and the runs that a graph has first in any case.
+OP_SECONDS, MIN_RUNS = 1e-5, 2
+
+
+class ScheduleDemand:
+    """Making a schedule takes a few runs. So the longer a graph's kernels take, the later."""
+
+    def __init__(self) -> None:
+        self._runs, self._fastest = 0, math.inf
+
+    def note_run(self, seconds: float) -> None:
+        self._runs, self._fastest = self._runs + 1, min(self._fastest, seconds)
+
+    def is_due(self, operations: int) -> bool:
+        return self._runs >= MIN_RUNS and self._runs * operations * OP_SECONDS >= self._fastest
 
 
 class Clock:

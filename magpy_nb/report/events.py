@@ -108,6 +108,9 @@ class GraphLog:
     cache_problem: str = ""
     # Why the code of some backward passes through its results has been dropped.
     backward_causes: tuple[Cause, ...] = ()
+    # For how many sets of sizes eager's kernels run from a schedule, and why they last didn't.
+    schedules: int = 0
+    schedule_cause: Cause | None = None
 
     @property
     def notes(self) -> list[str]:

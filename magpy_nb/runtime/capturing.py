@@ -185,7 +185,7 @@ class _Start:
             examples = assembled.example_inputs
             with capture.waiting():
                 if shared.build is None and shared.backend.is_inductor:
-                    shared.bare_seconds = time_on_copies(shared.graph, shared.uncompiled, examples)
+                    shared.bare_seconds = time_on_copies(shared.graph, shared.as_written, examples)
                 shared.request(examples)
             if shared.bare_seconds is not None:
                 record.runner.baseline = Baseline(shared.bare_seconds, is_lower_bound=True)

@@ -13,6 +13,8 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.backends.choice import Backend
+from magpy_nb.backends.declined import DeclinedError, cause_of
+from magpy_nb.backends.eager import hazards
 from magpy_nb.backends.fx_module import GraphFunction, free_numbers_reader, uncompiled
 from magpy_nb.backends.inductor.eager_call import BadDataError, MispredictedError
 from magpy_nb.builds.compiler import Build, Compiler
@@ -23,6 +25,7 @@ from magpy_nb.ir.steps import Step
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
+from magpy_nb.runtime.eager_tier import EagerTier
 
 MAX_VARIANTS = 4
 MAX_REMEMBERED_SIZES = 4096
@@ -38,6 +41,8 @@ class Holder(Protocol):
 
     def give_up_code(self, shared: SharedGraph) -> None: ...
 
+    def note_schedule(self, shared: SharedGraph) -> None: ...
+
 
 class SharedGraph:
     """One graph under one backend, shared by all the records that hold it."""
@@ -52,6 +57,7 @@ class SharedGraph:
         self.steps: list[Step] = []
         self.effects: list[Step] = []
         self.bare_seconds: float | None = None
+        self.has_atomic_tier = False
         self.usage = Usage()
         self.runners: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._graphs = graphs
@@ -59,10 +65,33 @@ class SharedGraph:
         self._reported: dict[Build, None] = {}
 
     @functools.cached_property
-    def uncompiled(self) -> GraphFunction:
+    def as_written(self) -> GraphFunction:
         start, function = perf_counter(), uncompiled(self.graph)
-        self._graphs.account.charge(perf_counter() - start, start)
+        self._graphs.account.charge(perf_counter() - start, perf_counter())
         return function
+
+    @functools.cached_property
+    def eager_tier(self) -> EagerTier | None:
+        if not self.backend.is_own:
+            return None
+        try:
+            hazards.check_graph(self.graph)
+        except (DeclinedError, torch_compat.MissingError) as error:
+            self.log.schedule_cause = cause_of(error)
+            return None
+        account = self._graphs.account
+        return EagerTier(self.graph, self.as_written, self.log, account, self._note_schedule)
+
+    @functools.cached_property
+    def uncompiled(self) -> GraphFunction:
+        """The quickest way to run eager's kernels."""
+        return self.eager_tier or self.as_written
+
+    def _note_schedule(self) -> None:
+        self.has_atomic_tier = True
+        self._graphs.account.note_news()
+        for runner in list(self.runners):
+            runner.note_schedule(self)
 
     @property
     def compiled(self) -> GraphFunction | None:
@@ -81,7 +110,9 @@ class SharedGraph:
         """Whatever an interrupt leaves undone here, the next call does."""
         grad_enabled = torch.is_grad_enabled()
         try:
-            if self.build is None:
+            if self.build is None and self.backend.is_eager:
+                self.build = Build(self.uncompiled)
+            elif self.build is None:
                 self.log.state = "compiling"
                 torch_compat.set_grad_enabled(self.graph.grad_enabled)
                 self.build = self._graphs.compiler.request(
@@ -106,7 +137,7 @@ class SharedGraph:
 
     def wait(self) -> None:
         self._graphs.compiler.wait(self.build)
-        self._raise_fault()
+        self.raise_fault(self.log.cause)
 
     @property
     def has_refused_data(self) -> bool:
@@ -125,7 +156,7 @@ class SharedGraph:
             if excuse := EXCUSES.get(self._last_error()):
                 cause = Cause(Reason.NOT_COMPILABLE, excuse)
             self.log.state, self.log.cause = "uncompiled", cause
-        self._raise_fault()
+        self.raise_fault(self.log.cause)
 
     def drop(self, cause: Cause) -> None:
         """No record runs its compiled code again, under any flags."""
@@ -133,8 +164,7 @@ class SharedGraph:
         for runner in list(self.runners):
             runner.give_up_code(self)
 
-    def _raise_fault(self) -> None:
-        cause = self.log.cause
+    def raise_fault(self, cause: Cause | None) -> None:
         if cause is not None and cause.reason is Reason.FAULT and is_strict():
             raise InternalError(cause.detail)
 
@@ -196,7 +226,8 @@ class DynamicGraph(SharedGraph):
 
     @property
     def compiled(self) -> GraphFunction | None:
-        return super().compiled and self._run
+        function = super().compiled
+        return function if self.backend.is_eager else function and self._run
 
     def function_for(self, numbers: tuple[int, ...]) -> GraphFunction | None:
         if len(self._chosen) >= MAX_REMEMBERED_SIZES:

@@ -21,6 +21,7 @@ from magpy_nb.ir.steps import Trace
 from magpy_nb.policy.trials import Trial
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.baselines import Baseline
+from magpy_nb.runtime.eager_tier import EagerTier
 from magpy_nb.runtime.graphs import MAX_REMEMBERED_SIZES, DynamicGraph, Graphs, SharedGraph
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.verifying import Verified
@@ -93,13 +94,14 @@ class Runner:
             return function.shared
         return None
 
-    def _excess(self, is_atomic: bool) -> int:
+    def _excess(self, is_atomic: bool, is_eager: bool = False) -> int:
         """Of its backups, and of the old gradients that it would keep too long."""
         assert self.graph is not None and self.options is not None
         if self.options.verify or not self.options.backend.is_own:  # The user wants to see it run.
             return 0
         has_backups = not is_atomic or self._assembled.without_backups is None
-        frees = is_atomic and any("cleared" in node.kwargs for node in self.graph.nodes)
+        frees = is_atomic and not is_eager
+        frees = frees and any("cleared" in node.kwargs for node in self.graph.nodes)
         extra = self._written_bytes * has_backups + self._released_bytes * (not frees)
         return extra if extra > self._allowance else 0
 
@@ -140,7 +142,8 @@ class Runner:
         if self.baseline is not None and not self.baseline.is_lower_bound:
             self.baseline = None
         is_atomic = getattr(function, "is_atomic", False)
-        self.excess_bytes = 0 if self.awaited else self._excess(is_atomic)
+        is_eager = isinstance(function, EagerTier | _Warmup)
+        self.excess_bytes = 0 if self.awaited else self._excess(is_atomic, is_eager)
         if self._assembled.without_backups is not None and is_atomic:
             self.program = self._assembled.without_backups
 
@@ -149,6 +152,12 @@ class Runner:
             self.ran_compiled, self.awaited = False, None
             self.run_with(shared.uncompiled)
 
+    def note_schedule(self, shared: SharedGraph) -> None:
+        """Its function may have become atomic, and faster."""
+        function = self.function
+        if shared.usage is self.usage and isinstance(function, EagerTier | _Warmup):
+            self.run_with(function)
+
     def retry_uncompiled(self, frames: list[Suspended]) -> tuple[int, Any]:
         """Its graph raised. If that was the compiled code's own doing, the code is dropped."""
         assembled = self._assembled
@@ -156,6 +165,7 @@ class Runner:
         if _C.has_interrupt():  # That may be why the graph was abandoned.
             return assembled.graph_step, FOR_PYTHON
         shared = self._graphs.share(self.graph, self.options.backend, self._origin)
+        shared.raise_fault(shared.log.schedule_cause)
         attempt = _SecondAttempt(shared, self.options.wait)
         if assembled.without_backups is None or not self._excess(is_atomic=False):
             failed, result = assembled.program.run(frames, attempt)
@@ -244,13 +254,20 @@ class _Warmup:
         self._options = options
         self._race: Race | None = None
 
+    @property
+    def is_atomic(self) -> bool:
+        """Inductor's code for a graph that has a schedule is atomic too."""
+        return self.shared.has_atomic_tier and not self._options.verify
+
     def __call__(self, *inputs: torch.Tensor) -> Any:
         runner, shared = self._runner, self.shared
         shared.request(inputs)
         if self._options.wait:
             shared.wait()
             function = shared.compiled or shared.uncompiled
-            if self._options.verify and function is not shared.uncompiled:
+            if isinstance(function, EagerTier):
+                function.is_awaited = True
+            if self._options.verify and shared.compiled is not None:
                 function = Verified(shared, function)
             self._settle(function)
             if shared.is_being_checked and not self._options.verify:
@@ -258,7 +275,7 @@ class _Warmup:
             return function(*inputs)
         if not shared.is_settled:
             return _timed_run(shared, inputs)
-        if (compiled := shared.compiled) is None:
+        if (compiled := shared.compiled) is None or shared.backend.is_eager:
             self._settle(shared.uncompiled)
             return shared.uncompiled(*inputs)
         if shared.is_being_checked:
@@ -277,5 +294,6 @@ class _Warmup:
         runner, shared = self._runner, self.shared
         if runner.function is self:
             runner.run_with(function)
-            runner.ran_compiled, runner.next_sample = function is not shared.uncompiled, 0
+            is_compiled = shared.backend.is_eager or function is not shared.uncompiled
+            runner.ran_compiled, runner.next_sample = is_compiled, 0
             runner.note_outcome(shared)

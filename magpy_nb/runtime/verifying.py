@@ -38,21 +38,21 @@ class Verified:
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         shared = self._shared
         with self._own_work():
-            comparison = Comparison(shared.graph, shared.uncompiled, inputs)
+            comparison = Comparison(shared.graph, shared.as_written, inputs)
         # If eager raises, so does this, before the compiled code has run.
         if any(name.kind == GRADIENT for name in comparison.expected.results):
             # A backward pass through the user's own tensors would call their hooks.
             rehearsal = comparison.run(self._compiled)
             if self._was_dropped():
-                return shared.uncompiled(*inputs)
+                return shared.as_written(*inputs)
             if rehearsal.backward_error is not None:
                 self._fail(f"its backward pass raised {summary(rehearsal.backward_error)}")
-                return shared.uncompiled(*inputs)
+                return shared.as_written(*inputs)
             with self._own_work():
                 difference = comparison.difference(rehearsal)
             if difference is not None:
                 self._fail(self._describe(difference))
-                return shared.uncompiled(*inputs)
+                return shared.as_written(*inputs)
 
         versions = [None if one.is_inference() else torch_compat.version(one) for one in inputs]
         outputs = self._compiled(*inputs)
@@ -66,7 +66,7 @@ class Verified:
             return outputs
         _take_back(inputs, versions, comparison)
         self._fail(self._describe(difference))
-        return shared.uncompiled(*inputs)
+        return shared.as_written(*inputs)
 
     def _describe(self, difference: Difference) -> str:
         node = difference.node(self._shared.graph)

@@ -21,3 +21,4 @@ from magpy_nb.torch_compat.modelled import *
 from magpy_nb.torch_compat.modes import *
 from magpy_nb.torch_compat.operators import *
 from magpy_nb.torch_compat.tensors import *
+from magpy_nb.torch_compat.traits import *

@@ -46,6 +46,7 @@ BACKWARD = Feature()  # A backward pass is a break.
 FUNCTIONS = Feature()  # A custom `autograd.Function` is a break.
 NUMBERS = Feature()  # A region that passes a changing number to an op runs as plain Python.
 COMPILING = Feature()  # Graphs stay uncompiled.
+SCHEDULES = Feature()  # An uncompiled graph runs as it was written.
 INDUCTOR = Feature()  # Graphs stay uncompiled under Inductor.
 HISTORY = Feature()  # Under Inductor, graphs whose results have a history stay uncompiled.
 CUDA_GRAPHS = Feature()  # With `cuda_graphs`, graphs on a GPU stay uncompiled.

@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import COMPILING, HISTORY, INDUCTOR, NUMBERS, REPLAY, find
+from magpy_nb.torch_compat.lookup import (
+    COMPILING,
+    HISTORY,
+    INDUCTOR,
+    NUMBERS,
+    REPLAY,
+    SCHEDULES,
+    find,
+)
 
 # The native class that holds a tensor's methods and fields.
 TensorBase: Any = torch.Tensor.__base__
@@ -17,8 +25,11 @@ has_storage: Callable[[torch.Tensor], bool] = find("_C._has_storage", REPLAY)
 storage_address: Callable[[torch.Tensor], int] = find("_C._storage_address", REPLAY)
 VERSION_FIELD = find("Tensor._version", REPLAY)
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-bump_versions: Callable[[Sequence[torch.Tensor]], None] = find("_C._increment_version", INDUCTOR)
+bump_versions: Callable[[Sequence[torch.Tensor]], None] = find(
+    "_C._increment_version", INDUCTOR, SCHEDULES
+)
 is_view: Callable[[torch.Tensor], bool] = find("Tensor._is_view", REPLAY)
+is_zero_tensor: Callable[[torch.Tensor], bool] = find("Tensor._is_zerotensor", SCHEDULES)
 base_of: Callable[[torch.Tensor], Any] = operator.attrgetter("_base")
 negated_lazily: Callable[[torch.Tensor], torch.Tensor] = find("_neg_view")
 dispatch_keys: Callable[[torch.Tensor], object] = find("_C._dispatch_keys", HISTORY)

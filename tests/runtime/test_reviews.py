@@ -6,7 +6,6 @@ from harness import Pair, counts, define
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.builds import compiler
 from magpy_nb.policy.account import SHARE, STAKE_SECONDS
 from magpy_nb.policy.trials import LEAD
 from magpy_nb.runtime import graphs
@@ -31,7 +30,7 @@ def costs(clock, monkeypatch):
         return run
 
     monkeypatch.setattr(graphs, "uncompiled", slowed)
-    monkeypatch.setattr(compiler, "compile_in_process", slowed)
+    monkeypatch.setattr(graphs.SharedGraph, "eager_tier", None)
     return seconds
 
 

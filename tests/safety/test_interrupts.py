@@ -21,6 +21,7 @@ from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.runtime.driver import Driver
 from magpy_nb.runtime.runners import Runner
+from magpy_nb.verify import exact
 
 # Plain Python handles a signal only at a call or a loop's end, so never between `a` and `b`.
 COUNTING = """
@@ -172,15 +173,19 @@ def snapshot(names):
 def test_interrupt_at_any_op_of_a_graph_leaves_a_whole_step_or_none(backend, monkeypatch):
     mode = SignalAtOp(-1)
 
-    def run_with(runner, function, original=Runner.run_with):
+    def watching(function):
         def watched(*inputs):
             with mode:
                 return function(*inputs)
 
         vars(watched).update(vars(function))
-        original(runner, watched if hasattr(function, "__code__") else function)
+        return watched
+
+    def run_with(runner, function, original=Runner.run_with):
+        original(runner, watching(function) if hasattr(function, "__code__") else function)
 
     monkeypatch.setattr(Runner, "run_with", run_with)
+    monkeypatch.setattr(exact, "link", lambda *args, link=exact.link: watching(link(*args)))
     names, plain = define(STEP), define(STEP)
     run = magpy_nb.compile(names["run"], backend=backend, wait=True)
 
@@ -188,7 +193,7 @@ def test_interrupt_at_any_op_of_a_graph_leaves_a_whole_step_or_none(backend, mon
         torch.set_rng_state(random_state)
         plain["run"]()
 
-    for _ in range(3):
+    for _ in range(4):
         mode.ops, random_state = 0, torch.get_rng_state()
         run()
         plain_step(random_state)

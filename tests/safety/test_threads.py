@@ -61,7 +61,8 @@ def test_a_plain_thread_recurses_deeply_while_another_is_under_the_hook():
         def descend(depth): return depth and 1 + descend(depth - 1)
         def run(entered, done):
             y = x * 2
-            entered.release(), done.acquire()
+            # One native call, since the hook is off while the driver runs between two.
+            list(map(operator.call, [entered.release, done.acquire]))
             return y
     """)
     run, limit = magpy_nb.compile(names["run"], backend="eager", wait=True), sys.getrecursionlimit()

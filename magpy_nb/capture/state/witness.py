@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 import time
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 
 from magpy_nb import torch_compat
 from magpy_nb._C import interruptible
 from magpy_nb.capture.state.listener import Listener
-from magpy_nb.torch_compat import storage_id
-
-
-class _Traits(NamedTuple):
-    written: tuple[tuple[int, str], ...]
-    is_random: bool
-    depends_on_data: bool
-    changes_metadata: bool
-    is_composite: bool
-    # Through the ops that its kernel calls, which beneath a mode would skip that step.
-    bumps_versions_itself: bool
+from magpy_nb.torch_compat import is_integer_index, storage_id
 
 
 class Witness:
@@ -74,7 +64,7 @@ class Witness:
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        traits = _traits(op)
+        traits = torch_compat.traits_of(op)
         if traits.is_composite:  # Under inference mode, these arrive whole.
             with torch_compat.dispatching_to(self):
                 result = torch_compat.composite_of(op)(*args, **kwargs)
@@ -89,7 +79,7 @@ class Witness:
         if op is torch_compat.READ_SCALAR:
             self.read_as_numbers.add(storage_id(args[0]))
         else:
-            self.sizes_by_data |= traits.depends_on_data and not _is_integer_index(op, args)
+            self.sizes_by_data |= traits.depends_on_data and not is_integer_index(op, args)
         native, start = torch_compat.native_of(op), self.clock()
         if traits.bumps_versions_itself:
             with torch_compat.key_excluded(torch_compat.VERSIONING_KEY, False):
@@ -105,30 +95,6 @@ class Witness:
         return result
 
 
-@cache
-def _traits(op: Any) -> _Traits:
-    tags, has_kernel = op.tags, torch_compat.has_kernel_for
-    is_known = torch_compat.has_kernel(op.name())
-    writes_a_list = any(
-        isinstance(argument.type, torch.ListType) and argument.is_write
-        for argument in torch_compat.parameters(op)
-    )
-    return _Traits(
-        tuple(
-            (position, argument.name)
-            for position, argument in enumerate(torch_compat.parameters(op))
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ),
-        torch.Tag.nondeterministic_seeded in tags,
-        torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
-        torch.Tag.inplace_view in tags and "lift_fresh" not in op.__name__,
-        is_known
-        and has_kernel(op.name(), torch_compat.COMPOSITE_KEY)
-        and not any(has_kernel(op.name(), key) for key in ("CPU", "CompositeExplicitAutograd")),
-        is_known and writes_a_list and not has_kernel(op.name(), torch_compat.VERSIONING_KEY),
-    )
-
-
 def _running_statistics(op: Any, args: tuple[Any, ...]) -> list[Any]:
     """Batch norm writes these in training, though its schema doesn't say so."""
     named = dict(
@@ -136,12 +102,6 @@ def _running_statistics(op: Any, args: tuple[Any, ...]) -> list[Any]:
     )
     updates = named.get("training", "update_stats" in op.__name__)
     return [named.get("running_mean"), named.get("running_var")] if updates else []
-
-
-def _is_integer_index(op: Any, args: tuple[Any, ...]) -> bool:
-    if op is not torch.ops.aten.index.Tensor:
-        return False
-    return all(index.dtype not in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
