@@ -27,9 +27,6 @@ def admit(graph: Graph) -> None:
 
 def check_graph(graph: Graph) -> None:
     torch_compat.INDUCTOR.require()
-    # Fused code rounds otherwise, and timing decides at which step it arrives.
-    if dict(graph.ambient).get("deterministic algorithms"):
-        raise DeclinedError(reason=Reason.DETERMINISTIC)
     if any(spec.requires_grad for spec in graph.output_specs):
         torch_compat.HISTORY.require()
         if not graph.histories:

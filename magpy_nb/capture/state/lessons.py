@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-MAX_PATHS = 4
-MAX_REMEMBERED = 16
+from magpy_nb.policy.widening import MAX_REMEMBERED, PATHS, Observations, widens
 
 
 class Paths:
@@ -32,7 +31,7 @@ class Paths:
 
 
 def _are_many(paths: list[list[int]]) -> bool:
-    return len({tuple(path) for path in paths if any(path)}) >= MAX_PATHS
+    return widens({tuple(path) for path in paths if any(path)}, PATHS)
 
 
 class Lessons:
@@ -44,7 +43,7 @@ class Lessons:
         # starts after one of them would only find the next.
         self.prompt_outputs = prompt_outputs
         # The values that were seen at the end of each path of reads.
-        self.values: dict[int, set[Any]] = {}
+        self.values = Observations()
         # Instructions, as (routine, index).
         self.unstable_branches: set[tuple[Any, int]] = set()
         self.raising: Counter[tuple[Any, int]] = Counter()
@@ -58,7 +57,7 @@ class Lessons:
         # Whether something that was read shared its memory with something that was written.
         self.has_aliases = False
         # The sizes and strides that were seen of the tensor at the end of each path of reads.
-        self.layouts: dict[int, set[tuple[tuple[int, ...], tuple[int, ...]]]] = {}
+        self.layouts = Observations()
         # Whether sizes are symbolic from the start, never, or else once they have changed.
         self.dynamic: bool | None = None
         # Whether a backend has turned down a graph with symbolic sizes.

@@ -29,9 +29,9 @@ from magpy_nb.capture.state.shadows import (
 )
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step, tested_tensor
+from magpy_nb.policy import widening
 
 # A value that has been this many things is not worth a record for each.
-MAX_PINNED_VALUES = 4
 MAX_REVERSALS = 32
 _MODEL_PARTS = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
 
@@ -201,9 +201,8 @@ class Reader(Journal):
             assert value.step is not None
             if self.waits_for_values(value) and type(value.real) not in BOOLEANS:
                 raise Cut(Reason.NUMBER_FROM_TENSOR, "Python")
-            if (
-                type(value.real) in (*INTEGERS, *FLOATS, str)
-                and self.count_values(value) > MAX_PINNED_VALUES
+            if type(value.real) in (*INTEGERS, *FLOATS, str) and self.widens(
+                value, widening.CONSTANTS
             ):
                 raise Cut(Reason.CHANGING_VALUE)
             self.guard(_C.is_equal, value.step, value.real)
@@ -218,16 +217,14 @@ class Reader(Journal):
     def varies(self, value: Plain) -> bool:
         if value.is_pinned:
             return False
-        value.is_volatile = value.is_volatile or self.count_values(value) > 1
+        value.is_volatile = value.is_volatile or self.widens(value, widening.NUMBERS)
         return value.is_volatile
 
-    def count_values(self, value: Plain) -> int:
-        """How many it has had in the captures from this place."""
+    def widens(self, value: Plain, limit: int) -> bool:
+        """Whether it has had more values than this, in the captures from this place."""
         assert value.step is not None
-        seen = self.lessons.values.setdefault(self.path_of(value.step), set())
-        if len(seen) <= MAX_PINNED_VALUES:
-            seen.add(repr(value.real))
-        return len(seen)
+        seen = self.lessons.values.add(self.path_of(value.step), repr(value.real))
+        return widening.widens(seen, limit)
 
     def path_of(self, root: Step) -> int:
         """The same in each capture from this place, for a value that is read in the same way."""

@@ -17,9 +17,8 @@ from magpy_nb.ir import sizes
 from magpy_nb.ir.graph import PART, Op
 from magpy_nb.ir.specs import Varies
 from magpy_nb.ir.steps import Kind, Step, TensorStep, steps_in
+from magpy_nb.policy import widening
 
-# A size, or an integer where an op needs a size, is symbolic from its third value.
-CONSTANT_VALUES = 2
 SIZE = Op("method", "size")
 _TESTS: dict[Any, Op] = {
     _C.is_equal: Op("operator", "eq"),
@@ -143,7 +142,7 @@ class Sizes:
         if r.lessons.dynamic is False or r.kind(value) not in INTEGERS or value.real < 0:
             return False
         is_expected = is_limit or (bool(r.lessons.dynamic) and r.varies(value))
-        return is_expected or r.count_values(value) > CONSTANT_VALUES
+        return is_expected or r.widens(value, widening.SIZES)
 
     def _carry_in(self, value: Plain) -> TensorStep | int:
         r, step, real = self._r, value.step, int(value.real)

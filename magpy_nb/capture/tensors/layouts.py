@@ -15,20 +15,19 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.state.cuts import Cut
-from magpy_nb.capture.state.reader import MAX_PINNED_VALUES
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Plain, Shadow, Shape, Tensor
-from magpy_nb.capture.state.sizes import CONSTANT_VALUES, SIZE
+from magpy_nb.capture.state.sizes import SIZE
 from magpy_nb.capture.values import size_arithmetic
 from magpy_nb.ir.graph import Op
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.sizes import SMALLEST
 from magpy_nb.ir.specs import TensorSpec, Varies
 from magpy_nb.ir.steps import Kind, Step, TensorStep, steps_in
+from magpy_nb.policy import widening
 
 _BASE: Any = torch_compat.TensorBase
 _SHAPE = _C.class_entry(_BASE, "shape")
-MAX_LAYOUTS = 16
 MIN_GROWTH = 1.4
 # Convolutions gain most from constants, so an image's sizes stay so until they have changed.
 IMAGE_RANK = 4
@@ -41,12 +40,10 @@ def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
     spec, dynamic = TensorSpec.of(value.tensor), r.lessons.dynamic
     if dynamic is False or not spec.shape or type(value.tensor) is torch.nn.Parameter:
         return spec
-    seen = r.lessons.layouts.setdefault(r.path_of(value.node), set())
-    if len(seen) < MAX_LAYOUTS:
-        seen.add((spec.shape, spec.stride))
+    seen = r.lessons.layouts.add(r.path_of(value.node), (spec.shape, spec.stride))
     alike = [layout for layout in seen if len(layout[0]) == len(spec.shape)]
     is_expected = bool(dynamic) and not _is_models_own(r, value.node)
-    if len(alike) <= CONSTANT_VALUES and not is_expected:
+    if not (is_expected or widening.widens(alike, widening.SIZES)):
         return spec
     dims = range(len(spec.shape))
     sizes = [dim for dim in dims if any(shape[dim] != spec.shape[dim] for shape, _ in alike)]
@@ -183,10 +180,9 @@ def check_structure(r: Recorder, node: TensorStep, real: Any) -> None:
     """The number of an op's results, and a rank that may decide a later result's dtype."""
     has_parts = type(real) in (tuple, list) and not node.function.name.startswith("_foreach")
     if has_parts:
-        counts = r.lessons.values.setdefault(hash((node.function, r.operations)), set())
-        if len(counts) >= MAX_PINNED_VALUES and len(real) not in counts:
+        counts = r.lessons.values.add(hash((node.function, r.operations)), len(real))
+        if widening.widens(counts, widening.CONSTANTS):
             raise Cut(Reason.CHANGING_VALUE)
-        counts.add(len(real))
     if node.varies is not Varies.SIZES:
         return
     if has_parts:
