@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from magpy_nb import torch_compat
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.torch_compat import storage_id
 
@@ -19,6 +20,11 @@ def grad(
     retain_graph: bool,
     create_graph: bool,
 ) -> Gradients:
+    pairs = zip(outputs, seeds, strict=True)
+    if torch_compat.run_engine and all(_needs_no_check(*pair) for pair in pairs):
+        arguments = tuple(outputs), tuple(seeds), retain_graph, create_graph, tuple(inputs)
+        gradients: Gradients = torch_compat.run_engine(*arguments, True, accumulate_grad=False)
+        return gradients
     import_slow_module("torch.fx.experimental.symbolic_shapes")  # Torch would, given seeds.
     return torch.autograd.grad(
         outputs, inputs, seeds, retain_graph, create_graph, allow_unused=True
@@ -53,6 +59,12 @@ def backward(
             else:
                 gradients[index] = torch.empty_like(leaf).copy_(gradient)
     return tuple(gradients)
+
+
+def _needs_no_check(output: torch.Tensor, seed: torch.Tensor) -> bool:
+    """By `torch.autograd.grad`, which imports SymPy for that. It takes longer than most cells."""
+    is_real = type(output) is torch.Tensor and type(seed) is torch.Tensor
+    return is_real and (output.shape, output.dtype) == (seed.shape, seed.dtype)
 
 
 def _is_laid_out_like(gradient: torch.Tensor, leaf: torch.Tensor) -> bool:

@@ -23,6 +23,7 @@ with contextlib.suppress(MissingError):
     torch_module("nested._internal.nested_tensor")
 
 run_backward = find("_C._ImperativeEngine.run_backward")
+run_engine = find("autograd.graph._engine_run_backward")
 stash_in_thread = find("_C._stash_obj_in_tls")
 unstash_from_thread = find("_C._remove_obj_from_tls")  # from torch 2.13
 

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from magpy_nb import _C
 from magpy_nb.capture.code.bytecode.listing import Listing, may_loop, slot_names
-from magpy_nb.capture.code.bytecode.probes import Layout, lay_out
+from magpy_nb.capture.code.bytecode.probes import Layout, lay_out, reused_for
 from magpy_nb.capture.code.bytecode.rewrites import SUSPENDS
 from magpy_nb.capture.code.libraries import Policy, policy_of_function
 
@@ -35,6 +35,7 @@ class Routine:
         self.entry = _C.Probe()
         self.entry.active = EVERY_FLAVOUR
         self.sites: weakref.WeakSet[Site] = weakref.WeakSet()
+        self._layouts: dict[bool, tuple[object, Layout]] = {}
 
     @cached_property
     def listing(self) -> Listing:
@@ -76,6 +77,16 @@ class Routine:
             self._lay_out_again()
         return self.probes[index]
 
+    def layout_for(self, code: CodeType, with_probes: bool) -> Layout:
+        """Making one takes longer than a short cell runs, so the latest is used again."""
+        probes = [*self.probes.values()] if with_probes else []
+        known = self._layouts.get(with_probes)
+        if known is not None and known[0] == (code.co_linetable, probes):
+            return reused_for(known[1], code)
+        layout = lay_out(code, self.listing, probes)
+        self._layouts[with_probes] = (code.co_linetable, probes), reused_for(layout, self._code)
+        return layout
+
     def reset(self) -> None:
         self.entry.active = EVERY_FLAVOUR
         self.entry.sleep(0)
@@ -106,8 +117,7 @@ class Site(_C.Site):
         return self._lay_out(code, with_probes=False)
 
     def _lay_out(self, code: CodeType, with_probes: bool) -> Layout:
-        start, routine = perf_counter(), self.routine
-        layout = lay_out(code, routine.listing, [*routine.probes.values()] if with_probes else [])
+        start, layout = perf_counter(), self.routine.layout_for(code, with_probes)
         Site.charge(perf_counter() - start)
         return layout
 

@@ -19,6 +19,8 @@ from magpy_nb.capture.code.bytecode.listing import Listing
 from magpy_nb.capture.code.bytecode.raw import Raw, RawHandler, encode
 from magpy_nb.capture.code.bytecode.rewrites import rewritten
 
+_LAID_OUT = ("co_code", "co_linetable", "co_exceptiontable", "co_stacksize")
+
 
 class Layout(NamedTuple):
     """The native side reads these by position. The tables are arrays of C ints."""
@@ -61,6 +63,15 @@ def lay_out(code: CodeType, listing: Listing, probes: list[_C.Probe]) -> Layout:
             unit_to_throw_at(raws[last], heads.get(raws[last], raws[last - 1])) for last in lasts
         ),
     )
+
+
+def reused_for(layout: Layout, code: CodeType) -> Layout:
+    """For other code with the same instructions and positions, as when a cell is run again."""
+    if layout.code is None:
+        return layout
+    fields: dict[str, Any] = {name: getattr(layout.code, name) for name in _LAID_OUT}
+    constants = *code.co_consts, *layout.code.co_consts[len(code.co_consts) :]
+    return layout._replace(code=code.replace(co_consts=constants, **fields))
 
 
 def _table(numbers: Iterable[int]) -> bytes:
