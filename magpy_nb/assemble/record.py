@@ -73,6 +73,7 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
     wrong_sizes: set[tuple[int, ...]] = set()
     if extracted is not None:
         _check_memory(writer, extracted)
+        _check_version_counters(writer, trace, tensors)
         _check_sizes(writer, extracted, wrong_sizes)
     guards_end, backups = len(writer.steps), []
 
@@ -156,6 +157,24 @@ def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:
         address = Step(Kind.HOST, torch_compat.TensorBase.data_ptr, (inputs[index],))
         ranges += address, extent_of(inputs[index])
     writer.check(_C.are_disjoint, len(graph.mutated), *ranges)
+
+
+def _check_version_counters(
+    writer: ProgramWriter, trace: Trace, tensors: dict[Step, torch.Tensor]
+) -> None:
+    """Views of one tensor share a counter, so a write to one fails a pass that saved another.
+
+    An input that fills its storage has no such neighbour, as it overlaps no other input.
+    """
+    nodes = [step for step in trace.steps if isinstance(step, TensorStep)]
+    passes = (at for at, node in enumerate(nodes) if node.function.namespace == "autograd")
+    written = (owner for node in nodes[: max(passes, default=0)] for owner in node.writes)
+    for step in dict.fromkeys(owner for owner in written if owner in tensors and not owner.varies):
+        if (size := tensors[step].untyped_storage().nbytes()) == extent_of(step):
+            storage = Step(Kind.HOST, torch_compat.TensorBase.untyped_storage, (step,))
+            writer.check(
+                _C.is_equal, Step(Kind.HOST, torch.UntypedStorage.nbytes, (storage,)), size
+            )
 
 
 def _check_sizes(writer: ProgramWriter, extracted: Extracted, wrong: set[Any]) -> None:

@@ -105,6 +105,9 @@ def _leaves_beneath(
             if tensor.grad_fn in history:
                 raise _in_eager("it reaches back to before the graph")
             known[id(tensor)] = shadow
+            r.touch(shadow)
+    # If two of those turned out to be one tensor, each would get the other's gradient too.
+    r.assign(r, "must_be_distinct", True)
 
     reals = [node.variable for node in history if type(node) is histories.ACCUMULATE]
     reals += [root.tensor for root in roots if root.tensor.grad_fn is None]
