@@ -98,6 +98,7 @@ format: build
 	$(RUN) -m ruff format .
 
 bench: build
+	$(RUN) benchmarks/time_sittings.py benchmarks/workloads/*.py
 	$(RUN) benchmarks/time_workloads.py benchmarks/workloads/*.py
 	$(RUN) benchmarks/memory.py
 	$(RUN) benchmarks/latency.py

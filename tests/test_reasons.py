@@ -185,7 +185,16 @@ def late_output(monkeypatch):
     repeat(lambda x: (print(x * 2), x + 1), torch.ones(9 << 20), backend="eager")
 
 
+def deterministic(monkeypatch):
+    torch.use_deterministic_algorithms(True)
+    try:
+        repeat(lambda x: x * 2, torch.ones(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 OTHERS = {
+    Reason.DETERMINISTIC: deterministic,
     Reason.TOO_LARGE: too_large,
     Reason.OUTPUT: late_output,
     Reason.MISSING: missing,

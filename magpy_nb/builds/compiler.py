@@ -26,7 +26,7 @@ from magpy_nb.backends.run_log import noting_uncompiled_backward
 from magpy_nb.builds.client import Worker, WorkerStoppedError
 from magpy_nb.builds.disk_cache import Entry
 from magpy_nb.builds.lanes import Lane
-from magpy_nb.builds.load import read_load
+from magpy_nb.builds.load import count_cores, read_load
 from magpy_nb.builds.pools import is_pool_worker
 from magpy_nb.builds.races import Race
 from magpy_nb.errors import InternalError, is_strict
@@ -155,7 +155,15 @@ class Compiler:
         self._clock = Clock()
         # It pays for what the worker slows, and hears of new code. A session puts its own here.
         self.account = SessionAccount(time.perf_counter())
+        # How much longer graphs have taken for leaving a core to the worker.
+        self.lent_seconds = 0.0
         _compilers.add(self)
+
+    @property
+    def needs_core(self) -> bool:
+        """Whether the worker is compiling, and torch's threads would take every core."""
+        crew = self._crew
+        return crew is not None and crew.is_working and torch.get_num_threads() >= crew.cores > 1
 
     def request(
         self,
@@ -291,12 +299,17 @@ class _Crew:
         self.worker = Worker()
         self._compiler = compiler
         self._compiling: _Job | None = None
-        self._pacer = Pacer()
+        self.cores = count_cores()
+        self._pacer = Pacer(self.cores)
         self._pacing = Lane("magpy pacer", lambda: self._compiling, self._pace)
         self._lanes = (
             Lane("magpy loader", partial(self._next, False), partial(self._run, self._load)),
             Lane("magpy compiler", partial(self._next, True), partial(self._run, self._compile)),
         )
+
+    @property
+    def is_working(self) -> bool:
+        return self._compiling is not None and not self._pacer.is_held
 
     def wake(self) -> None:
         for is_missing, lane in enumerate(self._lanes):
@@ -358,7 +371,7 @@ class _Crew:
 
     def _compile(self, build: Build, job: _Job) -> GraphFunction | None:
         assert job.entry is not None
-        self._pacer.last, self._compiling = read_load(), job
+        self._pacer.last, self._compiling = read_load(self._compiler.lent_seconds), job
         try:
             with contextlib.suppress(RuntimeError):  # With no thread for that, it runs unpaced.
                 self._pacing.wake()
@@ -379,7 +392,8 @@ class _Crew:
     def _pace(self, _: _Job) -> None:
         time.sleep(PACE_SECONDS)
         is_awaited = any(job.is_awaited for _, job in self._compiler._pending())
-        self.worker.hold(self._pacer.holds(self._compiler.account, is_awaited, read_load()))
+        reading = read_load(self._compiler.lent_seconds)
+        self.worker.hold(self._pacer.holds(self._compiler.account, is_awaited, reading))
 
     def _function(self, artifact: Artifact, build: Build, job: _Job, entry: Entry) -> GraphFunction:
         """The one place where Inductor's code enters the session."""

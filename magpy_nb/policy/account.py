@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 STAKE_SECONDS = 0.5
-SHARE = 0.015
+SHARE = 0.01
 
 
 class Account:
@@ -60,6 +60,9 @@ class SessionAccount(Account):
     def charge(self, seconds: float, now: float) -> None:
         self.one_off_seconds += seconds
         self.add(-seconds, now)
+
+    def charge_since(self, start: float, now: float) -> None:
+        self.charge(now - start, now)
 
     def has_spare(self, now: float) -> bool:
         """Whether it has more than it keeps for captures."""

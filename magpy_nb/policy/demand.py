@@ -9,8 +9,8 @@ import math
 
 # A graph is stale once others have taken this many times as long since its last run as it ever has.
 STALE_RATIO = 10
-# A graph of fewer ops has little to fuse, and is compiled only once its runs have taken this long.
-MIN_OPERATIONS, MIN_SECONDS = 6, 0.02
+# A graph of fewer ops has little to fuse, and is compiled only if a run of it takes this long.
+MIN_OPERATIONS, MIN_SECONDS = 6, 1e-4
 # What a schedule saves on each op, roughly, and the runs that a graph has first in any case.
 OP_SECONDS, MIN_RUNS = 1e-5, 2
 
@@ -37,9 +37,10 @@ class Demand:
 
     def __init__(self, clock: Clock, operations: int) -> None:
         self._clock, self._operations = clock, operations
-        self._seconds, self._last_run = 0.0, clock.seconds
+        self._seconds, self._last_run, self._runs = 0.0, clock.seconds, 0
 
     def note_run(self, seconds: float) -> None:
+        self._runs += 1
         self._seconds += seconds
         self._last_run = self._clock.seconds = self._clock.seconds + seconds
 
@@ -55,7 +56,7 @@ class Demand:
 
     @property
     def is_too_small(self) -> bool:
-        return self._operations < MIN_OPERATIONS and 0 < self._seconds < MIN_SECONDS
+        return self._operations < MIN_OPERATIONS and 0 < self._seconds < self._runs * MIN_SECONDS
 
     @property
     def _age(self) -> float:

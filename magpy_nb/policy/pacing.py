@@ -1,4 +1,4 @@
-"""When the compile worker may run. It is free while it has a core of its own."""
+"""When the compile worker may run. It is free while there are cores to spare."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from magpy_nb.policy.account import SHARE, SessionAccount
 PATIENCE_SECONDS = 45.0
 # The kernel is idle if it uses less of a core than this.
 IDLE_LOAD = 0.25
+# Two virtual cores often share one real one. So the last that is free still costs the kernel this
+# much of its time, which no counter shows.
+NEIGHBOUR_COST = 0.05
 
 
 class Reading(NamedTuple):
@@ -18,29 +21,31 @@ class Reading(NamedTuple):
 
     wall: float
     cpu: float
-    # That its threads were ready to run, and had to wait for a core.
+    # That its threads had to wait for a core, or that it took longer for having lent one.
     delay: float
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, cores: int) -> None:
         # Set as each compile begins, since the worker is not to blame for earlier delays.
         self.last = Reading(0.0, 0.0, 0.0)
-        self._is_held, self._held_seconds = False, 0.0
+        self.is_held, self._held_seconds, self._cores = False, 0.0, cores
 
     def holds(self, account: SessionAccount, is_awaited: bool, now: Reading) -> bool:
         """Whether the worker is to be held until the next reading."""
         wall, cpu, delay = (new - old for new, old in zip(now, self.last, strict=True))
         self.last = now
+        if cpu > (self._cores - 2) * wall:
+            delay = max(delay, NEIGHBOUR_COST * wall)
         if is_awaited or cpu < IDLE_LOAD * wall:
-            self._is_held, self._held_seconds = False, 0.0
-        elif self._is_held:
+            self.is_held, self._held_seconds = False, 0.0
+        elif self.is_held:
             self._held_seconds += wall
-            self._is_held = self._is_patient and not account.has_spare(now.wall)
+            self.is_held = self._is_patient and not account.has_spare(now.wall)
         elif self._is_patient and delay > SHARE * wall:
             account.add(-min(delay, wall), now.wall)  # It takes one core at most.
-            self._is_held = not account.has_spare(now.wall)
-        return self._is_held
+            self.is_held = not account.has_spare(now.wall)
+        return self.is_held
 
     @property
     def _is_patient(self) -> bool:

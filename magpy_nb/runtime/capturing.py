@@ -98,7 +98,7 @@ class Capture:
     def _conclude(self, monitor: Monitor, seconds: float) -> None:
         points, point, now = self.points, self.point, time.perf_counter()
         self.graphs.account.charge(seconds, now)
-        for charged in (point, *self._charged):
+        for charged in self._charged or [point]:
             charged.quota.end(seconds, now)
         point.log.capture_seconds += seconds
         if monitor.was_interrupted:

@@ -52,11 +52,9 @@ class Driver:
                     if point.turns >= point.next_review and not options.wait:
                         is_for_python = self._reviewer.review(point, frames, options, start, turns)
                         start = perf_counter()
-                if point is None:
-                    result = interpret(frames)
-                elif is_for_python:
+                if point is not None and is_for_python:
                     result = run_plain(point, frames)
-                elif point.is_dormant:
+                elif point is None or point.is_dormant:
                     result = interpret(frames)
                 else:
                     # A region whose first trace was empty may no longer stop at its start.

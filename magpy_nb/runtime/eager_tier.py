@@ -91,7 +91,7 @@ class EagerTier:
             try:
                 self._advance(sizes, progress, inputs)
             finally:
-                self._account.charge(perf_counter() - start, perf_counter())
+                self._account.charge_since(start, perf_counter())
             if sizes in self._ready:
                 return self(*inputs)
         start, outputs = perf_counter(), self._fall_back(*inputs)

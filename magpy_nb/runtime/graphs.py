@@ -26,6 +26,7 @@ from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.eager_tier import EagerTier
+from magpy_nb.runtime.openmp import call_with_a_thread_less
 
 MAX_VARIANTS = 4
 MAX_REMEMBERED_SIZES = 4096
@@ -61,13 +62,15 @@ class SharedGraph:
         self.usage = Usage()
         self.runners: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._graphs = graphs
+        # A moving average of its uncompiled runs on all threads.
+        self._usual_seconds = 0.0
         # Those of its builds that are done, or have had a setback.
         self._reported: dict[Build, None] = {}
 
     @functools.cached_property
     def as_written(self) -> GraphFunction:
         start, function = perf_counter(), uncompiled(self.graph)
-        self._graphs.account.charge(perf_counter() - start, perf_counter())
+        self._graphs.account.charge_since(start, perf_counter())
         return function
 
     @functools.cached_property
@@ -106,12 +109,24 @@ class SharedGraph:
     def is_settled(self) -> bool:
         return self.log.state in ("compiled", "uncompiled")
 
+    @property
+    def _is_deterministic(self) -> bool:
+        return bool(dict(self.graph.ambient).get("deterministic algorithms"))
+
+    @functools.cached_property
+    def _may_lend(self) -> bool:
+        """Fewer threads add in another order, as Inductor's code will."""
+        return self.backend.is_inductor and self.graph.gpu is None and not self._is_deterministic
+
     def request(self, inputs: Sequence[torch.Tensor]) -> None:
         """Whatever an interrupt leaves undone here, the next call does."""
         grad_enabled = torch.is_grad_enabled()
         try:
             if self.build is None and self.backend.is_eager:
                 self.build = Build(self.uncompiled)
+            elif self.build is None and self.backend.is_inductor and self._is_deterministic:
+                # Fused code rounds otherwise, and timing decides at which step it arrives.
+                self.build = Build(cause=Cause(Reason.DETERMINISTIC))
             elif self.build is None:
                 self.log.state = "compiling"
                 torch_compat.set_grad_enabled(self.graph.grad_enabled)
@@ -130,6 +145,20 @@ class SharedGraph:
             elif self.build.is_done:
                 self._on_done(self.build)
             raise
+
+    def run_while_compiling(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """It leaves the worker a core, if that has none. The account pays for the time lost."""
+        function, compiler, account = self.uncompiled, self._graphs.compiler, self._graphs.account
+        lends = self._usual_seconds and compiler.needs_core and self._may_lend
+        start, one_off = perf_counter(), account.one_off_seconds
+        outputs = call_with_a_thread_less(function, inputs) if lends else function(*inputs)
+        seconds = max(perf_counter() - start - (account.one_off_seconds - one_off), 0.0)
+        if lends:
+            compiler.lent_seconds += seconds - self._usual_seconds
+        else:
+            self._usual_seconds = (seconds + 3 * (self._usual_seconds or seconds)) / 4
+        self.note_uncompiled_run(seconds)
+        return outputs
 
     def note_uncompiled_run(self, seconds: float) -> None:
         if self.build is not None:

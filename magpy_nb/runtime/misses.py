@@ -77,18 +77,16 @@ class Misses:
             point.empty_runs += 1
             points.retire_if_hopeless(point)
             return interpret(frames, with_regions=not empty.returns), False
+        # Sizes that change tend to go on changing, and its callees would meet them too.
+        is_futile = why.is_new_size and point.lessons.dynamic is False
         if not points.may_capture(point, options):
             self._refuse(point, why, may_count)
-            # Its callees would meet the new sizes too.
-            is_futile = why.is_new_size and point.lessons.dynamic is False
             return run_given_up(point, frames, with_regions=not is_futile), bool(point.records)
 
         point.log.gave_up = None
         capture = Capture(points, self._graphs, point, options)
-        # Sizes that change tend to go on changing.
-        weight = 2 if why.is_new_size and point.lessons.dynamic is False else 1
         try:
-            return capture.run(frames, weight), bool(capture.kept)
+            return capture.run(frames, weight=1 + is_futile), bool(capture.kept)
         finally:
             self._count(point, why, may_count and bool(capture.kept))
             points.retire_if_hopeless(point)
@@ -108,7 +106,7 @@ class Misses:
         start = perf_counter()
         point.may_see_tensors = may_reach_tensors(frames[0], point.has_run_bare)
         if point.may_see_tensors:
-            self._graphs.account.charge(perf_counter() - start, start)
+            self._graphs.account.charge_since(start, perf_counter())
             return False
         if point.has_run_bare and not point.routine.is_cell:
             point.note_futile_stop(start)

@@ -29,7 +29,7 @@ from magpy_nb.verify.atomic import made_atomic
 
 # In place of what a failed step has found: plain Python had better run the frames.
 FOR_PYTHON = object()
-_NOT_ABOUT_SIZES = (Reason.NO_COMPILER, Reason.WRONG_ANSWER, Reason.UNCHECKED)
+_NOT_ABOUT_SIZES = (Reason.NO_COMPILER, Reason.DETERMINISTIC, Reason.WRONG_ANSWER, Reason.UNCHECKED)
 
 
 class Runner:
@@ -188,14 +188,6 @@ class Runner:
         return failed, result
 
 
-def _timed_run(shared: SharedGraph, inputs: tuple[torch.Tensor, ...]) -> Any:
-    """Of a graph whose compiled code is on its way."""
-    function = shared.uncompiled
-    start, outputs = perf_counter(), function(*inputs)
-    shared.note_uncompiled_run(perf_counter() - start)
-    return outputs
-
-
 class _SecondAttempt:
     """Runs a graph uncompiled, and finds out whether its sizes are why it has just raised."""
 
@@ -211,7 +203,7 @@ class _SecondAttempt:
             return shared.uncompiled(*inputs)
         numbers, is_decided = shared.read_numbers(*inputs), not shared.graph.has_sizes_from_data
         try:
-            outputs = _timed_run(shared, inputs)
+            outputs = shared.run_while_compiling(inputs)
         except WrongSizeError:
             self.wrong_sizes = numbers if is_decided else None
             raise
@@ -224,7 +216,7 @@ class _SecondAttempt:
 
 def _checked_run(runner: Runner, compiled: GraphFunction, inputs: tuple[torch.Tensor, ...]) -> Any:
     start, outputs = perf_counter(), compiled(*inputs)
-    runner.account.charge(perf_counter() - start, start)
+    runner.account.charge_since(start, perf_counter())
     return outputs
 
 
@@ -274,7 +266,7 @@ class _Warmup:
                 runner.adopt(shared, function)
             return function(*inputs)
         if not shared.is_settled:
-            return _timed_run(shared, inputs)
+            return shared.run_while_compiling(inputs)
         if (compiled := shared.compiled) is None or shared.backend.is_eager:
             self._settle(shared.uncompiled)
             return shared.uncompiled(*inputs)

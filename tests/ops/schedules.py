@@ -7,6 +7,7 @@ it has baked in.
 import argparse
 import collections
 import itertools
+import math
 import os
 import random
 import re
@@ -49,6 +50,13 @@ def shuffled(call):
     return replace(call, args=args, kwargs=kwargs, leaves=leaves)
 
 
+def with_odd_seeds(call):
+    """Two formulas for a gradient may differ only in what they make of these."""
+    odd = torch.tensor([math.inf, -1.0, 0.0, math.nan, -math.inf])
+    seeds = (odd[torch.randint(5, seed.shape)].to(seed.dtype) for seed in call.seeds)
+    return replace(call, seeds=tuple(seeds))
+
+
 def result_of(runner, call):
     try:
         return outcome(runner, [call])[0]
@@ -78,7 +86,7 @@ def verdict(call):
     if not any(graph.schedules for graph in graphs):
         causes = [graph.schedule_cause.detail for graph in graphs if graph.schedule_cause]
         return ("as written", causes[0]) if causes else ("uncaptured", "")
-    for given in call, shuffled(call):
+    for given in call, shuffled(call), with_odd_seeds(call):
         want = result_of(run_all, given)
         # Eager itself may not repeat, as where it leaves part of a result unset.
         if not is_same(want, result_of(fast, given)) and is_same(want, result_of(run_all, given)):
@@ -91,6 +99,7 @@ def main():
     parser.add_argument("-k", default="", help="only the ops whose names match this pattern")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--slice", type=int, help="so many ops for each variant, by the seed")
+    parser.add_argument("--samples", type=int, default=1, help="of each op in each variant")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="list what has no schedule")
     options = parser.parse_args()
@@ -100,7 +109,7 @@ def main():
     counts = collections.Counter()
     for variant in options.variants:
         for name in sorted(generator.sample(names, min(options.slice or len(names), len(names)))):
-            for call in itertools.islice(calls_of(name, variant, options.seed), 1):
+            for call in itertools.islice(calls_of(name, variant, options.seed), options.samples):
                 found, detail = verdict(call)
                 counts[found] += 1
                 if found == "wrong" or (options.verbose and detail):

@@ -1,6 +1,8 @@
 """The order of compiles, on a made-up clock."""
 
-from magpy_nb.policy.demand import Clock, Demand
+import pytest
+
+from magpy_nb.policy.demand import Clock, Demand, ScheduleDemand
 
 
 def ran(clock, runs, seconds):
@@ -41,9 +43,20 @@ def test_a_stale_graph_is_fresh_once_it_runs_again():
     assert not old.is_stale
 
 
-def test_a_graph_of_few_ops_is_too_small_until_it_has_taken_some_time():
+def test_a_graph_of_few_ops_is_too_small_unless_its_runs_are_long():
     small = Demand(Clock(), 3)
-    small.note_run(0.0001)
-    assert small.is_too_small and not ran(Clock(), 1, 0.0001).is_too_small
-    small.note_run(0.1)
+    for _ in range(100_000):
+        small.note_run(0.00001)
+    assert small.is_too_small and not ran(Clock(), 1, 0.00001).is_too_small
+    for _ in range(100):
+        small.note_run(0.1)
     assert not small.is_too_small
+
+
+@pytest.mark.parametrize("op_seconds, runs", [(1e-6, 2), (1.05e-4, 11), (1.005e-3, 101)])
+def test_a_schedule_comes_the_later_the_longer_its_kernels_take(op_seconds, runs):
+    demand, dues = ScheduleDemand(), []
+    for _ in range(200):
+        dues.append(demand.is_due(50))
+        demand.note_run(50 * op_seconds)
+    assert dues.index(True) == runs and all(dues[runs:])

@@ -9,9 +9,9 @@ STEP = 0.25
 
 
 class Machine:
-    def __init__(self):
+    def __init__(self, cores=8):
         self.account, self.reading, self.is_held = SessionAccount(0), Reading(0, 0, 0), False
-        self._pacer = Pacer()
+        self._pacer = Pacer(cores)
 
     def run(self, seconds, cost, load=2, is_awaited=False):
         """The worker delays the kernel by `cost` of its own time. Returns its share of the time."""
@@ -36,6 +36,12 @@ def test_a_free_core_is_used_even_in_debt():
     machine = Machine()
     machine.account.charge(10, 0)
     assert machine.run(30, cost=0) == 1
+
+
+def test_the_last_free_core_is_not_quite_free():
+    machine = Machine(cores=2)
+    assert machine.run(4, cost=0, load=1) == 1
+    assert 0.1 < machine.run(30, cost=0, load=1) < 0.5
 
 
 @pytest.mark.parametrize("change", [{"load": 0}, {"is_awaited": True}])

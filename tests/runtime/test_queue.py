@@ -1,5 +1,6 @@
 """What the worker is given, and in which order. It declines each graph, which takes no time."""
 
+import threading
 import time
 
 import pytest
@@ -9,6 +10,7 @@ import magpy_nb
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.builds import compiler
 from magpy_nb.builds.client import Worker
+from magpy_nb.runtime import graphs
 from magpy_nb.runtime.session import session
 
 
@@ -66,7 +68,7 @@ def test_a_stale_graph_is_compiled_only_if_it_runs_again(given):
 
 
 def test_a_graph_that_is_too_small_to_pay_is_compiled_only_for_a_wait(given, clock):
-    fast = queue(0.001, 100)
+    fast = queue(0.00001, 100)
     fast(torch.ones(2))
     session.note_idleness()
     until(lambda: "compiling" not in states())
@@ -90,3 +92,40 @@ def test_a_wait_tells_how_far_it_is(given):
     left = []
     session.wait(left.append)
     assert left[0] == 2 and left == sorted(left, reverse=True) and len(given) == 2
+
+
+def test_a_graph_leaves_the_worker_a_core_and_the_account_hears_of_the_loss(monkeypatch, clock):
+    """The graph takes twice as long on a thread less."""
+    threads, before, may_end = [], torch.get_num_threads(), threading.Event()
+
+    def compile_slowly(*_):
+        may_end.wait(120)
+        raise DeclinedError("by the test")
+
+    def as_written(graph, original=graphs.uncompiled):
+        def run(*inputs):
+            threads.append(torch.get_num_threads())
+            clock.now += 2 / threads[-1]
+            return original(graph)(*inputs)
+
+        return run
+
+    monkeypatch.setattr(Worker, "compile", compile_slowly)
+    monkeypatch.setattr(compiler, "count_cores", lambda: 2)
+    monkeypatch.setattr(compiler.Pacer, "holds", lambda *_: False)
+    monkeypatch.setattr(graphs, "uncompiled", as_written)
+    monkeypatch.setattr(graphs.SharedGraph, "eager_tier", None)
+    session.close()
+    torch.set_num_threads(2)
+    try:
+        fast, queue = magpy_nb.compile(lambda x: x.sin() + 1), session.graphs.compiler
+        fast(torch.ones(3)), fast(torch.ones(3))
+        until(lambda: queue.needs_core)
+        lent = queue.lent_seconds
+        assert fast(torch.ones(3)).equal(torch.ones(3).sin() + 1)
+        assert threads == [2, 1] and torch.get_num_threads() == 2
+        assert queue.lent_seconds - lent == 1 and magpy_nb.stats().hits == 2
+    finally:
+        may_end.set()
+        session.close()
+        torch.set_num_threads(before)

@@ -95,13 +95,17 @@ SCHEDULED = {
     "a gradient's gradient": "second(a)",
     "changing numbers": "torch.add(a, a, alpha=n).lerp(a, n).clamp(max=n) / n + torch.full((), n)",
     "a changing integer": "(a * k, a.long() + k, a < k)",
+    "a stand-in's value": "(a.long() * k * 999) % 10_459 + torch.ones(10_459).sum()",
     "no elements": "a[:0] * 2 + a[:0].sum()",
 }
 DECLINED = {
     "(w * a).sum()": "autograd must see its ops",
     "a[a > -9] * 2": "a size depends on the values in a tensor",
-    "torch.autograd.grad((w * a).prod(), w)": "it holds prod",
+    "torch.autograd.grad((w * a).prod(), w)": "it holds the gradient of prod",
+    "torch.autograd.grad((w * a).max(), w)": "it holds the gradient of max",
     "torch.autograd.grad(((w * a).abs() ** n).sum(), w)": "pow computes with a changing number",
+    "torch.full((10_459,), k)": "a changing number can't be told from a constant",
+    "torch.norm(a, 'nuc')": "it holds aten::_linalg_svd",
     "a + torch.tensor(n)": "tensor computes with a changing number",
     "a.view(torch.int32) + 1": "it views a tensor as another type",
     "torch.complex(a, a).conj() * a": "it holds a tensor that is more than its memory",
@@ -139,6 +143,27 @@ def test_inputs_that_shared_memory_when_it_was_recorded_need_not_later():
     pair = Pair("base = torch.randn(8)\na, b = base[:4], base[2:6]\ndef run(): return a - b[1:2]")
     pair.run(4).change("a, b = torch.randn(4), torch.randn(4)").run(1).expect(hits=4)
     assert schedules() == 1
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_gradient_by_a_tensor_that_turns_out_to_be_another_input_too(backend):
+    source = """
+        a, b = nn.Parameter(x + 1), nn.Parameter(x + 2)
+        def run(): return torch.autograd.grad((a * b).sum(), a)
+    """
+    Pair(source, backend).run(4).change("b = a").run(2).expect(hits=4, graphs=2)
+
+
+def test_a_write_to_a_neighbour_of_a_saved_tensor_fails_the_pass():
+    pair = Pair("""
+        w, a, b = nn.Parameter(x + 1), x + 2, x + 3
+        def run():
+            y = (w * a).sum()
+            b.add_(1)
+            return torch.autograd.grad(y, w)
+    """)
+    pair.run(4).change("a, b = torch.randn(8).split(4)").run(1, raises=RuntimeError)
+    assert schedules() == 1 and counts()["hits"] == 3
 
 
 def test_it_serves_inference_mode_and_counts_its_writes():

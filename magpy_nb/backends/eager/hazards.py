@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.backends.inductor.admission import STORAGE_OPS
@@ -12,19 +18,25 @@ from magpy_nb.ir.graph import Graph, Node, Ref, refs_in
 # that there is little to gain.
 MAX_COPIED_BYTES = 8 << 20
 
-# These, or their gradients, take another path under a dispatch mode, or read values unseen by it.
+# Under a dispatch mode, torch avoids formulas that branch on values, and takes others. Those may
+# round otherwise, or turn an infinity into a NaN. Some ops read values unseen by any mode.
 _CHANGED_BY_RECORDING = frozenset(
     """
-    prod cumprod det logdet slogdet cov corrcoef quantile nanquantile istft ctc_loss embedding_bag
+    det logdet slogdet cov corrcoef quantile nanquantile istft ctc_loss embedding_bag ormqr
     matrix_exp gradient histogram histogramdd tensor_split item numpy
     """.split()
 )
+# The same holds for the gradients of these overloads, by the argument at this position.
+_CHANGED_GRADIENTS = {
+    **dict.fromkeys("max min median nanmedian prod prod.dim_int cumprod cumprod_".split(), 0),
+    **dict.fromkeys(("masked_fill.Tensor", "masked_fill_.Tensor"), 2),
+    "_foreach_max": 0,
+}
 # Their gradients do arithmetic on a number, so what reaches a kernel is no longer that number.
 _DERIVING_NUMBERS = ("pow", "lerp")
 
 
 def check_graph(graph: Graph) -> None:
-    """At the sizes of its specs."""
     torch_compat.COMPILING.require()
     torch_compat.SCHEDULES.require()
     specs = *graph.inputs, *graph.output_specs
@@ -34,6 +46,9 @@ def check_graph(graph: Graph) -> None:
         raise DeclinedError("autograd must see its ops")
     if graph.overlapping:
         raise DeclinedError("it writes to an input that shares memory with another")
+    for spec in (graph.inputs[index] for index in graph.mutated):
+        if spec.extent > math.prod(spec.shape) * spec.dtype.itemsize:
+            raise DeclinedError("it writes to a tensor with gaps, which a backup would copy too")
     if graph.has_sizes_from_data:
         raise DeclinedError("a size depends on the values in a tensor")
     if ambient.has_autocast(graph.ambient):
@@ -45,6 +60,26 @@ def check_graph(graph: Graph) -> None:
             raise DeclinedError(f"it holds {node.op.name}")
         if node.op.namespace == "linalg" and not name.endswith("norm"):
             raise DeclinedError(f"it holds {name}")
+        if name == "cross_entropy_loss" and len(node.args) > 5 and node.args[2] and node.args[5]:
+            raise DeclinedError("it holds a cross entropy with both weights and smoothing")
+
+
+def check_node(node: Node, operands: Sequence[Any]) -> None:
+    is_half = any(
+        getattr(one, "dtype", None) in (torch.float16, torch.bfloat16) for one in operands
+    )
+    if is_half and "attention" in node.op.name:  # No guard reads the setting of its precision.
+        raise DeclinedError("it holds attention in half precision")
+
+
+def check_call(op: Any, args: Sequence[Any], is_differentiated: bool) -> None:
+    name = op.__name__.removesuffix(".default")
+    if op.namespace != "aten" or ("linalg" in name and name != "linalg_vector_norm"):
+        raise DeclinedError(f"it holds {op.name()}")
+    if is_differentiated and name in _CHANGED_GRADIENTS:
+        tensors = torch_compat.leaves(args[_CHANGED_GRADIENTS[name]])
+        if any(getattr(tensor, "requires_grad", False) for tensor in tensors):
+            raise DeclinedError(f"it holds the gradient of {torch_compat.op_family(op)}")
 
 
 def check_copies(size: int) -> None:
@@ -52,9 +87,12 @@ def check_copies(size: int) -> None:
         raise DeclinedError("its tensors are large")
 
 
-def derives_numbers(node: Node) -> bool:
-    """For one that takes a changing number, and whose result requires grad."""
-    return numbers.family(node.op) in _DERIVING_NUMBERS
+def hides_numbers(node: Node, given: Iterable[float]) -> bool:
+    """Whether a backward pass through it would use its changing numbers unseen.
+
+    An integer there can't be told from a count of values.
+    """
+    return numbers.family(node.op) in _DERIVING_NUMBERS or any(type(one) is int for one in given)
 
 
 def may_read_values(node: Node) -> bool:

@@ -20,7 +20,7 @@ ALIGNMENT = 64
 @functools.cache
 def arena() -> torch.UntypedStorage:
     """Its pages take memory only once they are used."""
-    return torch.UntypedStorage(ARENA_BYTES)
+    return torch.UntypedStorage(ARENA_BYTES)  # type: ignore[no-untyped-call]
 
 
 def live_calls(schedule: Schedule) -> list[Call]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +22,16 @@ _TO_LIST = Op("method", "tolist")
 _CLONE = torch.ops.aten.clone.default
 # Views that are taken in place. Other ops that change a tensor's layout also change its memory.
 _RELABELLING = frozenset("squeeze unsqueeze t transpose as_strided detach".split())
-# Stand-ins for changing integers start here, where no size or option is likely to be.
-_ODD_INTEGER = 10_007
+# Stand-ins for changing integers start here, where few sizes and options are.
+_ODD_INTEGER = 10_459
 
 
 class ChangedAnswerError(Exception):
     """A test of values inside an op has come out otherwise than when it was recorded."""
+
+
+class _StandIns(list[float]):
+    """Odd values for a vector of changing numbers, by which they are known again in a call."""
 
 
 def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
@@ -37,6 +41,7 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
     first, used = len(inputs), [list(refs_in((node.args, node.kwargs))) for node in graph.nodes]
     last_use = {ref.index: at for at, refs in enumerate(used) for ref in refs}
     last_use |= {ref.index: -1 for ref in graph.outputs}
+    numbers: set[int] = set()  # the values that are changing numbers
     for at, node in enumerate(graph.nodes):
         _C.poll_interrupt()
         args = _resolved(node.args, values)
@@ -46,9 +51,13 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
             tape.note(Call(branches.expect, args, {}))
         elif node.op == PART and type(args[0]) is not Tensor:
             values[first + at] = args[0][args[1]]
+            if type(args[0]) is _StandIns:
+                numbers.add(first + at)
         else:
             kwargs = {name: _resolved(value, values) for name, value in node.kwargs.items()}
-            values[first + at] = tape.run(node, args, kwargs, [values[r.index] for r in used[at]])
+            hazards.check_node(node, [values[ref.index] for ref in used[at]])
+            given = [values[ref.index] for ref in used[at] if ref.index in numbers]
+            values[first + at] = tape.run(node, args, kwargs, given)
         for index in (first + at, *(ref.index for ref in used[at])):
             if last_use.get(index, at) == at:
                 values.pop(index, None)
@@ -89,17 +98,17 @@ class _Tape:
         # For each storage: its buffer, and the offset in bytes of the tensor that brought it.
         self._known: dict[weakref.ref[torch.UntypedStorage], tuple[int, int]] = {}
         self._numbers: dict[float, Number] = {}
-        # Of the node at hand: the changing numbers that have reached a kernel, and any literal.
+        # Of the node at hand: the changing numbers that it may use, and those that it has.
+        self._usable: Collection[float] = ()
         self._met_numbers: set[float] = set()
-        self._has_literal = False
+        self._has_literal = self._is_differentiated = False
         for tensor in inputs:
             self._add_buffer(tensor)
 
-    def stand_ins(self, vector: int, numbers: list[float]) -> list[float]:
-        """Odd values, by which the numbers are known again among a call's arguments."""
-        chosen: list[float] = []
+    def stand_ins(self, vector: int, numbers: list[float]) -> _StandIns:
+        chosen = _StandIns()
         for position, number in enumerate(numbers):
-            nudge = (position + 1) / 1021
+            nudge = (position + 1) * math.pi / 3000
             near = number * (1 + nudge) if number and math.isfinite(number) else nudge
             chosen.append(_ODD_INTEGER + position if type(number) is int else near)
             if chosen[-1] in self._numbers:
@@ -107,14 +116,24 @@ class _Tape:
             self._numbers[chosen[-1]] = Number(vector, position)
         return chosen
 
-    def run(self, node: Node, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> Any:
+    def run(self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]) -> Any:
+        """`given` are the changing numbers among its arguments."""
+        is_pass = node.op.namespace == "autograd"
+        self._usable = {one for one in self._numbers if type(one) is float} if is_pass else given
         self._met_numbers, self._has_literal = set(), False
+        self._is_differentiated = node.grad_enabled or is_pass
+        if given:
+            plain = (
+                one for one in torch_compat.leaves((args, kwargs)) if type(one) in (int, float)
+            )
+            if sum(one in given for one in plain) > len(given):
+                raise DeclinedError("a changing number can't be told from a constant")
         torch_compat.set_grad_enabled(node.grad_enabled)
         with torch_compat.dispatching_to(self):
             result = node.op.resolve()(*args, **kwargs)
-        given = {one for one in operands if type(one) in (int, float) and one in self._numbers}
-        is_derived = given and getattr(result, "requires_grad", False) and node.grad_enabled
-        if given - self._met_numbers or (is_derived and hazards.derives_numbers(node)):
+        results = torch_compat.leaves(result) if given and node.grad_enabled else ()
+        has_history = any(getattr(one, "requires_grad", False) for one in results)
+        if set(given) - self._met_numbers or (has_history and hazards.hides_numbers(node, given)):
             raise DeclinedError(f"{node.op.name} computes with a changing number")
         if node.op == _TO_LIST or (self._has_literal and hazards.may_read_values(node)):
             raise DeclinedError(f"{node.op.name} reads a tensor's values")
@@ -124,14 +143,13 @@ class _Tape:
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, traits = kwargs or {}, torch_compat.traits_of(op)
-        if op.namespace != "aten":
-            raise DeclinedError(f"it holds {op.name()}")
         if traits.is_composite:  # Under inference mode, these arrive whole.
             with torch_compat.dispatching_to(self):
                 return torch_compat.composite_of(op)(*args, **kwargs)
         native = torch_compat.native_of(op)
         if traits.changes_metadata and torch_compat.op_family(op) not in _RELABELLING:
             raise DeclinedError(f"it holds {op.name()}")
+        hazards.check_call(op, args, self._is_differentiated)
         call = self._described(Call(native, args, kwargs, op))
         result = native(*args, **kwargs)
         if type(result) is bool:
@@ -157,7 +175,7 @@ class _Tape:
 
     def view_of(self, tensor: Tensor) -> View:
         buffer, start = self._known.get(_storage_of(tensor)) or self._add_literal(tensor)
-        offset, rest = divmod(tensor.storage_offset() * tensor.itemsize - start, tensor.itemsize)
+        offset, rest = divmod(_start_of(tensor) - start, tensor.itemsize)
         if rest or tensor.dtype is not self.buffers[buffer].whole.dtype:
             raise DeclinedError("it views a tensor as another type")
         return View(buffer, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
@@ -174,7 +192,7 @@ class _Tape:
             return views[-1]
         if kind is list or kind is tuple:
             return kind([self._operand(item, views) for item in value])
-        if (kind is float or kind is int) and value in self._numbers:
+        if (kind is float or kind is int) and value in self._usable:
             self._met_numbers.add(value)
             return self._numbers[value]
         return value
@@ -192,7 +210,7 @@ class _Tape:
 
     def _add_buffer(self, tensor: Tensor) -> int:
         index, storage = len(self.buffers), _storage_of(tensor)
-        self._known[storage] = index, tensor.storage_offset() * tensor.itemsize
+        self._known[storage] = index, _start_of(tensor)
         whole = View(index, 0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
         self.buffers.append(Buffer(whole, tensor.untyped_storage().nbytes()))
         return index
@@ -212,6 +230,10 @@ def _answer_check(function: Callable[..., bool], recorded: bool) -> Callable[...
             raise ChangedAnswerError
 
     return check
+
+
+def _start_of(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _storage_of(tensor: Tensor) -> weakref.ref[torch.UntypedStorage]:
