@@ -9,7 +9,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 MISSING: Any  # an empty slot or an absent key
 LEFT: Any  # what `resume` returns when the frames left through a probe
 
-# (driver, options, flavour). The hook calls driver(frames, options) for each region.
+# (driver, options, option_bits). The hook calls driver(frames, options) for each region.
 Context = tuple[Callable[..., Any], Any, int]
 
 class Probe:

@@ -16,7 +16,7 @@ from harness import PRELUDE, compile_source, counts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import magpy_nb
-from magpy_nb.capture.state.witness import Witness
+from magpy_nb.capture.state.op_observer import OpObserver
 
 SETUP = """
 data = torch.linspace(-1, 1, 15).view(5, 3).clone().requires_grad_()
@@ -199,15 +199,15 @@ def test_hook_on_an_inner_node_runs_before_those_on_parameters():
 
 
 def test_other_threads_find_the_collectors_threshold_raised_during_a_capture(monkeypatch):
-    seen, start, usual = [], Witness.start, gc.get_threshold()
+    seen, start, usual = [], OpObserver.start, gc.get_threshold()
 
-    def look(witness):
+    def look(observer):
         thread = threading.Thread(target=lambda: seen.append(gc.get_threshold()))
         thread.start()
         thread.join()
-        start(witness)
+        start(observer)
 
-    monkeypatch.setattr(Witness, "start", look)
+    monkeypatch.setattr(OpObserver, "start", look)
     Side("def run(): return x * 2", "eager").function()
     assert seen[0] > usual == gc.get_threshold() and counts()["graphs"] == 1
 

@@ -186,7 +186,7 @@ drive(PyThreadState *thread, PyObject *suspended)
         hide_internal_frames();
         /* An exception that leaves the driver belongs to the code that it was running. */
         if (PyList_GET_SIZE(frames) > 0) {
-            hook_state.flavour = 0;
+            hook_state.option_bits = 0;
             result = resume_frames(thread, frames, NULL, RESUME_PROBED, LAYOUT_AFTER_PROBE, NULL);
         }
     }
@@ -291,14 +291,14 @@ run_hooked(PyThreadState *thread, Frame *frame, Site *site, int throwing)
         return run_sealed(thread, frame, throwing);
     }
     int may_be_region = site->policy == POLICY_REGION || hook_state.next_is_region;
-    if (may_be_region && !hook_state.next_is_region && is_too_dear(site, hook_state.flavour)) {
+    if (may_be_region && !hook_state.next_is_region && is_too_dear(site, hook_state.option_bits)) {
         Activation activation = {.frame = frame, .code = (PyObject *)frame_code(frame)};
         return evaluate(thread, &activation, MODE_ON, throwing);
     }
     Probe *entry = (Probe *)site->entry;
     if (may_be_region && entry != NULL && Py_IS_TYPE(entry, &ProbeType) && !throwing &&
-        probe_is_due(entry, hook_state.flavour)) {
-        return probe_sleeps(entry, hook_state.flavour) ? run_sealed(thread, frame, 0)
+        probe_is_due(entry, hook_state.option_bits)) {
+        return probe_sleeps(entry, hook_state.option_bits) ? run_sealed(thread, frame, 0)
                                                        : run_region(thread, frame, entry);
     }
     return run_probed(thread, frame, site, NULL, throwing);
@@ -308,12 +308,12 @@ static int
 enter_context(PyThreadState *thread, PyObject *context)
 {
     if (!PyTuple_CheckExact(context) || PyTuple_GET_SIZE(context) != 3) {
-        PyErr_SetString(PyExc_TypeError, "expected (driver, options, flavour)");
+        PyErr_SetString(PyExc_TypeError, "expected (driver, options, option_bits)");
         return -1;
     }
     HookState inner = hook_state;
-    inner.flavour = (int)PyLong_AsLong(PyTuple_GET_ITEM(context, CONTEXT_FLAVOUR));
-    if (inner.flavour == -1 && PyErr_Occurred()) {
+    inner.option_bits = (int)PyLong_AsLong(PyTuple_GET_ITEM(context, CONTEXT_OPTION_BITS));
+    if (inner.option_bits == -1 && PyErr_Occurred()) {
         return -1;
     }
     inner.mode = MODE_ON;

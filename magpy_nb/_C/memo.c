@@ -64,7 +64,7 @@ release_memo(Memo *memo)
     for (int i = 0; i < memo->kept_count; i++) {
         Py_DECREF(memo->kept[i]);
     }
-    free_listing(&memo->rest);
+    free_step_list(&memo->rest);
     void *blocks[] = {memo->origins, memo->roots, memo->watches,  memo->lookups,
                       memo->known,   memo->kept,  memo->distinct, memo};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(blocks); i++) {
@@ -110,7 +110,7 @@ sight(const Step *step, PyObject **registers, PyObject *result, int is_first_loo
 }
 
 static void
-look(Sighting *sightings, const Listing *whole, PyObject **registers, int is_first)
+look(Sighting *sightings, const StepList *whole, PyObject **registers, int is_first)
 {
     PyObject **results = registers + first_result(whole);
     for (Py_ssize_t i = 0; i < whole->guards_end; i++) {
@@ -126,7 +126,7 @@ look(Sighting *sightings, const Listing *whole, PyObject **registers, int is_fir
 
 /* After all of a program's guards have been run, and have held. */
 void
-learn(Memory *memory, const Listing *whole, PyObject **registers)
+learn(Memory *memory, const StepList *whole, PyObject **registers)
 {
     int looks = Py_MIN(FIRST_LOOKS << memory->setbacks, MAX_LOOKS);
     if (memory->memo != NULL) {
@@ -145,7 +145,7 @@ learn(Memory *memory, const Listing *whole, PyObject **registers)
     }
     look(memory->sightings, whole, registers, looked == 0);
     if (looked + 1 == looks) {
-        Memo *memo = abridge(whole, memory->sightings, registers);
+        Memo *memo = build_memo(whole, memory->sightings, registers);
         forget(memory);
         memory->memo = memo;
     }

@@ -13,7 +13,7 @@ enum { POLICY_REGION, POLICY_INLINE, POLICY_PASS, POLICY_SEALED, POLICY_INTERNAL
 /* What the hook does on one thread. */
 enum { MODE_OFF, MODE_ARMED, MODE_ON };
 
-/* The bit of a flavour that says that the account rules, and so that probes may sleep. */
+/* The option bit that says that the account rules, and so that probes may sleep. */
 #define ACCOUNTED 4
 
 /* How frames are resumed: with neither hook nor probes, with probes alone, or with both. */
@@ -37,15 +37,15 @@ typedef struct {
     int depth;
     char is_loop;
     int header, last; /* the instructions of its loop */
-    int active;       /* one bit for each flavour of options */
+    int active;       /* one bit for each kind of options */
     double wakes_at;  /* until then its region runs as plain Python; 0 while it is awake */
 } Probe;
 
 /* While an interrupt waits, frames stay in the interpreter, which handles it where it always would. */
 static inline int
-probe_is_due(Probe *probe, int flavour)
+probe_is_due(Probe *probe, int option_bits)
 {
-    return (probe->active & flavour) && !interrupt_waits();
+    return (probe->active & option_bits) && !interrupt_waits();
 }
 
 /* A layout is a tuple: the code to run, or None for the original, then tables of C ints. */
@@ -90,13 +90,13 @@ typedef struct {
 } Activation;
 
 /* A context is a tuple. */
-enum { CONTEXT_DRIVER, CONTEXT_OPTIONS, CONTEXT_FLAVOUR };
+enum { CONTEXT_DRIVER, CONTEXT_OPTIONS, CONTEXT_OPTION_BITS };
 
 /* Saved and restored whole around everything that changes it. */
 typedef struct {
     int mode;
     int depth;
-    int flavour;
+    int option_bits;
     char next_is_region;
     char events;
     PyObject *context;
@@ -123,8 +123,8 @@ PyObject *drive(PyThreadState *thread, PyObject *suspended);
 
 /* site.c */
 int init_sites(void);
-int probe_sleeps(Probe *probe, int flavour);
-int is_too_dear(Site *site, int flavour);
+int probe_sleeps(Probe *probe, int option_bits);
+int is_too_dear(Site *site, int option_bits);
 Site *site_of(PyObject *code);
 PyObject *layout_of(Site *site, PyObject *code, int is_bare);
 int layout_get(PyObject *layout, int table, Py_ssize_t position);

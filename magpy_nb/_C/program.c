@@ -8,13 +8,13 @@
 typedef struct {
     PyObject_HEAD
     PyObject *constants;
-    Listing whole;
+    StepList whole;
     Memory memory;
 } Program;
 
-/* One run of a program's listing, or of the rest that a memo has left of it. */
+/* One run of a program's list, or of the rest that a memo has left of it. */
 typedef struct {
-    const Listing *listing;
+    const StepList *list;
     const Memo *memo;
     PyObject **registers, **results;
     Py_ssize_t done; /* the next step, or the one that has failed */
@@ -47,10 +47,10 @@ run_regardless(Run *run, int kind, Py_ssize_t first, Py_ssize_t end)
 {
     int direction = end < first ? -1 : 1;
     for (Py_ssize_t i = first; i != end; i += direction) {
-        if (run->listing->steps[i].kind == kind) {
+        if (run->list->steps[i].kind == kind) {
             PyObject *type, *value, *traceback;
             PyErr_Fetch(&type, &value, &traceback);
-            Py_XDECREF(call_step(&run->listing->steps[i], run->registers));
+            Py_XDECREF(call_step(&run->list->steps[i], run->registers));
             if (type != NULL) {
                 PyErr_Restore(type, value, traceback);
             }
@@ -76,7 +76,7 @@ run_steps(Run *run, Py_ssize_t end)
     PyObject **registers = run->registers, *zero = PyLong_FromLong(0);
     Py_DECREF(zero); /* Small integers are never freed. */
     for (; run->done < end; run->done++) {
-        const Step *step = &run->listing->steps[run->done];
+        const Step *step = &run->list->steps[run->done];
         PyObject *first = registers[step->first], *result;
         int holds = step->kind == STEP_UNDO;
         /* The usual outcome of the commonest steps is found without a call. */
@@ -127,11 +127,11 @@ run_steps(Run *run, Py_ssize_t end)
 }
 
 static int
-begin_run(Run *run, const Listing *listing, const Memo *memo, PyObject *frames, PyObject *graph)
+begin_run(Run *run, const StepList *list, const Memo *memo, PyObject *frames, PyObject *graph)
 {
-    int results = first_result(listing), constants = results - ARGUMENTS;
-    Py_ssize_t count = results + listing->commit;
-    run->listing = listing;
+    int results = first_result(list), constants = results - ARGUMENTS;
+    Py_ssize_t count = results + list->commit;
+    run->list = list;
     run->memo = memo;
     run->done = 0;
     run->registers = count <= FEW_REGISTERS ? run->few : PyMem_New(PyObject *, count);
@@ -140,10 +140,10 @@ begin_run(Run *run, const Listing *listing, const Memo *memo, PyObject *frames, 
         return -1;
     }
     run->results = run->registers + results;
-    memcpy(run->registers, &PyTuple_GET_ITEM(listing->constants, 0), constants * sizeof(void *));
+    memcpy(run->registers, &PyTuple_GET_ITEM(list->constants, 0), constants * sizeof(void *));
     run->registers[constants] = frames;
     run->registers[constants + 1] = graph;
-    memset(run->results, 0, listing->commit * sizeof(void *));
+    memset(run->results, 0, list->commit * sizeof(void *));
     return 0;
 }
 
@@ -174,10 +174,10 @@ report_failure(Run *run)
 {
     Py_ssize_t failed = run->done;
     clear_failure();
-    if (failed > run->listing->guards_end) {
-        run_regardless(run, STEP_UNDO, failed - 1, run->listing->guards_end - 1);
+    if (failed > run->list->guards_end) {
+        run_regardless(run, STEP_UNDO, failed - 1, run->list->guards_end - 1);
     }
-    const Step *step = &run->listing->steps[failed];
+    const Step *step = &run->list->steps[failed];
     PyObject *subject = step->count > 0 ? run->registers[step->first] : Py_None;
     failed = run->memo != NULL ? run->memo->origins[failed] : failed;
     return PyErr_Occurred() ? NULL : Py_BuildValue("nO", failed, subject);
@@ -197,18 +197,18 @@ report_success(PyObject *result)
 static PyObject *
 replay(Run *run)
 {
-    const Listing *listing = run->listing;
+    const StepList *list = run->list;
     /* The graph may free what was read only to be guarded, such as an old gradient. */
     for (Py_ssize_t i = 0; i < run->done; i++) {
-        if (run->results[i] != NULL && !listing->steps[i].outlives_guards) {
+        if (run->results[i] != NULL && !list->steps[i].outlives_guards) {
             Py_CLEAR(run->results[i]);
         }
     }
-    if (!run_steps(run, listing->commit)) {
+    if (!run_steps(run, list->commit)) {
         return report_failure(run);
     }
-    run_regardless(run, STEP_CALL, listing->commit, listing->length);
-    return PyErr_Occurred() ? NULL : report_success(run->registers[listing->result]);
+    run_regardless(run, STEP_CALL, list->commit, list->length);
+    return PyErr_Occurred() ? NULL : report_success(run->registers[list->result]);
 }
 
 /* Of a guard that has failed under a memo. One has lost operands, and the other counts
@@ -217,7 +217,7 @@ static int
 is_for_the_whole_program(Run *run)
 {
     return run->done == run->memo->distinct_step ||
-           run->listing->steps[run->done].primitive == DIES_QUIETLY;
+           run->list->steps[run->done].primitive == DIES_QUIETLY;
 }
 
 /* Gives NULL with no exception if the memo is stale. */
@@ -236,7 +236,7 @@ execute(Program *program, Memo *memo, PyObject *frames, PyObject *graph, int is_
         return NULL;
     }
     run.done += memo != NULL ? memo->known_count : 0;
-    if (!run_steps(&run, run.listing->guards_end)) {
+    if (!run_steps(&run, run.list->guards_end)) {
         outcome = memo != NULL && is_for_the_whole_program(&run) ? NULL : report_failure(&run);
     }
     else {
@@ -295,7 +295,7 @@ program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
     if (program == NULL) {
         return NULL;
     }
-    Listing *whole = &program->whole;
+    StepList *whole = &program->whole;
     const char *bytes;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "O!y#nnn", &PyTuple_Type, &whole->constants, &bytes, &size,
@@ -312,7 +312,7 @@ program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
         return PyErr_NoMemory();
     }
     memcpy(whole->words, bytes, size);
-    if (decode_listing(whole, words) < 0) {
+    if (decode_step_list(whole, words) < 0) {
         PyErr_SetString(PyExc_ValueError, "malformed program");
         Py_CLEAR(program);
     }
@@ -331,7 +331,7 @@ program_dealloc(Program *program)
 {
     PyObject_GC_UnTrack(program);
     forget(&program->memory);
-    free_listing(&program->whole);
+    free_step_list(&program->whole);
     Py_XDECREF(program->constants);
     Py_TYPE(program)->tp_free(program);
 }

@@ -1,4 +1,4 @@
-/* What running a program and abridging it share. */
+/* What running a program and building its memo share. */
 #ifndef MAGPY_PROGRAM_H
 #define MAGPY_PROGRAM_H
 
@@ -48,12 +48,12 @@ typedef struct {
     Step *steps;
     int *words;
     Py_ssize_t length, guards_end, commit, result;
-} Listing;
+} StepList;
 
 static inline int
-first_result(const Listing *listing)
+first_result(const StepList *list)
 {
-    return (int)PyTuple_GET_SIZE(listing->constants) + ARGUMENTS;
+    return (int)PyTuple_GET_SIZE(list->constants) + ARGUMENTS;
 }
 
 /* A word of memory, and what it has to hold. With no address, it stands for the next Lookup. */
@@ -66,11 +66,11 @@ typedef struct {
     PyObject *dict, *key, *value;
 } Lookup;
 
-/* Stands for the guards of a program that keep reading the same objects: see abridge.c.
+/* Stands for the guards of a program that keep reading the same objects: see memo_builder.c.
    Only `kept` holds references. */
 typedef struct {
     Py_ssize_t users;
-    Listing rest; /* the early steps, a blank for each of `known`, then all that are left */
+    StepList rest; /* the early steps, a blank for each of `known`, then all that are left */
     int *origins; /* where each of those is in the whole program */
     PyObject **roots; /* what each early step has to give, or NULL */
     Watch *watches;
@@ -95,21 +95,21 @@ typedef struct {
     int setbacks, renewals;
 } Memory;
 
-/* listing.c */
-int decode_listing(Listing *listing, Py_ssize_t words);
-void free_listing(Listing *listing);
+/* step_list.c */
+int decode_step_list(StepList *list, Py_ssize_t words);
+void free_step_list(StepList *list);
 
 /* memo.c */
 int recall(const Memo *memo, PyObject **results);
 int is_among_distinct(const Memo *memo, PyObject *object);
 int compare_addresses(const void *first, const void *second);
 void release_memo(Memo *memo);
-void learn(Memory *memory, const Listing *whole, PyObject **registers);
+void learn(Memory *memory, const StepList *whole, PyObject **registers);
 void count_use(Memory *memory);
 void forget(Memory *memory);
 
-/* abridge.c */
-Memo *abridge(const Listing *whole, const Sighting *sightings, PyObject **registers);
+/* memo_builder.c */
+Memo *build_memo(const StepList *whole, const Sighting *sightings, PyObject **registers);
 
 /* stamps.c */
 const void *stamp_of(PyObject *object, int is_first_look);

@@ -143,9 +143,9 @@ set_deadline(double *deadline, PyObject *duration)
 }
 
 int
-probe_sleeps(Probe *probe, int flavour)
+probe_sleeps(Probe *probe, int option_bits)
 {
-    return (flavour & ACCOUNTED) && is_before(&probe->wakes_at);
+    return (option_bits & ACCOUNTED) && is_before(&probe->wakes_at);
 }
 
 static PyObject *
@@ -156,10 +156,10 @@ probe_sleep(Probe *probe, PyObject *duration)
 
 /* A layout takes far longer than most calls do. In debt, only a loop is worth a new one. */
 int
-is_too_dear(Site *site, int flavour)
+is_too_dear(Site *site, int option_bits)
 {
     int is_new = site->layout == NULL && !site->may_loop;
-    return is_new && (flavour & ACCOUNTED) && is_before(&in_debt_until);
+    return is_new && (option_bits & ACCOUNTED) && is_before(&in_debt_until);
 }
 
 static PyObject *
@@ -195,10 +195,10 @@ probe_fires(Probe *probe)
         }
         set_plain_loop(thread, activation, NULL);
     }
-    if (!probe_is_due(probe, hook_state.flavour)) {
+    if (!probe_is_due(probe, hook_state.option_bits)) {
         return 0;
     }
-    if (probe_sleeps(probe, hook_state.flavour)) {
+    if (probe_sleeps(probe, hook_state.option_bits)) {
         if (activation->plain_loop == NULL) {
             set_plain_loop(thread, activation, probe);
         }

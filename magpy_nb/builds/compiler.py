@@ -23,12 +23,12 @@ from magpy_nb.backends.in_process import compile_in_process
 from magpy_nb.backends.inductor.admission import admit, check_graph
 from magpy_nb.backends.inductor.artifact import Artifact
 from magpy_nb.backends.run_log import noting_uncompiled_backward
+from magpy_nb.builds.background import BackgroundLoop
 from magpy_nb.builds.client import Worker, WorkerStoppedError
 from magpy_nb.builds.disk_cache import Entry
-from magpy_nb.builds.lanes import Lane
 from magpy_nb.builds.load import count_cores, read_load
 from magpy_nb.builds.pools import is_pool_worker
-from magpy_nb.builds.races import Race
+from magpy_nb.builds.tier_choice import TierChoice
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Reason
@@ -151,7 +151,7 @@ class Compiler:
 
     def __init__(self) -> None:
         self._builds: dict[_Key, Build] = {}
-        self._crew: _Crew | None = None
+        self._threads: _WorkerThreads | None = None
         self._clock = Clock()
         # It pays for what the worker slows, and hears of new code. A session puts its own here.
         self.account = SessionAccount(time.perf_counter())
@@ -162,8 +162,12 @@ class Compiler:
     @property
     def needs_core(self) -> bool:
         """Whether the worker is compiling, and torch's threads would take every core."""
-        crew = self._crew
-        return crew is not None and crew.is_working and torch.get_num_threads() >= crew.cores > 1
+        threads = self._threads
+        return (
+            threads is not None
+            and threads.is_working
+            and torch.get_num_threads() >= threads.cores > 1
+        )
 
     def request(
         self,
@@ -238,7 +242,7 @@ class Compiler:
 
     def resume(self) -> None:
         """Go on with what `close` has left unfinished."""
-        if self._crew is None:
+        if self._threads is None:
             self._wake()
 
     def hurry(self) -> None:
@@ -252,22 +256,22 @@ class Compiler:
 
     def close(self) -> None:
         """End the worker. Unfinished builds go on at the next `request`, `resume` or `wait`."""
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            crew.worker.close()
+        threads, self._threads = self._threads, None
+        if threads is not None:
+            threads.worker.close()
 
     def _pending(self) -> list[tuple[Build, _Job]]:
         return [(one, job) for one in self._builds.copy().values() if (job := one.job) is not None]
 
     def _wake(self) -> None:
-        crew = self._crew = self._crew or _Crew(self)
-        crew.wake()
+        threads = self._threads = self._threads or _WorkerThreads(self)
+        threads.wake()
 
     def _leave_parent(self) -> None:
         """A forked child has none of the threads, and must not talk to its parent's worker."""
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            crew.worker.disown()
+        threads, self._threads = self._threads, None
+        if threads is not None:
+            threads.worker.disown()
         for _, job in self._pending():
             job.is_awaited = False
 
@@ -292,7 +296,7 @@ def _priority(job: _Job) -> tuple[bool, float]:
     return job.is_awaited, job.demand.expected_seconds
 
 
-class _Crew:
+class _WorkerThreads:
     """A worker, and threads that load, compile and pace it. `close` dismisses it."""
 
     def __init__(self, compiler: Compiler) -> None:
@@ -301,10 +305,14 @@ class _Crew:
         self._compiling: _Job | None = None
         self.cores = count_cores()
         self._pacer = Pacer(self.cores)
-        self._pacing = Lane("magpy pacer", lambda: self._compiling, self._pace)
-        self._lanes = (
-            Lane("magpy loader", partial(self._next, False), partial(self._run, self._load)),
-            Lane("magpy compiler", partial(self._next, True), partial(self._run, self._compile)),
+        self._pacing = BackgroundLoop("magpy pacer", lambda: self._compiling, self._pace)
+        self._loops = (
+            BackgroundLoop(
+                "magpy loader", partial(self._next, False), partial(self._run, self._load)
+            ),
+            BackgroundLoop(
+                "magpy compiler", partial(self._next, True), partial(self._run, self._compile)
+            ),
         )
 
     @property
@@ -312,15 +320,15 @@ class _Crew:
         return self._compiling is not None and not self._pacer.is_held
 
     def wake(self) -> None:
-        for is_missing, lane in enumerate(self._lanes):
+        for is_missing, loop in enumerate(self._loops):
             try:
-                lane.wake()
+                loop.wake()
             except RuntimeError as error:
                 while (work := self._next(bool(is_missing))) is not None:
                     self._finish(*work, Cause(Reason.WORKER_DIED, f"it can't start ({error})"))
 
     def _next(self, is_missing: bool) -> tuple[Build, _Job] | None:
-        pending = self._compiler._pending() if self._compiler._crew is self else ()
+        pending = self._compiler._pending() if self._compiler._threads is self else ()
         only_awaited = is_missing and is_pool_worker()
         queue = (
             (build, job)
@@ -425,7 +433,7 @@ class _Crew:
 
     def _is_wanted(self, build: Build) -> bool:
         compiler = self._compiler
-        return compiler._crew is self and any(one is build for one, _ in compiler._pending())
+        return compiler._threads is self and any(one is build for one, _ in compiler._pending())
 
 
 class _BackwardFunction:
@@ -435,7 +443,7 @@ class _BackwardFunction:
         self._compiler, self._graph = compiler, graph
         self._uncompiled = uncompiled(graph)
         self._chosen: GraphFunction | None = None
-        self._race: Race | None = None
+        self._choice: TierChoice | None = None
         self._read_numbers, self._build = free_numbers_reader(graph), Build()
         if len(graph.nodes) < MIN_BACKWARD_NODES:
             self._chosen = self._uncompiled
@@ -479,9 +487,9 @@ class _BackwardFunction:
         is_trusted, function = self._build.is_trusted, self._build.function
         if function is None or not is_trusted:
             return (function or self._uncompiled)(*inputs)
-        self._race = self._race or Race(self._graph, function, self._uncompiled)
-        results = self._race.run(inputs)
-        self._chosen = self._race.winner
+        self._choice = self._choice or TierChoice(self._graph, function, self._uncompiled)
+        results = self._choice.run(inputs)
+        self._chosen = self._choice.winner
         return results
 
 

@@ -25,7 +25,7 @@ class Binary(NamedTuple):
     ttgir: str
 
 
-class Listing(NamedTuple):
+class ExportedCode(NamedTuple):
     parts: list[Part]  # the kernels, and last the function that calls them
     kernels: dict[str, Binary] | None  # None unless they were asked for
     # The graph as text, after each pass that changed it.
@@ -48,7 +48,7 @@ def own_target(graph: Graph) -> str:
     return "sm_{}{}".format(*torch.cuda.get_device_capability(graph.gpu))
 
 
-def export(graph: Graph, target: str, with_binaries: bool) -> Listing:
+def export(graph: Graph, target: str, with_binaries: bool) -> ExportedCode:
     check_target(graph, target)
     with contextlib.closing(Lister(target)) as lister:
         result = lister.ask(Request(graph, with_binaries))
@@ -75,11 +75,11 @@ class Lister(Child):
         super().__init__("magpy_nb.builds.listing", fixed, runs_user_code=False)
         self.send(capability)
 
-    def ask(self, request: Request) -> Listing | Cause:
+    def ask(self, request: Request) -> ExportedCode | Cause:
         """Raises `RuntimeError` if that crashes, or takes too long."""
         self.send(request)
         try:
-            answer: Listing | Cause | int = self.receive()
+            answer: ExportedCode | Cause | int = self.receive()
         except ChildEnded as ending:
             raise RuntimeError(f"generating code stopped: {ending}") from None
         if not isinstance(answer, int):

@@ -35,7 +35,7 @@ from magpy_nb.backends.inductor.steps import RecordedSteps, Version
 from magpy_nb.backends.parts import Part, parts_of
 from magpy_nb.backends.symbols import Symbols, example_of
 from magpy_nb.builds.compiler import MIN_BACKWARD_NODES
-from magpy_nb.builds.export import Binary, Listing, Request
+from magpy_nb.builds.export import Binary, ExportedCode, Request
 from magpy_nb.builds.messages import encode
 from magpy_nb.ir.graph import Graph, Node, Op, Ref
 from magpy_nb.ir.specs import TensorSpec
@@ -66,7 +66,7 @@ def _body(function: Callable[..., Any]) -> str:
     return ""
 
 
-def list_code(request: Request, is_for_gpu: bool) -> Listing:
+def list_code(request: Request, is_for_gpu: bool) -> ExportedCode:
     new_steps = _StepsWithBodies if request.is_complete else RecordedSteps
     graph, plan, steps, before_split = request.graph, None, new_steps(), new_steps()
     check_graph(graph)
@@ -88,11 +88,11 @@ def list_code(request: Request, is_for_gpu: bool) -> Listing:
             parts.append(Part("matrix products", "cpp", products.SUPPORT.strip()))
     versions.append(Version("generate code", lowered.wrapper.source))
     if not is_for_gpu or not request.with_binaries:
-        return Listing(parts, None, versions)
+        return ExportedCode(parts, None, versions)
     with blaming_the_backend():
         kernels = lowered.wrapper.triton_kernels.items()
         built = {name: Binary(*assemble_kernel(name, code)) for name, code in kernels}
-    return Listing(parts, built, versions)
+    return ExportedCode(parts, built, versions)
 
 
 def _parts(lowered: Lowered) -> list[Part]:

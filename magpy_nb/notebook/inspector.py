@@ -10,7 +10,7 @@ from typing import Any
 import ipywidgets
 
 from magpy_nb.backends.parts import Part
-from magpy_nb.builds.export import Listing, export, own_target
+from magpy_nb.builds.export import ExportedCode, export, own_target
 from magpy_nb.notebook.views import code, markup
 from magpy_nb.notebook.views.drawing import draw
 from magpy_nb.report.descriptions import describe_effects, describe_guards
@@ -25,7 +25,7 @@ WORKING = "Lowering it in another process. This takes some seconds."
 class Inspector:
     def __init__(self) -> None:
         self._graphs: list[SharedGraph] = []
-        self._listings: dict[tuple[str, str], Listing | str] = {}
+        self._listings: dict[tuple[str, str], ExportedCode | str] = {}
         self._choice = ipywidgets.Dropdown(layout={"width": "30em"})
         self._target = ipywidgets.Dropdown(layout={"width": "7em"})
         self._step = ipywidgets.Select(rows=14, layout={"width": "20em", "flex": "none"})
@@ -55,7 +55,7 @@ class Inspector:
         return None if index is None or index >= len(self._graphs) else self._graphs[index]
 
     @property
-    def _listing(self) -> Listing | str | None:
+    def _listing(self) -> ExportedCode | str | None:
         shared = self._chosen
         return (
             None if shared is None else self._listings.get((shared.graph.key, self._target.value))
@@ -78,7 +78,7 @@ class Inspector:
 
     def _request_listing(self, button: object) -> None:
         shared, target = self._chosen, self._target.value
-        if shared is None or isinstance(self._listing, Listing) or self._listing == WORKING:
+        if shared is None or isinstance(self._listing, ExportedCode) or self._listing == WORKING:
             return
         self._listings[shared.graph.key, target] = WORKING
         self._show_listing()
@@ -87,7 +87,7 @@ class Inspector:
 
     def _make_listing(self, shared: SharedGraph, target: str) -> None:
         try:
-            made: Listing | str = export(shared.graph, target, with_binaries=False)
+            made: ExportedCode | str = export(shared.graph, target, with_binaries=False)
         except (ImportError, RuntimeError, OSError) as error:
             made = str(error)
         self._listings[shared.graph.key, target] = made
@@ -95,7 +95,7 @@ class Inspector:
 
     def _show_listing(self) -> None:
         listing = self._listing
-        if isinstance(listing, Listing):
+        if isinstance(listing, ExportedCode):
             self._code.value = _generated_code(listing.parts)
             self._step.options = [f"{at}. {one.step}" for at, one in enumerate(listing.versions, 1)]
             self._step.index = 0
@@ -106,7 +106,7 @@ class Inspector:
 
     def _show_step(self) -> None:
         listing, at = self._listing, self._step.index
-        if isinstance(listing, Listing) and at is not None:
+        if isinstance(listing, ExportedCode) and at is not None:
             self._change.value = markup.page(code.step(listing.versions, at))
         else:
             idle = "Choose a graph and a target, and press Record passes."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from magpy_nb.builds.export import Listing, export, own_target
+from magpy_nb.builds.export import ExportedCode, export, own_target
 from magpy_nb.report.labels import source_label
 from magpy_nb.runtime.graphs import SharedGraph
 
@@ -31,7 +31,7 @@ class CapturedGraph:
         self._backend, self._cuda_graphs = backend.name, backend.cuda_graphs
         self._usages = [shared.usage for shared in under_each_backend]
         self._place = f"{source_label(origin.filename)}, line {origin.line}, in {origin.function}"
-        self._listings: dict[str, Listing] = {}
+        self._listings: dict[str, ExportedCode] = {}
 
     def __repr__(self) -> str:
         return f"<graph {self.key[:8]}: {len(self._graph.nodes)} operations, at {self._place}>"
@@ -59,7 +59,7 @@ class CapturedGraph:
         kernels = self._listing(target, with_ptx=True).kernels or {}
         return "\n".join(f"// {name}\n{kernel.ptx}" for name, kernel in kernels.items())
 
-    def _listing(self, target: str, with_ptx: bool) -> Listing:
+    def _listing(self, target: str, with_ptx: bool) -> ExportedCode:
         known = self._listings.get(target)
         if known is None or (with_ptx and known.kernels is None):
             self._listings[target] = export(self._graph, target, with_ptx)

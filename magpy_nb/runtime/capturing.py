@@ -142,9 +142,11 @@ class _Start:
         self, capture: Capture, point: Point, is_wanted: bool, is_affordable: bool
     ) -> None:
         self.is_affordable = is_affordable
-        self.lessons = point.lessons
-        self.lessons.dynamic = False if self.lessons.needs_fixed_sizes else capture.options.dynamic
-        self.lessons.wants_one_graph = capture.options.fullgraph
+        self.feedback = point.feedback
+        self.feedback.dynamic = (
+            False if self.feedback.needs_fixed_sizes else capture.options.dynamic
+        )
+        self.feedback.wants_one_graph = capture.options.fullgraph
         self._capture = capture
         self._point = point
         self._is_wanted = is_wanted

@@ -43,7 +43,7 @@ class Driver:
         try:
             while True:
                 start = perf_counter()
-                point, is_for_python = self.points.find(frames, options.flavour), False
+                point, is_for_python = self.points.find(frames, options.option_bits), False
                 if point is not None and point.starts_region:
                     counted_at = None
                     point.turns += 1

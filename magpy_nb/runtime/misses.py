@@ -78,7 +78,7 @@ class Misses:
             points.retire_if_hopeless(point)
             return interpret(frames, with_regions=not empty.returns), False
         # Sizes that change tend to go on changing, and its callees would meet them too.
-        is_futile = why.is_new_size and point.lessons.dynamic is False
+        is_futile = why.is_new_size and point.feedback.dynamic is False
         if not points.may_capture(point, options):
             self._refuse(point, why, may_count)
             return run_given_up(point, frames, with_regions=not is_futile), bool(point.records)

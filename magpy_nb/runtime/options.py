@@ -15,13 +15,13 @@ class Options:
     fullgraph: bool = False
     dynamic: bool | None = None
     verify: bool = False
-    # Records are not shared between flavours: `fullgraph` has to see each break itself.
-    flavour: int = field(init=False)
-    # The probes at which frames stop: the flavour, and under the account those that may sleep.
+    # Options share records only if these are equal: `fullgraph` has to see each break itself.
+    option_bits: int = field(init=False)
+    # The probes at which frames stop: those bits, and under the account those that may sleep.
     mask: int = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "flavour", 2 if self.fullgraph else 1)
-        # Or a cell could end with nothing checked, and checked code would lose every race.
+        object.__setattr__(self, "option_bits", 2 if self.fullgraph else 1)
+        # Or a cell could end with nothing checked, and checked code would never be chosen.
         object.__setattr__(self, "wait", self.wait or self.verify)
-        object.__setattr__(self, "mask", self.flavour | (0 if self.wait else ACCOUNTED))
+        object.__setattr__(self, "mask", self.option_bits | (0 if self.wait else ACCOUNTED))

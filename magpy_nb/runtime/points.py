@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from magpy_nb import _C
 from magpy_nb.capture.code.routines import Routine
+from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import origin_of
-from magpy_nb.capture.state.lessons import Lessons
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
@@ -49,13 +49,13 @@ class Point:
     """The start of a region, or the place where a trace of one goes on after a cut."""
 
     def __init__(
-        self, frames: list[Suspended], flavour: int, log: RegionLog | None, lessons: Lessons
+        self, frames: list[Suspended], option_bits: int, log: RegionLog | None, feedback: Feedback
     ) -> None:
         innermost = frames[-1]
         self.routine: Routine = _C.site_of(innermost[CODE]).routine
         self.index: int = innermost[INDEX]
-        self.flavour = flavour
-        self.key = _key(frames, flavour)
+        self.option_bits = option_bits
+        self.key = _key(frames, option_bits)
         self.is_entry = (
             len(frames) == 1 and self.index == 0 and self.index not in self.routine.probes
         )
@@ -64,7 +64,7 @@ class Point:
         self.starts_region = self.is_entry or self.is_loop
         kind = "loop" if self.is_loop else "statements" if self.routine.is_cell else "call"
         self.log = log or RegionLog(kind, origin_of(innermost[CODE], self.index))
-        self.lessons = lessons
+        self.feedback = feedback
         self.records: list[Record] = []  # the most recently used first
         self.empty: list[EmptyRun] = []
         self.empty_runs = self.empty_instructions = 0
@@ -107,20 +107,20 @@ class Point:
 
     def wake(self) -> None:
         self.is_dormant = False
-        self.probe.active |= self.flavour
+        self.probe.active |= self.option_bits
 
     def _fix_sizes(self, record: Record) -> None:
         """Graphs that a backend compiles are worth more than one that serves every size."""
-        self.lessons.unstable_branches |= record.sized_by_data
-        self.lessons.needs_fixed_sizes |= not record.sized_by_data
+        self.feedback.unstable_branches |= record.sized_by_data
+        self.feedback.needs_fixed_sizes |= not record.sized_by_data
         self.records = [other for other in self.records if other is not record]
         self.quota.refund()
 
     def note_steadiness(self) -> None:
         """What changes only now and then, as a user edits it, is best left constant."""
-        self.lessons.paths.forget()
+        self.feedback.paths.forget()
         if not any(record.is_dynamic for record in self.records):
-            self.lessons.layouts.clear()
+            self.feedback.layouts.clear()
 
     def promote(self, record: Record) -> None:
         self.records = [record, *(other for other in self.records if other is not record)]
@@ -134,7 +134,7 @@ class Point:
             return False
         record.late_failures += 1
         if record.late_failures >= max(MAX_LATE_FAILURES, MAX_LATE_SHARE * record.runner.hits):
-            self.lessons.unstable_branches |= branches
+            self.feedback.unstable_branches |= branches
             self.records = [other for other in self.records if not other.branches & branches]
             self.quota.refund()
         return True
@@ -160,12 +160,12 @@ class Points:
         self._next_sweep = MIN_SWEEP
         self._has_cell_renewed = False
 
-    def find(self, frames: list[Suspended], flavour: int) -> Point | None:
+    def find(self, frames: list[Suspended], option_bits: int) -> Point | None:
         """None for a place that is neither a region's start, nor known from a capture."""
-        key = _key(frames, flavour)
+        key = _key(frames, option_bits)
         point = self._points.get(key)
         if point is None and len(frames) == 1:
-            point = Point(frames, flavour, None, self._new_lessons())
+            point = Point(frames, option_bits, None, self._new_feedback())
             if point.is_entry and _C.is_outermost():
                 self._note_new_code(point)
             return self._register(point) if point.starts_region else None
@@ -173,9 +173,9 @@ class Points:
 
     def continuation(self, frames: list[Suspended], origin: Point) -> Point:
         """It is not known to `find` until `register` is called."""
-        key = _key(frames, origin.flavour)
+        key = _key(frames, origin.option_bits)
         known = self._points.get(key)
-        return known or Point(frames, origin.flavour, origin.log, self._new_lessons())
+        return known or Point(frames, origin.option_bits, origin.log, self._new_feedback())
 
     def register(self, point: Point) -> Point:
         """The point that stands for its place, from now on. Its region joins the statistics."""
@@ -188,8 +188,8 @@ class Points:
         """It is neither captured nor replayed. If all at its probe are so, only reviews go on."""
         point.is_dormant = True
         others = self._by_probe.get(point.probe, [])
-        if all(other.is_dormant for other in others if other.flavour == point.flavour):
-            point.probe.active &= ~point.flavour
+        if all(other.is_dormant for other in others if other.option_bits == point.option_bits):
+            point.probe.active &= ~point.option_bits
 
     def retire_if_hopeless(self, point: Point) -> None:
         if point.is_hopeless:
@@ -233,8 +233,8 @@ class Points:
             self._account.renew(perf_counter())
             self._has_cell_renewed |= is_cell
 
-    def _new_lessons(self) -> Lessons:
-        return Lessons(self._wild_recursions, self._prompt_outputs)
+    def _new_feedback(self) -> Feedback:
+        return Feedback(self._wild_recursions, self._prompt_outputs)
 
     def _register(self, point: Point) -> Point:
         if len(self._points) >= self._next_sweep:
@@ -257,7 +257,7 @@ class Points:
         self._next_sweep = max(2 * len(self._points), MIN_SWEEP)
 
 
-def _key(frames: list[Suspended], flavour: int) -> Any:
+def _key(frames: list[Suspended], option_bits: int) -> Any:
     """Code that all modules share, such as `Module.__call__`, has a point for each class."""
     innermost, outermost = frames[-1], frames[0]
     routine, index = _C.site_of(innermost[CODE]).routine, innermost[INDEX]
@@ -266,6 +266,6 @@ def _key(frames: list[Suspended], flavour: int) -> Any:
         has_item = index and routine.listing.instructions[index - 1].name == "FOR_ITER"
         subject = _C.class_name(type(innermost[-1] if has_item else outermost[SLOTS]))
     if len(frames) == 1:
-        return routine, index, subject, flavour
+        return routine, index, subject, option_bits
     callers = tuple((_C.site_of(frame[CODE]).routine, frame[INDEX]) for frame in frames[:-1])
-    return routine, index, subject, flavour, callers
+    return routine, index, subject, option_bits, callers

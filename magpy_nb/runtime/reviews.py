@@ -21,7 +21,7 @@ from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
 
-# A turn says nothing if more of it than this went on captures, checks and races.
+# A turn says nothing if more of it than this went on captures, checks and choices of tier.
 MAX_ONE_OFF_SHARE = 0.1
 
 

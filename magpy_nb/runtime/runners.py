@@ -12,7 +12,7 @@ import torch
 from magpy_nb import _C
 from magpy_nb.assemble.record import Assembled
 from magpy_nb.backends.fx_module import GraphFunction
-from magpy_nb.builds.races import Race
+from magpy_nb.builds.tier_choice import TierChoice
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.memory import allowance
 from magpy_nb.ir.reasons import Reason
@@ -122,7 +122,7 @@ class Runner:
         return bool(self.excess_bytes)
 
     def adopt(self, shared: SharedGraph, compiled: GraphFunction) -> None:
-        """Run the compiled code with no race."""
+        """Run the compiled code without timing it."""
         self.ran_compiled = True
         self.run_with(_FirstRuns(self, shared, compiled) if shared.is_being_checked else compiled)
 
@@ -244,7 +244,7 @@ class _Warmup:
         self.shared = shared
         self._runner = runner
         self._options = options
-        self._race: Race | None = None
+        self._choice: TierChoice | None = None
 
     @property
     def is_atomic(self) -> bool:
@@ -273,13 +273,15 @@ class _Warmup:
         if shared.is_being_checked:
             return _checked_run(runner, compiled, inputs)
 
-        race = self._race = self._race or Race(shared.graph, compiled, shared.uncompiled)
-        start, outputs = perf_counter(), race.run(inputs)
+        choice = self._choice = self._choice or TierChoice(
+            shared.graph, compiled, shared.uncompiled
+        )
+        start, outputs = perf_counter(), choice.run(inputs)
         runner.account.one_off_seconds += perf_counter() - start
-        if race.winner is not None:
-            self._settle(race.winner)
-            if race.winner is compiled and not (shared.graph.gpu or shared.graph.is_dynamic):
-                runner.baseline = Baseline(race.uncompiled_seconds, is_lower_bound=True)
+        if choice.winner is not None:
+            self._settle(choice.winner)
+            if choice.winner is compiled and not (shared.graph.gpu or shared.graph.is_dynamic):
+                runner.baseline = Baseline(choice.uncompiled_seconds, is_lower_bound=True)
         return outputs
 
     def _settle(self, function: GraphFunction) -> None:

@@ -15,7 +15,7 @@ from typing import Self
 
 import torch
 
-from magpy_nb.builds.export import Lister, Listing, Request, check_target
+from magpy_nb.builds.export import ExportedCode, Lister, Request, check_target
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.tools.command import whole_number
 from magpy_nb.tools.recordings import Recording
@@ -129,7 +129,7 @@ class Generators:
             return self._listers[thread]
 
 
-def _passes(listing: Listing) -> tuple[tuple[str, str], ...]:
+def _passes(listing: ExportedCode) -> tuple[tuple[str, str], ...]:
     return tuple(
         (step, hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH])
         for step, text in listing.versions

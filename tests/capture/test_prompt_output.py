@@ -7,7 +7,7 @@ from harness import Pair, check, explanations
 
 import magpy_nb
 from magpy_nb.capture.state import output
-from magpy_nb.capture.state.witness import Witness
+from magpy_nb.capture.state.op_observer import OpObserver
 from magpy_nb.ir.reasons import Reason
 
 SHOWING = {
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:step")
 @pytest.fixture(autouse=True)
 def slow_ops(monkeypatch):
     ticks = itertools.count()
-    monkeypatch.setattr(Witness, "clock", lambda self: next(ticks) * self.is_timing)
+    monkeypatch.setattr(OpObserver, "clock", lambda self: next(ticks) * self.is_timing)
     monkeypatch.setattr(output, "MAX_DELAY_SECONDS", 2.5)
 
 
@@ -79,7 +79,7 @@ def test_the_work_may_not_grow_for_ever():
 
 
 def test_work_of_a_size_from_data_may_be_long(monkeypatch):
-    monkeypatch.setattr(Witness, "clock", lambda self: 0.0)
+    monkeypatch.setattr(OpObserver, "clock", lambda self: 0.0)
     monkeypatch.setattr(output, "MAX_DELAY_SECONDS", 0.1)
     Pair("def run():\n y = x * 2\n print('start')\n return y[y > 1]").run(4).expect(2, 2, 1)
 

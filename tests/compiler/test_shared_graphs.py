@@ -21,7 +21,7 @@ from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
 
 # With `threading`, whose locks are written in Python.
-INTERRUPTED = ("builds/compiler.py", "lanes.py", "runtime/graphs.py", "threading.py")
+INTERRUPTED = ("builds/compiler.py", "background.py", "runtime/graphs.py", "threading.py")
 
 
 def is_interrupted(action, at):

@@ -39,7 +39,7 @@ def use(function):
 
 
 def is_busy(thread, frame):
-    while frame is not None and not frame.f_code.co_filename.endswith("lanes.py"):
+    while frame is not None and not frame.f_code.co_filename.endswith("background.py"):
         frame = frame.f_back
     return frame is not None and thread != threading.get_ident()
 

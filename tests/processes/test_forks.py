@@ -30,7 +30,7 @@ fast(x), fast(x), magpy_nb.wait()
 for _ in range(2):
     for _ in range(20):
         assert fast(x).allclose(expected)
-    # The race may have gone to the uncompiled graph.
+    # The uncompiled graph may have been the faster.
     assert magpy_nb.compile(smooth, wait=True)(x).allclose(expected)
     assert child_works()
 stats = magpy_nb.stats()

@@ -8,7 +8,7 @@ import torch
 from harness import Pair, counts
 
 import magpy_nb
-from magpy_nb.builds import races
+from magpy_nb.builds import tier_choice
 from magpy_nb.capture.tracer import instructions
 from magpy_nb.errors import InternalError
 from magpy_nb.runtime import points
@@ -51,7 +51,9 @@ def test_guards_that_keep_failing_are_captured_less_and_less(clock):
     assert reasons("regions")[0].startswith("its guards keep failing: `x.shape[0]` was")
 
 
-@pytest.mark.parametrize("seconds, trials", [(1, races.TRIALS), (1e-6, races.MAX_TRIALS)])
+@pytest.mark.parametrize(
+    "seconds, trials", [(1, tier_choice.TRIALS), (1e-6, tier_choice.MAX_TRIALS)]
+)
 def test_slower_compiled_code_is_not_used(clock, seconds, trials):
     runs = []
 
@@ -63,7 +65,7 @@ def test_slower_compiled_code_is_not_used(clock, seconds, trials):
 
         return run
 
-    Pair(DOUBLE, backend=slow, wait=False).run(races.MAX_TRIALS * 4)
+    Pair(DOUBLE, backend=slow, wait=False).run(tier_choice.MAX_TRIALS * 4)
     assert len(runs) == trials
 
 

@@ -13,7 +13,7 @@ from harness import Pair, counts, define
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.capture.state.witness import Witness
+from magpy_nb.capture.state.op_observer import OpObserver
 from magpy_nb.capture.tracer import collector
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog
@@ -23,16 +23,16 @@ from magpy_nb.runtime.points import Points
 @contextlib.contextmanager
 def racing(change, monkeypatch, body="(x * value).sum() + value", value="1"):
     """The other thread has its turn during each tensor op that is captured."""
-    names, start = define(f"value = {value}\ndef run(): return {body}"), Witness.start
+    names, start = define(f"value = {value}\ndef run(): return {body}"), OpObserver.start
 
-    def let_it_run(witness):
+    def let_it_run(observer):
         thread = threading.Thread(target=exec, args=(change, names))
         thread.start()
         thread.join()
-        start(witness)
+        start(observer)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Witness, "start", let_it_run)
+        patch.setattr(OpObserver, "start", let_it_run)
         yield names
 
 
@@ -99,20 +99,20 @@ THRESHOLDS = gc.get_threshold()
 
 @pytest.mark.parametrize("setting", [gc.disable, lambda: gc.set_threshold(0)])
 def test_what_another_thread_does_to_the_collector_during_a_capture_stays(monkeypatch, setting):
-    seen, start = [], Witness.start
+    seen, start = [], OpObserver.start
 
     def meddle():
         seen.append(gc.isenabled())
         setting()
         seen.append((gc.isenabled(), gc.get_threshold()[0] > 0))
 
-    def with_another_thread(witness):
+    def with_another_thread(observer):
         thread = threading.Thread(target=meddle)
         thread.start()
         thread.join()
-        start(witness)
+        start(observer)
 
-    monkeypatch.setattr(Witness, "start", with_another_thread)
+    monkeypatch.setattr(OpObserver, "start", with_another_thread)
     try:
         Pair("def run(): return x * 2").run().expect(hits=2)
         assert seen == [True, (gc.isenabled(), gc.get_threshold()[0] > 0)]

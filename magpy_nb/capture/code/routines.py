@@ -20,9 +20,9 @@ from magpy_nb.capture.code.bytecode.probes import Layout, lay_out, reused_for
 from magpy_nb.capture.code.bytecode.rewrites import SUSPENDS
 from magpy_nb.capture.code.libraries import Policy, policy_of_function
 
-# The bit that options add to their flavour if the account rules them. The native hook knows it.
+# The bit that options add if the account rules them. The native hook knows it.
 ACCOUNTED = 4
-EVERY_FLAVOUR = 3 | ACCOUNTED
+ALL_OPTION_BITS = 3 | ACCOUNTED
 
 
 class Routine:
@@ -33,7 +33,7 @@ class Routine:
         self.may_loop = may_loop(code)
         self.is_cell = _is_top_level(code)
         self.entry = _C.Probe()
-        self.entry.active = EVERY_FLAVOUR
+        self.entry.active = ALL_OPTION_BITS
         self.sites: weakref.WeakSet[Site] = weakref.WeakSet()
         self._layouts: dict[bool, tuple[object, Layout]] = {}
 
@@ -67,7 +67,7 @@ class Routine:
         probes = {at: self._new_probe(at) for loop in loops for at in self.listing.exits(loop)}
         for loop in loops:
             probe = probes[loop.body] = self._new_probe(loop.body)
-            probe.is_loop, probe.active = True, EVERY_FLAVOUR
+            probe.is_loop, probe.active = True, ALL_OPTION_BITS
             probe.header, probe.last = loop.header, loop.last
         return probes
 
@@ -88,7 +88,7 @@ class Routine:
         return layout
 
     def reset(self) -> None:
-        self.entry.active = EVERY_FLAVOUR
+        self.entry.active = ALL_OPTION_BITS
         self.entry.sleep(0)
         if vars(self).pop("probes", None):
             self._lay_out_again()

@@ -192,7 +192,7 @@ def kept(r: Recorder, value: Any) -> Shadow:
 def read_early(r: Recorder, array: Obj) -> None:
     """A tensor that the graph writes to may share its memory."""
     assert array.step is not None
-    if r.class_of(array).real is not np.ndarray or (r.written_inputs and r.lessons.has_aliases):
+    if r.class_of(array).real is not np.ndarray or (r.written_inputs and r.feedback.has_aliases):
         raise unmodelled("reading this array")
     bounds = tuple(Step(Kind.HOST, measure, (array.step,)) for measure in (_start, _extent))
     r.assume_unaliased(array.step, Span((_start(array.real), _extent(array.real)), bounds))

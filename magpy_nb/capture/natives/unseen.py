@@ -27,7 +27,7 @@ def run(r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Shadow
         reals = [_real(r, value) for value in (*args, *kwargs.values())]
         real = attempt(op.resolve(), tuple(kwargs), *reals)
     finally:
-        r.witness.stop()
+        r.op_observer.stop()
     try:
         recording.send(real)
     except StopIteration as stop:

@@ -62,7 +62,7 @@ class Memory:
 
     @property
     def allowance(self) -> float:
-        return math.inf if self._r.lessons.wants_one_graph else memory.allowance(self.peak)
+        return math.inf if self._r.feedback.wants_one_graph else memory.allowance(self.peak)
 
     def note_result(self, tensor: torch.Tensor) -> None:
         self._allocations.add(tensor)
@@ -106,7 +106,7 @@ class Memory:
 
     def note_exit(self, place: Place) -> None:
         """For the first instruction after a drop that is in no loop, and in no library's method."""
-        if place in self._r.lessons.memory_exits:
+        if place in self._r.feedback.memory_exits:
             raise Cut(Reason.MEMORY)
         self.needs_exit, self._exit = False, place
         self._exit_for_gradients = self._exit_for_gradients or place
@@ -139,7 +139,7 @@ class Memory:
         r = self._r
         loops = [loop for frame in r.frame.chain() for loop in frame.open_loops]
         if exit is not None and (loops or must_go_back):
-            r.lessons.memory_exits.add(exit)
+            r.feedback.memory_exits.add(exit)
             r.should_retry = True
         elif loops:
             raise Cut(Reason.LOOP, checkpoint=loops[-1].entry)
@@ -156,7 +156,7 @@ class Memory:
         may_grow = any(step.varies for step in r.steps if type(step) is TensorStep)
         # If the graph allocates little, it makes no difference when the rest is freed.
         is_at_risk = may_grow or self._most_allocated > memory.SLACK_BYTES
-        if drops and is_at_risk and not r.lessons.wants_one_graph:
+        if drops and is_at_risk and not r.feedback.wants_one_graph:
             reachable = sum(drop.reachable_bytes for drop in drops)
             living = max(reachable - self._garbage.bytes, 0)
             room = max(int(self.allowance) - self._held_bytes, memory.SLACK_BYTES // 3)

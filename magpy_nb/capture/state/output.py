@@ -21,19 +21,19 @@ MAX_DELAY_SECONDS = 0.1
 def defer(r: Recorder, *call: Any) -> None:
     """Make a call that shows something an effect."""
     r.push(r.calls, call)
-    if r.lessons.wants_one_graph:
+    if r.feedback.wants_one_graph:
         return
     checkpoint = r.frame.checkpoint()
     place = checkpoint.frame.routine, checkpoint.position
-    if place in r.lessons.prompt_outputs:
+    if place in r.feedback.prompt_outputs:
         raise Cut(Reason.OUTPUT)
     r.push(r.outputs, Output(place, r.work_seconds))
-    r.witness.is_timing = True
+    r.op_observer.is_timing = True
 
 
 def note_unknown_work(r: Recorder) -> None:
     """For an op whose size depends on data: no guard bounds the time of those that follow."""
-    r.witness.seconds += PROMISED_SECONDS * r.witness.is_timing
+    r.op_observer.seconds += PROMISED_SECONDS * r.op_observer.is_timing
 
 
 def is_overdue(r: Recorder, position: int) -> bool:

@@ -18,7 +18,7 @@ from magpy_nb.ir.reasons import Reason
 
 def enter_loop(r: Recorder, frame: Frame, unrolled: OpenLoop) -> None:
     # One loop, such as `Sequential`'s, may be entered for many ends.
-    path = r.lessons.paths.start((frame.routine, frame.index, frame.depth, r.operations))
+    path = r.feedback.paths.start((frame.routine, frame.index, frame.depth, r.operations))
     if path is None:
         raise Cut(Reason.LOOP)
     r.open_paths[unrolled] = path
@@ -40,7 +40,7 @@ def note_operation(r: Recorder) -> None:
 
 
 def _note_recursion(r: Recorder, outer: Frame, level: int) -> None:
-    paths = r.lessons.paths
+    paths = r.feedback.paths
     if outer not in r.open_paths and outer.routine not in paths.wild_recursions:
         earlier = sum(isinstance(other, Frame) for other in r.open_paths)
         if (started := paths.start((outer.routine, earlier))) is not None:

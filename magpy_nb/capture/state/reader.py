@@ -9,9 +9,9 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.state.cuts import Cut, unmodelled
+from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.journal import Journal
-from magpy_nb.capture.state.lessons import Lessons
 from magpy_nb.capture.state.shadows import (
     BOOLEANS,
     FLOATS,
@@ -45,15 +45,15 @@ class Span(NamedTuple):
 
 class Reader(Journal):
     __slots__ = """
-        entry_grad_mode frame grad_mode inputs instructions last_operation lessons model_parts
+        entry_grad_mode frame grad_mode inputs instructions last_operation feedback model_parts
         operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
         written_inputs
     """.split()
     frame: Frame  # the one that is running
 
-    def __init__(self, lessons: Lessons) -> None:
+    def __init__(self, feedback: Feedback) -> None:
         super().__init__()
-        self.lessons = lessons
+        self.feedback = feedback
         self.outside: dict[int, Obj] = {}
         self.snapshots: list[Shadow] = []
         self.inputs: dict[Step, torch.Tensor] = {}
@@ -114,7 +114,7 @@ class Reader(Journal):
             self.snapshots.append(made)  # immutable, so which one it is doesn't matter
         else:
             self.outside[id(real)] = made
-            if self.lessons.dynamic and any(_C.is_subtype(kind, cls) for cls in _MODEL_PARTS):
+            if self.feedback.dynamic and any(_C.is_subtype(kind, cls) for cls in _MODEL_PARTS):
                 self.model_parts.add(step)
         return made
 
@@ -158,7 +158,7 @@ class Reader(Journal):
                 is_while = unrolled.loop.header == unrolled.loop.body
                 if unrolled.loop.can_exit_early and (frame is self.frame or is_while):
                     raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
-        if place in self.lessons.unstable_branches:
+        if place in self.feedback.unstable_branches:
             raise Cut(Reason.UNSTABLE_BRANCH)
         self.prefer_to_end_here()
 
@@ -170,7 +170,7 @@ class Reader(Journal):
         if time != self.instructions:  # `in` makes several tests at once.
             self.reversals[site] = outcome, count + (outcome != earlier), self.instructions
         if count >= MAX_REVERSALS:
-            self.lessons.unstable_branches.add(guard.note)
+            self.feedback.unstable_branches.add(guard.note)
             self.should_retry = True
             raise Cut(Reason.UNSTABLE_BRANCH)
 
@@ -223,7 +223,7 @@ class Reader(Journal):
     def widens(self, value: Plain, limit: int) -> bool:
         """Whether it has had more values than this, in the captures from this place."""
         assert value.step is not None
-        seen = self.lessons.values.add(self.path_of(value.step), repr(value.real))
+        seen = self.feedback.values.add(self.path_of(value.step), repr(value.real))
         return widening.widens(seen, limit)
 
     def path_of(self, root: Step) -> int:

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from magpy_nb import _C
 from magpy_nb.capture.state.cuts import Cut, Raised, Transient
+from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame, OpenLoop
-from magpy_nb.capture.state.lessons import Lessons
+from magpy_nb.capture.state.host_copies import HostCopy
 from magpy_nb.capture.state.links import Link
 from magpy_nb.capture.state.memory import Memory
+from magpy_nb.capture.state.op_observer import OpObserver
 from magpy_nb.capture.state.reader import Reader, Span
 from magpy_nb.capture.state.shadows import Obj, Plain, Shadow, Tensor
 from magpy_nb.capture.state.sizes import Sizes
-from magpy_nb.capture.state.twins import Twin
-from magpy_nb.capture.state.witness import Witness
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
 
@@ -40,14 +40,14 @@ class Autocast:
 class Recorder(Reader):
     __slots__ = """
         arguments autocast calls cleared_bytes computed distinct dropped fixed_lookups frames
-        handled has_backward inputs_must_be_distinct known_subclasses lasting_guards links memory
-        must_be_distinct numbers obligations open_paths outputs released_bytes results
-        results_by_owner sizes state_reads twins unaliased unaliased_groups witness work_seconds
-        written written_fields
+        handled has_backward host_copies inputs_must_be_distinct known_subclasses lasting_guards
+        links memory must_be_distinct numbers obligations op_observer open_paths outputs
+        released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
+        work_seconds written written_fields
     """.split()
 
-    def __init__(self, lessons: Lessons) -> None:
-        super().__init__(lessons)
+    def __init__(self, feedback: Feedback) -> None:
+        super().__init__(feedback)
         self.frames = Step(Kind.FRAMES, None, ())
         self.lasting_guards: list[Step] = []  # which no rewinding takes back
         self.fixed_lookups: dict[Any, Shadow | None] = {}
@@ -70,7 +70,7 @@ class Recorder(Reader):
 
         self.unaliased: dict[Step, Span] = {}
         self.unaliased_groups: dict[frozenset[Step], None] = {}
-        self.twins: dict[Step, Twin | None] = {}
+        self.host_copies: dict[Step, HostCopy | None] = {}
         # Of old gradients that were dropped before the first op, and of each leaf's since then.
         self.released_bytes = 0
         self.cleared_bytes: dict[Tensor, int] = {}
@@ -84,7 +84,7 @@ class Recorder(Reader):
         self.sizes = Sizes(self)
         # For each unrolled loop, and each frame that a recursion starts from.
         self.open_paths: dict[OpenLoop | Frame, list[int]] = {}
-        self.witness = Witness()
+        self.op_observer = OpObserver()
         self.memory = Memory(self)
         # The steps that read a call's arguments, which its caller holds until it returns.
         self.arguments: set[Step | None] = set()
@@ -105,7 +105,7 @@ class Recorder(Reader):
 
     def release(self) -> None:
         """Let go of the user's objects now: shadows may refer to each other in cycles."""
-        self.witness.stop()
+        self.op_observer.stop()
         for shadow in (*self.outside.values(), *self.snapshots):
             shadow.real = None
             if isinstance(shadow, Obj):
@@ -133,7 +133,7 @@ class Recorder(Reader):
     def begin_block(self, base: type) -> Transient:
         """Stands for a stretch of code that a trace has to cover whole, or not at all."""
         birth = self.frame.checkpoint()
-        if (birth.frame.routine, birth.position) in self.lessons.split_blocks:
+        if (birth.frame.routine, birth.position) in self.feedback.split_blocks:
             raise Cut(Reason.UNMODELLED, "the start of this block")
         block = Transient(base, birth)
         block.fields["<block>"] = None

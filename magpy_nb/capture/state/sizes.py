@@ -139,9 +139,9 @@ class Sizes:
 
     def _may_become_a_size(self, value: Plain, is_limit: bool) -> bool:
         r = self._r
-        if r.lessons.dynamic is False or r.kind(value) not in INTEGERS or value.real < 0:
+        if r.feedback.dynamic is False or r.kind(value) not in INTEGERS or value.real < 0:
             return False
-        is_expected = is_limit or (bool(r.lessons.dynamic) and r.varies(value))
+        is_expected = is_limit or (bool(r.feedback.dynamic) and r.varies(value))
         return is_expected or r.widens(value, widening.SIZES)
 
     def _carry_in(self, value: Plain) -> TensorStep | int:

@@ -242,7 +242,7 @@ def run_unseen(r: Recorder, op: Op, *args: Shadow) -> Tensor:
     except Exception:
         raise Cut(Reason.RAISES, f"{op.name}()") from None
     finally:
-        r.witness.stop()
+        r.op_observer.stop()
     try:
         run.send(real)
     except StopIteration as stop:

@@ -37,10 +37,10 @@ _OF_LAYOUT = ("stride", "is_contiguous", "is_same_size")
 
 def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
     """For an input. What has changed is likely to go on changing, and its other sizes to start."""
-    spec, dynamic = TensorSpec.of(value.tensor), r.lessons.dynamic
+    spec, dynamic = TensorSpec.of(value.tensor), r.feedback.dynamic
     if dynamic is False or not spec.shape or type(value.tensor) is torch.nn.Parameter:
         return spec
-    seen = r.lessons.layouts.add(r.path_of(value.node), (spec.shape, spec.stride))
+    seen = r.feedback.layouts.add(r.path_of(value.node), (spec.shape, spec.stride))
     alike = [layout for layout in seen if len(layout[0]) == len(spec.shape)]
     is_expected = bool(dynamic) and not _is_models_own(r, value.node)
     if not (is_expected or widening.widens(alike, widening.SIZES)):
@@ -180,7 +180,7 @@ def check_structure(r: Recorder, node: TensorStep, real: Any) -> None:
     """The number of an op's results, and a rank that may decide a later result's dtype."""
     has_parts = type(real) in (tuple, list) and not node.function.name.startswith("_foreach")
     if has_parts:
-        counts = r.lessons.values.add(hash((node.function, r.operations)), len(real))
+        counts = r.feedback.values.add(hash((node.function, r.operations)), len(real))
         if widening.widens(counts, widening.CONSTANTS):
             raise Cut(Reason.CHANGING_VALUE)
     if node.varies is not Varies.SIZES:

@@ -42,7 +42,7 @@ from magpy_nb.torch_compat import storage_id
 SETITEM = Op("method", "__setitem__")
 # A NumPy scalar gives these its dtype. To any other op it is a Python number.
 _CONSTRUCTORS = frozenset("tensor as_tensor asarray full scalar_tensor".split())
-# Given more tensors than this, they read sizes straight from memory, where no witness sees it.
+# Given more tensors than this, they read sizes straight from memory, where no observer sees it.
 _SIZED_BY_DATA = {"_pack_padded_sequence": 0, "_pad_packed_sequence": 0, "tensor_split": 1}
 # Under a dispatch mode they sort, and so give the gradient to another of several equal values.
 _CHANGED_BY_WATCHING = ("quantile", "nanquantile")
@@ -152,12 +152,12 @@ def record(
     if op.name in _CHANGED_BY_WATCHING and r.grad_mode and convert.tensors[0][1].requires_grad:
         raise Cut(Reason.TENSOR_OP, f"{op.name}() under autograd")
     r.frame.is_tolerant = True
-    r.witness.listener.start(r.frame.globals.real)
-    r.witness.start()
+    r.op_observer.listener.start(r.frame.globals.real)
+    r.op_observer.start()
     real: Any = yield WAIT
     real = None if op == SETITEM else real
 
-    witness, operands = r.witness, convert.tensors
+    observer, operands = r.op_observer, convert.tensors
     op_warnings.check_op(r, node, args, kwargs)
     if (held := size_tensors.numbers_read(r, operands[1:])) and held.keys().isdisjoint(args[:1]):
         node = _Arguments(r, op, held).node(args, kwargs)
@@ -166,15 +166,15 @@ def record(
     if node.varies and "out" in kwargs:  # It may be resized.
         raise Cut(Reason.TENSOR_OP, f"{op.name}(out=...), whose sizes change,")
     layouts.check_empty(r, operands)
-    node.random_device = witness.random_device
+    node.random_device = observer.random_device
     has_spent = any(histories.is_spent(r, shadow.node) for shadow, _ in operands)
-    if witness.written or witness.reshaped:
+    if observer.written or observer.reshaped:
         _check_shapes(r, node, operands)
-        written = [pair for pair in operands if storage_id(pair[1]) in witness.written]
+        written = [pair for pair in operands if storage_id(pair[1]) in observer.written]
         note_written(r, node, written)
     index = _Index(operands)
     same = index.same(real)
-    if isinstance(real, tuple | list) and not witness.dispatches:
+    if isinstance(real, tuple | list) and not observer.dispatches:
         # Such as `broadcast_tensors` of tensors that are alike.
         unchanged = [shadow for item in real if (shadow := index.same(item)) is not None]
         if len(unchanged) == len(real):
@@ -184,7 +184,7 @@ def record(
         if not _changes_a_flag(r, op, same):
             layouts.check_unchanged(r, node, same.node)
             return same  # such as a `.to()` that has nothing to do
-    elif (not witness.dispatches and op.namespace != "attribute") or (
+    elif (not observer.dispatches and op.namespace != "attribute") or (
         real is None and not node.writes
     ):
         raise Cut(Reason.TENSOR_OP, f"{op.name}()")
@@ -206,12 +206,12 @@ def _is_sized_by_data(r: Recorder, node: TensorStep, operands: Operands) -> bool
     # Given the number of classes, `one_hot` reads its input only to check it.
     if name == "one_hot" and (*node.args, *node.kwargs.values(), -1)[1] != -1:
         return False
-    return r.witness.depends_on_data or len(operands) > _SIZED_BY_DATA.get(name, len(operands))
+    return r.op_observer.depends_on_data or len(operands) > _SIZED_BY_DATA.get(name, len(operands))
 
 
 def _size_by_data(r: Recorder, node: TensorStep) -> None:
     place = r.frame.routine, r.frame.index
-    if place in r.lessons.unstable_branches:
+    if place in r.feedback.unstable_branches:
         raise Cut(Reason.DATA_DEPENDENT, f"{node.function.name}()")
     node.sized_at, node.varies = place, Varies.SIZES
     output.note_unknown_work(r)
@@ -226,7 +226,7 @@ def count_operation(r: Recorder) -> None:
             step.scope = r.frame.scope
     r.assign(r, "operations", r.operations + 1)
     if r.outputs:
-        r.assign(r, "work_seconds", r.witness.seconds)
+        r.assign(r, "work_seconds", r.op_observer.seconds)
     r.assign(r, "last_operation", len(r.steps))
     if r.trailing_branch is not None:
         r.assign(r, "trailing_branch", None)
@@ -242,7 +242,7 @@ def _changes_a_flag(r: Recorder, op: Op, tensor: Tensor) -> bool:
             return False
         if tensor.is_new and tensor.tensor.requires_grad:
             _refresh_specs(r, tensor.node.owner)
-            r.put(r.twins, tensor.node.owner, None)
+            r.put(r.host_copies, tensor.node.owner, None)
             return True
     raise Cut(Reason.TENSOR_OP, f"{op.name}()")
 
@@ -252,7 +252,7 @@ def _check_shapes(r: Recorder, node: TensorStep, operands: Operands) -> None:
         spec = shadow.node.spec
         assert spec is not None
         has_new_shape = (spec.shape, spec.stride) != (tensor.shape, tensor.stride())
-        if has_new_shape or storage_id(tensor) in r.witness.reshaped:
+        if has_new_shape or storage_id(tensor) in r.op_observer.reshaped:
             raise Cut(Reason.TENSOR_OP, f"{node.function.name}(), which reshapes in place,")
 
 
@@ -277,7 +277,7 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         elif owner not in r.written_inputs:
             r.put(r.written_inputs, owner, scalars.span_of(r, owner))
         if node.function.namespace == "autograd":
-            r.put(r.twins, owner, None)
+            r.put(r.host_copies, owner, None)
     node.writes = tuple(dict.fromkeys(shadow.node.owner for shadow, _ in written))
 
 
@@ -310,7 +310,7 @@ def require_grad(r: Recorder, tensor: Tensor) -> Run[None]:
     op = Op("method", "requires_grad_")
     r.steps.append(TensorStep(op, (tensor.node,), {}, r.grad_mode, r.frame.origin()))
     _refresh_specs(r, tensor.node.owner)
-    r.put(r.twins, tensor.node.owner, None)
+    r.put(r.host_copies, tensor.node.owner, None)
     count_operation(r)
 
 

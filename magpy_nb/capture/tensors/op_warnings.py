@@ -12,9 +12,9 @@ from typing import Any
 
 from magpy_nb.capture.state.cuts import Cut
 from magpy_nb.capture.state.listener import Listener
+from magpy_nb.capture.state.op_observer import tensors_in
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Plain, Shadow, Shape, Tensor
-from magpy_nb.capture.state.witness import tensors_in
 from magpy_nb.capture.tensors import layouts
 from magpy_nb.capture.values import host, size_arithmetic
 from magpy_nb.capture.values.stores import items_of
@@ -31,7 +31,7 @@ def check_op(
     r: Recorder, node: TensorStep, args: Sequence[Shadow], kwargs: Mapping[str, Shadow]
 ) -> None:
     """For an op that has just run, and is not in the trace yet."""
-    if r.witness.listener.has_heard and _always_warns(r, node, args, kwargs):
+    if r.op_observer.listener.has_heard and _always_warns(r, node, args, kwargs):
         raise Cut(Reason.TENSOR_OP, f"{node.function.name}(), which warns,")
     if node.varies is Varies.SIZES and node.function.name in _VARIANCES:
         _expect_enough_values(r, node, args[0] if args else kwargs["input"])
@@ -40,9 +40,9 @@ def check_op(
 def has_warned_before(r: Recorder) -> bool:
     """For an instruction that can't be tried again. The next capture shows if it always warns."""
     place = r.frame.routine, r.frame.index
-    if place in r.lessons.warning_places:
+    if place in r.feedback.warning_places:
         return True
-    r.witness.doubts.add(place)
+    r.op_observer.doubts.add(place)
     return False
 
 
@@ -72,9 +72,9 @@ def _always_warns(
     """An op with no effect is simply run again."""
     reals = [_real(r, value) for value in args]
     named = {name: _real(r, value) for name, value in kwargs.items()}
-    changed = r.witness.written | r.witness.reshaped
+    changed = r.op_observer.written | r.op_observer.reshaped
     storages = map(storage_id, tensors_in([reals, [*named.values()]]))
-    if r.witness.random_device or not changed.isdisjoint(storages):
+    if r.op_observer.random_device or not changed.isdisjoint(storages):
         return has_warned_before(r)
     listener = Listener(__name__)
     listener.start({})

@@ -1,11 +1,11 @@
 """Values of tensors that are known before the graph runs.
 
 A counter such as Adam's `step` is a 0-d tensor on the CPU. It is advanced, read as a number, and
-then used in further ops. The graph advances it, and a *twin* on the host repeats the same ops on a
-copy, so that reading it needn't split the graph.
+then used in further ops. The graph advances it, and a *host copy* repeats the same ops on a copy,
+so that reading it needn't split the graph.
 
-A few ops on integer inputs have twins too. So `if mask.all()` is a guard like any other, which
-chooses between two records and spoils no graph.
+A few ops on integer inputs have host copies too. So `if mask.all()` is a guard like any other,
+which chooses between two records and spoils no graph.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from magpy_nb import _C, torch_compat
+from magpy_nb.capture.state.host_copies import HostCopy
 from magpy_nb.capture.state.reader import Span
 from magpy_nb.capture.state.recorder import Recorder
-from magpy_nb.capture.state.twins import Twin
 from magpy_nb.ir import numbers
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.ir.steps import Kind, Step, TensorStep, extent_of, steps_in
@@ -32,8 +32,8 @@ _EXACT_BELOW = 2**24  # Each of those holds all whole numbers up to this.
 
 def note_op(r: Recorder, node: TensorStep) -> None:
     tensors = [step for step in steps_in((node.args, node.kwargs)) if step.spec is not None]
-    twins = {step: twin for step in tensors if _is_cheap(step) and (twin := _twin(r, step))}
-    length = max((twin.length for twin in twins.values()), default=0) + 1
+    copies = {step: copy for step in tensors if _is_cheap(step) and (copy := _host_copy(r, step))}
+    length = max((copy.length for copy in copies.values()), default=0) + 1
     if node.writes:
         is_repeatable = all(_is_scalar(step) and step.base is None for step in tensors)
     else:
@@ -41,40 +41,44 @@ def note_op(r: Recorder, node: TensorStep) -> None:
     is_repeatable &= not (node.random_device or "empty" in node.function.name)
     sizes = (getattr(step, "host", None) for step in steps_in((node.args, node.kwargs)))
     is_repeatable &= not any(size.late for size in sizes if size is not None)
-    if len(twins) < len(set(tensors)) or not is_repeatable:
+    if len(copies) < len(set(tensors)) or not is_repeatable:
         for owner in node.writes:
-            r.put(r.twins, owner, None)
+            r.put(r.host_copies, owner, None)
         return
-    operands = {step: twin.step for step, twin in twins.items()}
+    operands = {step: copy.step for step, copy in copies.items()}
     for owner in node.writes:
         operands[owner] = Step(Kind.HOST, _BASE.clone, (operands[owner],))
     arguments = [_on_host(value, operands) for value in (*node.args, *node.kwargs.values())]
     function, names = node.function.resolve(), tuple(node.kwargs)
     call = Step(Kind.HOST, _C.call_with_keywords, (function, names, *arguments))
-    sources = frozenset().union(*(twin.sources for twin in twins.values()))
+    sources = frozenset().union(*(copy.sources for copy in copies.values()))
     is_literal = node.function.name == "tensor" and node.args and type(node.args[0]) in (int, float)
     is_literal = is_literal and node.spec is not None and node.spec.dtype in _COUNTER_DTYPES
-    base = node.base and _twin(r, node.base)
+    base = node.base and _host_copy(r, node.base)
     offset = _whole(node.args[0]) if is_literal else None
     if base or not node.base:
-        r.put(r.twins, node, Twin(call, sources, offset, length, base.step if base else None))
-    increment = _increment(node, twins)
+        r.put(
+            r.host_copies,
+            node,
+            HostCopy(call, sources, offset, length, base.step if base else None),
+        )
+    increment = _increment(node, copies)
     for owner in node.writes:
         # The copy, but only once the call has written to it.
         both = Step(Kind.HOST, _C.make_tuple, (operands[owner], call))
-        step, before = Step(Kind.HOST, _C.item_at, (both, 0)), twins[owner]
+        step, before = Step(Kind.HOST, _C.item_at, (both, 0)), copies[owner]
         offset = None if increment is None or before.offset is None else before.offset + increment
-        r.put(r.twins, owner, Twin(step, sources, offset))
+        r.put(r.host_copies, owner, HostCopy(step, sources, offset))
 
 
-def _increment(node: TensorStep, twins: dict[Step, Twin]) -> int | None:
+def _increment(node: TensorStep, copies: dict[Step, HostCopy]) -> int | None:
     """The whole number that the op adds in place, if that is all it does."""
     if numbers.family(node.function) != "add" or node.kwargs not in ({}, {"alpha": 1}):
         return None
     amount: Any = node.args[-1] if len(node.args) == 2 else None
     if isinstance(amount, Step):
-        twin = twins.get(amount)
-        return None if twin is None or twin.sources else twin.offset
+        copy = copies.get(amount)
+        return None if copy is None or copy.sources else copy.offset
     return _whole(amount) if type(amount) in (int, float) else None
 
 
@@ -83,11 +87,11 @@ def _whole(number: float) -> int | None:
 
 
 def read_counter(r: Recorder, tensor: Step, value: Any) -> Step | None:
-    """What `.item()` gives, from plain arithmetic. That is ten times as fast as a twin."""
-    twin = r.twins.get(tensor)
-    if twin is None or not twin.offset or tensor.kind is Kind.TENSOR or tensor.spec is None:
+    """What `.item()` gives, from plain arithmetic. That is ten times as fast as a host copy."""
+    copy = r.host_copies.get(tensor)
+    if copy is None or not copy.offset or tensor.kind is Kind.TENSOR or tensor.spec is None:
         return None
-    if tensor.spec.dtype not in _COUNTER_DTYPES or _whole(value - twin.offset) is None:
+    if tensor.spec.dtype not in _COUNTER_DTYPES or _whole(value - copy.offset) is None:
         return None
     if _whole(value) is None or read_early(r, tensor) is None:
         return None
@@ -95,21 +99,21 @@ def read_counter(r: Recorder, tensor: Step, value: Any) -> Step | None:
     if tensor.spec.dtype.is_floating_point:
         r.guard(float.is_integer, first)
     r.guard(operator.le, 0, first)
-    r.guard(operator.lt, first, _EXACT_BELOW - twin.offset)
-    return Step(Kind.HOST, operator.add, (first, twin.offset))
+    r.guard(operator.lt, first, _EXACT_BELOW - copy.offset)
+    return Step(Kind.HOST, operator.add, (first, copy.offset))
 
 
 def read_early(r: Recorder, tensor: Step) -> Step | None:
     """A step that has the tensor's present values and needn't wait for the graph, if any."""
-    twin = _twin(r, tensor)
-    if twin is None or (r.written_inputs and r.lessons.has_aliases):
+    copy = _host_copy(r, tensor)
+    if copy is None or (r.written_inputs and r.feedback.has_aliases):
         return None
     # The counters of a `_foreach` op all have the same sources.
-    if r.written_inputs and twin.sources not in r.unaliased_groups:
-        r.put(r.unaliased_groups, twin.sources)
-        for source in twin.sources:
+    if r.written_inputs and copy.sources not in r.unaliased_groups:
+        r.put(r.unaliased_groups, copy.sources)
+        for source in copy.sources:
             r.assume_unaliased(source, span_of(r, source))
-    return twin.step
+    return copy.step
 
 
 def span_of(r: Recorder, tensor: Step) -> Span:
@@ -118,12 +122,12 @@ def span_of(r: Recorder, tensor: Step) -> Span:
     return Span((r.inputs[tensor].data_ptr(), tensor.spec.extent), (address, extent_of(tensor)))
 
 
-def _twin(r: Recorder, tensor: Step) -> Twin | None:
-    if tensor in r.twins or tensor.kind is Kind.TENSOR:
-        twin = r.twins.get(tensor)
-        base = tensor.base and _twin(r, tensor.base)
-        return twin if twin is None or twin.base is (base.step if base else None) else None
-    return Twin(tensor, frozenset([tensor]), offset=0)
+def _host_copy(r: Recorder, tensor: Step) -> HostCopy | None:
+    if tensor in r.host_copies or tensor.kind is Kind.TENSOR:
+        copy = r.host_copies.get(tensor)
+        base = tensor.base and _host_copy(r, tensor.base)
+        return copy if copy is None or copy.base is (base.step if base else None) else None
+    return HostCopy(tensor, frozenset([tensor]), offset=0)
 
 
 def _is_cheap(step: Step) -> bool:

@@ -51,11 +51,11 @@ def numbers_read(
     r: Recorder, operands: Iterable[tuple[Tensor, torch.Tensor]]
 ) -> dict[Tensor, Plain] | None:
     """By the op that has just run. None if it has depended on any other value."""
-    held, read = r.sizes.held, r.witness.read_as_numbers
+    held, read = r.sizes.held, r.op_observer.read_as_numbers
     known = {
         storage_id(real): (shadow, held[shadow.node])
         for shadow, real in operands
         if shadow.node in held and storage_id(real) in read
     }
-    is_all = bool(read) and read == known.keys() and not r.witness.sizes_by_data
+    is_all = bool(read) and read == known.keys() and not r.op_observer.sizes_by_data
     return dict(known.values()) if is_all else None

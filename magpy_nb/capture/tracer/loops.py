@@ -33,7 +33,7 @@ def arrive(r: Recorder, frame: Frame, index: int, previous: int) -> None:
     elif (
         previous >= index
         or _is_cells_own(frame.routine, loop)
-        or (frame.routine, index) in r.lessons.rolled_loops
+        or (frame.routine, index) in r.feedback.rolled_loops
     ):
         raise Cut(Reason.LOOP)
     else:

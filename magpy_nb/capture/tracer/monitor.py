@@ -18,8 +18,8 @@ import torch
 
 from magpy_nb import _C
 from magpy_nb.capture.state.cuts import Cut, Raised
+from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame
-from magpy_nb.capture.state.lessons import Lessons
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import WAIT, Plain, Shadow
 from magpy_nb.capture.tracer import collector, loops, segments
@@ -44,14 +44,14 @@ _TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
 class Start(Protocol):
     """A place that a trace starts from."""
 
-    lessons: Lessons
+    feedback: Feedback
     # If not, the capture ends here.
     is_affordable: bool
 
     def keep(self, trace: Trace, inputs: dict[Step, torch.Tensor]) -> None: ...
 
     def keep_place(self) -> None:
-        """With no trace, so that a later run stops here and is captured with these lessons."""
+        """With no trace, so that a later run stops here and is captured with this feedback."""
 
 
 class Monitor:
@@ -114,8 +114,8 @@ class Monitor:
         elif _C.suspensions() != self._suspensions:
             pass
         elif isinstance(error, MismatchError) and _C.thread_switches() != self._thread_switches:
-            self._start.lessons.races += 1
-            if self._start.lessons.races > MAX_SURPRISES:
+            self._start.feedback.races += 1
+            if self._start.feedback.races > MAX_SURPRISES:
                 self.fault = Cause(Reason.RACE, origin=frame.origin())
         else:
             detail = f"{type(error).__name__}: {error}"
@@ -125,8 +125,8 @@ class Monitor:
                 raise InternalError(f"{detail} (in {where})") from error
 
     def _yield_to_interrupt(self) -> None:
-        # During a tensor op, torch may have taken the witness off its stack.
-        if self._recorder and not self._recorder.witness.is_active:
+        # During a tensor op, torch may have taken the observer off its stack.
+        if self._recorder and not self._recorder.op_observer.is_active:
             self.was_interrupted = True
             self._stop()
             # One is overdue, and a callback that it ran later would swallow the interrupt.
@@ -209,7 +209,7 @@ class Monitor:
 
     def _settle(self, r: Recorder, frame: Frame, index: int) -> None:
         """The real instruction has ended. Its model has to end too, and agree."""
-        r.witness.stop()
+        r.op_observer.stop()
         if index != frame.next:
             handler = frame.instructions[frame.index].handler
             if handler is None or handler.target != index:
@@ -222,7 +222,7 @@ class Monitor:
         assert frame.model is None, "a model outlived its instruction"
 
     def _return(self, r: Recorder, frame: Frame, result: Any) -> None:
-        r.witness.stop()
+        r.op_observer.stop()
         outcome, caller = frame.outcome, frame.caller
         if result is _C.MISSING and not isinstance(outcome, Raised):
             self._surprise(r, frame)
@@ -242,8 +242,8 @@ class Monitor:
     def _surprise(self, r: Recorder, frame: Frame) -> None:
         """An instruction raised. That may be a mistake, which shouldn't leave a break behind."""
         place = frame.routine, frame.index
-        r.lessons.raising[place] += 1
-        if r.lessons.raising[place] > MAX_SURPRISES:
+        r.feedback.raising[place] += 1
+        if r.feedback.raising[place] > MAX_SURPRISES:
             raise Cut(Reason.RAISES, "an operation")
         self._stop()
 
@@ -278,7 +278,7 @@ class Monitor:
         # Finalizers and signal handlers come at no place in particular, so they must leave no cut.
         _C.set_trace_open(True)
         collector.pause(self)
-        self._recorder = r = Recorder(self._start.lessons)
+        self._recorder = r = Recorder(self._start.feedback)
         frame.index = -1
         for outer in frame.chain():
             outer.hooks_callees = outer.needs_check = False
@@ -298,7 +298,7 @@ class Monitor:
             r.keep_guards_of_absence(entry)
         is_rewound = cause.reason is Reason.LOOP and exit.time < r.instructions
         if is_rewound and cut.reason is Reason.LOOP:
-            r.lessons.rolled_loops.add((exit.frame.routine, exit.position))
+            r.feedback.rolled_loops.add((exit.frame.routine, exit.position))
         operations = r.operations
         self._end(r, exit, cause, None)
         if split_by is not None and 0 < r.operations < operations:  # before the loop, and in it
@@ -315,7 +315,7 @@ class Monitor:
     def _end(
         self, r: Recorder, exit: Checkpoint | None, cause: Cause | None, result: Shadow | None
     ) -> None:
-        r.witness.stop()
+        r.op_observer.stop()
         operations = r.operations
         self.instructions += r.instructions
         trace, exit, should_retry = segments.conclude(r, self._origin, exit, result)

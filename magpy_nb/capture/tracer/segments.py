@@ -98,8 +98,8 @@ def _await_callee(caller: Frame, callee: Frame) -> None:
 
 def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shadow | None) -> Ending:
     """End at `exit`, or by returning `result`; or earlier, where that is needed or better."""
-    if r.witness.doubts:
-        r.lessons.warning_places |= r.witness.doubts
+    if r.op_observer.doubts:
+        r.feedback.warning_places |= r.op_observer.doubts
         return Ending(None, exit, should_retry=True)
     if r.should_retry:
         return Ending(None, exit, should_retry=True)
@@ -129,20 +129,20 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
             if obstacle.is_block and birth.time >= 0:
                 r.rewind(birth)
                 if r.operations < operations:  # A later capture can start again inside the block.
-                    r.lessons.split_blocks.add((birth.frame.routine, birth.position))
+                    r.feedback.split_blocks.add((birth.frame.routine, birth.position))
                     return Ending(None, exit, should_retry=True)
             continue
         # A history that lives on has to end in the very tensors that escape.
         if escape.results.has_history and escape.results.has_detached:
             detaches = False
         elif not _guard_against_aliases(r):
-            r.lessons.has_aliases = True
+            r.feedback.has_aliases = True
             return Ending(None, exit, should_retry=True)
-        elif not r.lessons.has_doubted_drops and r.memory.has_doubts():
-            r.lessons.has_doubted_drops = True
+        elif not r.feedback.has_doubted_drops and r.memory.has_doubts():
+            r.feedback.has_doubted_drops = True
             return Ending(None, exit, should_retry=True)
         elif overdue := output.overdue_places(r):
-            r.lessons.prompt_outputs |= overdue
+            r.feedback.prompt_outputs |= overdue
             return Ending(None, exit, should_retry=True)
         else:
             return Ending(_trace(r, origin, escape, exit, operand), exit)

@@ -22,7 +22,7 @@ from magpy_nb.tools.targets import Target
 from magpy_nb.torch_compat import tuning_hooks
 
 # The same for all sides, so that a target with state is compared at the same step. A backward
-# graph of ours is compiled later than its forward graph, and then races its uncompiled form.
+# graph of ours is compiled later than its forward graph, and is then timed against eager.
 WARM_UP_CALLS, WARM_UP_CALLS_WITH_BACKWARD = 4, 12
 
 

@@ -136,14 +136,14 @@ def _leaves_beneath(
 def _real_pass(r: Recorder) -> Run[Any]:
     # Showing a warning runs Python, which would otherwise be a cut for good.
     tolerate = functools.partial(setattr, r.frame, "is_tolerant", True)
-    r.witness.listener.start(r.frame.globals.real, tolerate)
+    r.op_observer.listener.start(r.frame.globals.real, tolerate)
     # On a GPU, the engine's own threads do the work.
-    start, wall_start = r.witness.clock(), time.perf_counter()
+    start, wall_start = r.op_observer.clock(), time.perf_counter()
     result = yield WAIT
-    own_seconds = r.witness.clock() - start
-    if r.witness.is_timing:
-        r.witness.seconds += time.perf_counter() - wall_start if r.uses_gpu else own_seconds
-    if r.witness.listener.has_heard and op_warnings.has_warned_before(r):
+    own_seconds = r.op_observer.clock() - start
+    if r.op_observer.is_timing:
+        r.op_observer.seconds += time.perf_counter() - wall_start if r.uses_gpu else own_seconds
+    if r.op_observer.listener.has_heard and op_warnings.has_warned_before(r):
         raise _in_eager("it warns")
     return result
 
@@ -157,7 +157,7 @@ def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
         raise _in_eager("a gradient is one of the graph's inputs")
     r.steps.append(node)
     for seed in arguments[1]:
-        r.put(r.twins, seed.owner, None)
+        r.put(r.host_copies, seed.owner, None)
     gradients: list[Shadow] = []
     known = {id(shadow.reference()): shadow for shadow in r.results}
     for position, real in enumerate(reals):

@@ -1,6 +1,6 @@
 """A background thread that lives for as long as there is work.
 
-A `KeyboardInterrupt` may land between any two instructions of the main thread. So waking a lane
+A `KeyboardInterrupt` may land between any two instructions of the main thread. So waking one
 takes no lock there, and doesn't call `Thread.start`, which takes several.
 """
 
@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 Work = TypeVar("Work")
 
 
-class Lane(Generic[Work]):
+class BackgroundLoop(Generic[Work]):
     """Calls `run` on what `find` gives, one at a time, until that is None."""
 
     def __init__(

@@ -48,45 +48,45 @@ identify(Step *step, PyMethodDef *definition)
 }
 
 static int
-has_value(Listing *listing, Py_ssize_t operand, Py_ssize_t known)
+has_value(StepList *list, Py_ssize_t operand, Py_ssize_t known)
 {
-    Py_ssize_t step = operand - first_result(listing);
-    return 0 <= operand && operand < known && (step < 0 || listing->steps[step].kind == STEP_CALL);
+    Py_ssize_t step = operand - first_result(list);
+    return 0 <= operand && operand < known && (step < 0 || list->steps[step].kind == STEP_CALL);
 }
 
 static void
-note_late_use(Listing *listing, Py_ssize_t operand)
+note_late_use(StepList *list, Py_ssize_t operand)
 {
-    if (operand >= first_result(listing)) {
-        listing->steps[operand - first_result(listing)].outlives_guards = 1;
+    if (operand >= first_result(list)) {
+        list->steps[operand - first_result(list)].outlives_guards = 1;
     }
 }
 
 /* `words` holds, for each step: its kind, its number of arguments, its callable and those.
    `steps` has room for them. Gives -1, and sets no exception, if they are malformed. */
 int
-decode_listing(Listing *listing, Py_ssize_t words)
+decode_step_list(StepList *list, Py_ssize_t words)
 {
-    Py_ssize_t known = first_result(listing);
-    for (Py_ssize_t at = 0; at < words; listing->length++) {
-        Step *step = &listing->steps[listing->length];
-        int *word = &listing->words[at];
+    Py_ssize_t known = first_result(list);
+    for (Py_ssize_t at = 0; at < words; list->length++) {
+        Step *step = &list->steps[list->length];
+        int *word = &list->words[at];
         if (words - at < 3 || word[1] < 0 || word[1] > words - at - 3) {
             return -1;
         }
         *step = (Step){.kind = (unsigned char)word[0], .count = word[1], .operands = word + 2};
         for (int i = 0; i <= step->count; i++) {
-            if (!has_value(listing, step->operands[i], known)) {
+            if (!has_value(list, step->operands[i], known)) {
                 return -1;
             }
-            if (listing->length >= listing->guards_end) {
-                note_late_use(listing, step->operands[i]);
+            if (list->length >= list->guards_end) {
+                note_late_use(list, step->operands[i]);
             }
         }
         step->first = step->operands[step->count > 0];
         step->last = step->operands[step->count];
-        if (step->operands[0] < PyTuple_GET_SIZE(listing->constants)) {
-            PyObject *callable = PyTuple_GET_ITEM(listing->constants, step->operands[0]);
+        if (step->operands[0] < PyTuple_GET_SIZE(list->constants)) {
+            PyObject *callable = PyTuple_GET_ITEM(list->constants, step->operands[0]);
             if (PyCFunction_CheckExact(callable) &&
                 PyCFunction_GET_FLAGS(callable) == METH_FASTCALL) {
                 PyMethodDef *definition = ((PyCFunctionObject *)callable)->m_ml;
@@ -94,21 +94,21 @@ decode_listing(Listing *listing, Py_ssize_t words)
                 step->primitive = (unsigned char)identify(step, definition);
             }
         }
-        known += listing->length < listing->commit;
+        known += list->length < list->commit;
         at += 3 + step->count;
     }
-    int in_order = 0 <= listing->guards_end && listing->guards_end <= listing->commit &&
-                   listing->commit <= listing->length;
-    if (!in_order || !has_value(listing, listing->result, known)) {
+    int in_order = 0 <= list->guards_end && list->guards_end <= list->commit &&
+                   list->commit <= list->length;
+    if (!in_order || !has_value(list, list->result, known)) {
         return -1;
     }
-    note_late_use(listing, listing->result);
+    note_late_use(list, list->result);
     return 0;
 }
 
 void
-free_listing(Listing *listing)
+free_step_list(StepList *list)
 {
-    PyMem_Free(listing->words);
-    PyMem_Free(listing->steps);
+    PyMem_Free(list->words);
+    PyMem_Free(list->steps);
 }

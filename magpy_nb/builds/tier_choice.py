@@ -12,7 +12,7 @@ from magpy_nb.backends.fx_module import GraphFunction
 from magpy_nb.builds.timings import Stopwatch, Timings
 from magpy_nb.ir.graph import Graph
 
-# Runs of each contestant. The fastest counts, since noise only ever adds.
+# Runs of each function. The fastest counts, since noise only ever adds.
 TRIALS = 4
 # A short graph needs more runs to warm the processor's caches, and they cost little.
 MAX_TRIALS = 32
@@ -22,7 +22,7 @@ VARIED_TRIALS = 16
 VARIED_MARGIN = 1.25
 
 
-class Race:
+class TierChoice:
     """Between a graph's compiled function and its uncompiled one."""
 
     def __init__(self, graph: Graph, compiled: GraphFunction, uncompiled: GraphFunction) -> None:

@@ -1,4 +1,4 @@
-/* Abridging a program: the guards that keep reading the same objects become a memo.
+/* The guards of a program that keep reading the same objects become a memo.
  *
  * Most guards walk a model that nobody has touched. For those, the memo lists the few words of
  * memory that decide their outcomes: a dict's or a class's stamp, an object's class, a slot. While
@@ -32,17 +32,17 @@ typedef struct {
 } Register;
 
 typedef struct {
-    const Listing *whole;
+    const StepList *whole;
     PyObject **values;
     Register *registers;
     Memo *memo;
     const void **watched; /* an open hash table, so that no word is watched twice */
     size_t watched_mask;
     int lookup_count;
-} Abridger;
+} MemoBuilder;
 
 static void
-watch(Abridger *self, const void *address)
+watch(MemoBuilder *self, const void *address)
 {
     size_t at = (size_t)(scramble(address) >> 32) & self->watched_mask;
     while (self->watched[at] != NULL && self->watched[at] != address) {
@@ -55,7 +55,7 @@ watch(Abridger *self, const void *address)
 }
 
 static int
-is_known(Abridger *self, int operand)
+is_known(MemoBuilder *self, int operand)
 {
     return self->registers[operand].knowledge >= ADDRESS;
 }
@@ -77,14 +77,14 @@ is_atom(PyObject *value)
 }
 
 static int
-is_known_atom(Abridger *self, int operand)
+is_known_atom(MemoBuilder *self, int operand)
 {
     return self->registers[operand].knowledge == OBJECT && is_atom(self->values[operand]);
 }
 
 /* Comes before any other word of an object: what has taken its address may be smaller. */
 static int
-watch_class(Abridger *self, int operand)
+watch_class(MemoBuilder *self, int operand)
 {
     PyObject *object = self->values[operand];
     PyTypeObject *type = Py_TYPE(object);
@@ -105,7 +105,7 @@ watch_class(Abridger *self, int operand)
 }
 
 static int
-watch_stamp(Abridger *self, int operand)
+watch_stamp(MemoBuilder *self, int operand)
 {
     const void *stamp = stamp_of(self->values[operand], 0);
     if (stamp == NULL || !watch_class(self, operand)) {
@@ -117,7 +117,7 @@ watch_stamp(Abridger *self, int operand)
 
 /* For a result that was read from a slot of the operand. An empty slot gives a constant. */
 static int
-watch_slot(Abridger *self, int operand, PyObject *const *slot, PyObject *result)
+watch_slot(MemoBuilder *self, int operand, PyObject *const *slot, PyObject *result)
 {
     int is_source = slot != NULL && (*slot ? *slot == result : result == missing || result == Py_None);
     if (!is_source || !watch_class(self, operand)) {
@@ -128,7 +128,7 @@ watch_slot(Abridger *self, int operand, PyObject *const *slot, PyObject *result)
 }
 
 static int
-remember_size(Abridger *self, int operand, PyObject *result)
+remember_size(MemoBuilder *self, int operand, PyObject *result)
 {
     PyObject *container = self->values[operand];
     const Py_ssize_t *size = PyDict_Check(container)     ? &((PyDictObject *)container)->ma_used
@@ -142,7 +142,7 @@ remember_size(Abridger *self, int operand, PyObject *result)
 }
 
 static int
-remember_item(Abridger *self, const Step *step, PyObject *result)
+remember_item(MemoBuilder *self, const Step *step, PyObject *result)
 {
     PyObject *sequence = self->values[step->first];
     if (!is_known_atom(self, step->last)) {
@@ -168,7 +168,7 @@ remember_item(Abridger *self, const Step *step, PyObject *result)
 
 /* A dict that keeps changing may still lead to much that doesn't. */
 static int
-remember_lookup(Abridger *self, const Step *step, int target)
+remember_lookup(MemoBuilder *self, const Step *step, int target)
 {
     Lookup lookup = {self->values[step->first], self->values[step->last], self->values[target]};
     if (!self->registers[target].is_looked_into || !PyUnicode_CheckExact(lookup.key) ||
@@ -220,7 +220,7 @@ is_pure(const Step *step, PyObject *callable)
 }
 
 static int
-remember_computation(Abridger *self, const Step *step, PyObject *result)
+remember_computation(MemoBuilder *self, const Step *step, PyObject *result)
 {
     int holds = step->operands[0] < PyTuple_GET_SIZE(self->whole->constants) &&
                 is_pure(step, self->values[step->operands[0]]) && (!result || is_atom(result));
@@ -232,7 +232,7 @@ remember_computation(Abridger *self, const Step *step, PyObject *result)
 
 /* For a step whose arguments are all known. Gives what is then known of its result. */
 static int
-remember(Abridger *self, const Step *step, const Sighting *seen, int target)
+remember(MemoBuilder *self, const Step *step, const Sighting *seen, int target)
 {
     PyObject *first = self->values[step->first], *last = self->values[step->last];
     PyObject *result = self->values[target];
@@ -289,7 +289,7 @@ remember(Abridger *self, const Step *step, const Sighting *seen, int target)
 
 /* The way from the frames to the first objects that stay the same. */
 static int
-can_run_early(Abridger *self, const Step *step, const Sighting *seen)
+can_run_early(MemoBuilder *self, const Step *step, const Sighting *seen)
 {
     int is_read = step->primitive == ITEM_AT ||
                   (step->primitive == DICT_ENTRY && !(seen->has_same_result && seen->has_same_stamp));
@@ -297,7 +297,7 @@ can_run_early(Abridger *self, const Step *step, const Sighting *seen)
 }
 
 static void
-consider(Abridger *self, const Step *step, const Sighting *sightings, int index)
+consider(MemoBuilder *self, const Step *step, const Sighting *sightings, int index)
 {
     int results = first_result(self->whole), target = results + index;
     Register *subject = &self->registers[step->first];
@@ -330,14 +330,14 @@ consider(Abridger *self, const Step *step, const Sighting *sightings, int index)
 }
 
 static int
-is_left(Abridger *self, int index)
+is_left(MemoBuilder *self, int index)
 {
     return self->registers[first_result(self->whole) + index].knowledge == UNKNOWN;
 }
 
 /* One step compares thousands of objects, and nearly all are known to differ. */
 static int
-is_set_aside(Abridger *self, int index, int position)
+is_set_aside(MemoBuilder *self, int index, int position)
 {
     return index == self->memo->distinct_step && position > 0 &&
            is_known(self, self->whole->steps[index].operands[position]);
@@ -345,9 +345,9 @@ is_set_aside(Abridger *self, int index, int position)
 
 /* Finds what the steps that are left need, and gives the most words that they can take. */
 static Py_ssize_t
-find_needs(Abridger *self)
+find_needs(MemoBuilder *self)
 {
-    const Listing *whole = self->whole;
+    const StepList *whole = self->whole;
     Memo *memo = self->memo;
     Py_ssize_t words = 0;
     self->registers[whole->result].is_needed = 1;
@@ -380,7 +380,7 @@ typedef struct {
 
 /* A blank has no arguments, and is never run. */
 static void
-write_step(Abridger *self, Cursor *cursor, int index, int is_blank)
+write_step(MemoBuilder *self, Cursor *cursor, int index, int is_blank)
 {
     const Step *step = &self->whole->steps[index];
     int results = first_result(self->whole), *head = cursor->next;
@@ -400,11 +400,11 @@ write_step(Abridger *self, Cursor *cursor, int index, int is_blank)
 }
 
 static int
-write_rest(Abridger *self)
+write_rest(MemoBuilder *self)
 {
-    const Listing *whole = self->whole;
+    const StepList *whole = self->whole;
     Memo *memo = self->memo;
-    Listing *rest = &memo->rest;
+    StepList *rest = &memo->rest;
     Register *results = self->registers + first_result(whole);
     PyObject **values = self->values + first_result(whole);
     Py_ssize_t words = find_needs(self);
@@ -437,13 +437,13 @@ write_rest(Abridger *self)
     rest->constants = whole->constants;
     rest->result = self->registers[whole->result].renumbered;
     rest->steps = PyMem_New(Step, cursor.steps + 1);
-    return rest->steps == NULL ? -1 : decode_listing(rest, cursor.next - rest->words);
+    return rest->steps == NULL ? -1 : decode_step_list(rest, cursor.next - rest->words);
 }
 
 static int
-allocate(Abridger *self)
+allocate(MemoBuilder *self)
 {
-    const Listing *whole = self->whole;
+    const StepList *whole = self->whole;
     Memo *memo = self->memo;
     size_t guards = (size_t)whole->guards_end + 1, table = 16;
     while (table < 2 * (WATCHES_PER_STEP + 1) * guards) {
@@ -470,7 +470,7 @@ shrunk(void *block, size_t size)
 }
 
 static void
-trim(Abridger *self)
+trim(MemoBuilder *self)
 {
     Memo *memo = self->memo;
     memo->watches = shrunk(memo->watches, memo->watch_count * sizeof(Watch));
@@ -482,9 +482,9 @@ trim(Abridger *self)
 
 /* `values` are the registers of the run that was looked at last. NULL if memory is short. */
 Memo *
-abridge(const Listing *whole, const Sighting *sightings, PyObject **values)
+build_memo(const StepList *whole, const Sighting *sightings, PyObject **values)
 {
-    Abridger self = {.whole = whole, .values = values, .memo = PyMem_Calloc(1, sizeof(Memo))};
+    MemoBuilder self = {.whole = whole, .values = values, .memo = PyMem_Calloc(1, sizeof(Memo))};
     int is_made = self.memo != NULL && allocate(&self), frames = first_result(whole) - ARGUMENTS;
     if (is_made) {
         for (int i = 0; i < first_result(whole); i++) {

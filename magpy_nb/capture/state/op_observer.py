@@ -14,7 +14,7 @@ from magpy_nb.capture.state.listener import Listener
 from magpy_nb.torch_compat import is_integer_index, storage_id
 
 
-class Witness:
+class OpObserver:
     """A dispatch mode. It is no `TorchDispatchMode`, whose subclasses import TorchDynamo."""
 
     supports_higher_order_operators = False

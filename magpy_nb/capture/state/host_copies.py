@@ -7,11 +7,11 @@ from typing import NamedTuple
 from magpy_nb.ir.steps import Step
 
 
-class Twin(NamedTuple):
+class HostCopy(NamedTuple):
     step: Step
     sources: frozenset[Step]  # the inputs that it is computed from
     # If the trace has only added whole numbers to it, their sum. A literal starts from zero.
     offset: int | None = None
     length: int = 0  # in ops
-    # For a view: its owner's twin at the time. Any later write to the owner ends this one.
+    # For a view: its owner's host copy at the time. Any later write to the owner ends this one.
     base: Step | None = None

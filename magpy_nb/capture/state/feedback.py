@@ -34,7 +34,7 @@ def _are_many(paths: list[list[int]]) -> bool:
     return widens({tuple(path) for path in paths if any(path)}, PATHS)
 
 
-class Lessons:
+class Feedback:
     """What earlier captures from the same place have shown."""
 
     def __init__(self, wild_recursions: set[Any], prompt_outputs: set[tuple[Any, int]]) -> None:
