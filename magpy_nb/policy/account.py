@@ -1,8 +1,8 @@
 """What the JIT may spend on things that have not paid yet, such as captures.
 
-It starts with a stake. It earns a share of the time that passes, all that it saves, and all the
-time in which the kernel is idle. It never holds more than the stake, so one cell's gains can't pay
-for a long loss in another.
+It starts with a stake. It earns a share of the time that passes, half of what it saves, and all
+the time in which the kernel is idle. It never holds more than the stake, so one cell's gains can't
+pay for a long loss in another.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from collections.abc import Callable
 
 STAKE_SECONDS = 0.5
 SHARE = 0.01
+# What hits claim to save leaves out the costs around them, and the user should keep some of it.
+SAVINGS_SHARE = 0.5
 
 
 class Account:
@@ -49,7 +51,7 @@ class SessionAccount(Account):
 
     def balance(self, now: float) -> float:
         saved = self.saved_seconds
-        self._balance += saved - self._counted_savings
+        self._balance += SAVINGS_SHARE * (saved - self._counted_savings)
         self._counted_savings = saved
         return super().balance(now)
 
@@ -66,11 +68,11 @@ class SessionAccount(Account):
 
     def has_spare(self, now: float) -> bool:
         """Whether it has more than it keeps for captures."""
-        return self.affords_capture(0.0, False, now)
+        return self.affords_capture(False, now)
 
-    def affords_capture(self, spent: float, is_repeated: bool, now: float) -> bool:
+    def affords_capture(self, is_repeated: bool, now: float) -> bool:
         """Half of the stake is kept for code that repeats, since set-up code comes first."""
-        return self.balance(now) - spent >= (0.0 if is_repeated else self._stake / 2)
+        return self.balance(now) >= (0.0 if is_repeated else self._stake / 2)
 
     def note_idleness(self, seconds: float, now: float) -> None:
         self.add(seconds, now)

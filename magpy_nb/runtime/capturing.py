@@ -44,7 +44,8 @@ class Capture:
         self.requested: list[SharedGraph] = []
         self.waited_seconds = 0.0
         self.refusal: Cause | None = None
-        self._monitor = Monitor(self._start_at)
+        self._monitor = Monitor(self._start_at, self.charge)
+        self._charged_seconds = 0.0
         # The points whose quota it is charged to.
         self._charged: list[Point] = []
 
@@ -57,6 +58,7 @@ class Capture:
         try:
             result = monitor.run(frames)
         finally:
+            self.charge()
             del self._monitor  # The two refer to each other, and it may hold the user's objects.
             self._conclude(monitor, monitor.seconds - self.waited_seconds)
         if monitor.breaks and self.options.fullgraph:
@@ -69,6 +71,13 @@ class Capture:
             for shared in self.requested:
                 shared.wait()
         return result
+
+    def charge(self) -> None:
+        """For its time so far. The regions that its run calls must not spend that again."""
+        seconds = self._monitor.seconds - self.waited_seconds
+        if seconds > self._charged_seconds:
+            self.graphs.account.charge(seconds - self._charged_seconds, time.perf_counter())
+            self._charged_seconds = seconds
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -89,7 +98,8 @@ class Capture:
         point = points.continuation(frames, self.point)
         is_known = any(record.runner.program.check(frames)[0] < 0 for record in point.records)
         is_wanted = not is_known and points.has_quota(point)
-        is_affordable = points.affords_capture(self.point, self.options, self._monitor.seconds)
+        self.charge()
+        is_affordable = points.affords_capture(self.point, self.options)
         if is_wanted and is_affordable:
             point.quota.begin()
             self._charged.append(point)
@@ -97,7 +107,6 @@ class Capture:
 
     def _conclude(self, monitor: Monitor, seconds: float) -> None:
         points, point, now = self.points, self.point, time.perf_counter()
-        self.graphs.account.charge(seconds, now)
         for charged in self._charged or [point]:
             charged.quota.end(seconds, now)
         point.log.capture_seconds += seconds

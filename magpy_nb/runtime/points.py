@@ -217,11 +217,11 @@ class Points:
     def has_quota(self, point: Point) -> bool:
         return point.quota.allows(self._account.renewals, perf_counter())
 
-    def affords_capture(self, point: Point, options: Options, spent: float = 0.0) -> bool:
+    def affords_capture(self, point: Point, options: Options) -> bool:
         """Under `fullgraph`, only a capture can say whether to raise."""
         if options.wait or options.fullgraph:
             return True
-        return self._account.affords_capture(spent, point.is_repeated, perf_counter())
+        return self._account.affords_capture(point.is_repeated, perf_counter())
 
     def begin_cell(self) -> None:
         self._has_cell_renewed = False

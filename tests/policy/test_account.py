@@ -2,7 +2,7 @@
 
 import pytest
 
-from magpy_nb.policy.account import SHARE, STAKE_SECONDS, Account, SessionAccount
+from magpy_nb.policy.account import SAVINGS_SHARE, SHARE, STAKE_SECONDS, Account, SessionAccount
 from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, Quota
 
 
@@ -14,7 +14,7 @@ class Sitting:
     def miss(self, quota, seconds, capture_seconds, is_repeated=True):
         """A run that no record fits. Returns whether it was captured."""
         is_captured = quota.allows(self.account.renewals, self.now)
-        is_captured &= self.account.affords_capture(0, is_repeated, self.now)
+        is_captured &= self.account.affords_capture(is_repeated, self.now)
         self.work += seconds
         self.now += seconds
         if is_captured:
@@ -71,7 +71,7 @@ def test_hits_earn_captures_back():
     sitting, quota = Sitting(), Quota()
     for _ in range(100):
         assert sitting.miss(quota, 0.001, 0.05)
-        sitting.account.saved_seconds += HITS_PER_CAPTURE * 0.001
+        sitting.account.saved_seconds += HITS_PER_CAPTURE * 0.002
         quota.refund()
 
 
@@ -79,11 +79,11 @@ def test_hits_earn_captures_back():
 def test_a_debt_is_repaid(income):
     account = SessionAccount(0)
     account.charge(STAKE_SECONDS + 3, 0)
-    assert not account.affords_capture(0, True, 0)
+    assert not account.affords_capture(True, 0)
     now = 3.01 / SHARE if income == "time" else 0
     account.note_idleness(3.01 * (income == "idleness"), now)
-    account.saved_seconds += 3.01 * (income == "savings")
-    assert account.affords_capture(0, True, now) and not account.affords_capture(0.1, True, now)
+    account.saved_seconds += 3.01 / SAVINGS_SHARE * (income == "savings")
+    assert account.affords_capture(True, now) and account.balance(now) < 0.1
 
 
 def test_nothing_is_hoarded():

@@ -29,7 +29,7 @@ def test_a_cell_that_needs_every_core_loses_little():
     machine = Machine()
     assert 0 < machine.run(30, cost=0.1) < 0.3
     assert machine.reading.delay <= STAKE_SECONDS + 30 * SHARE
-    assert machine.account.affords_capture(0, True, 30)
+    assert machine.account.affords_capture(True, 30)
 
 
 def test_a_free_core_is_used_even_in_debt():
@@ -55,7 +55,7 @@ def test_it_goes_on_when_the_kernel_is_idle_or_waits(change):
 def test_a_machine_that_others_overload_runs_up_no_debt():
     machine = Machine()
     machine.run(30, cost=64)
-    assert machine.account.affords_capture(0, True, 30)
+    assert machine.account.affords_capture(True, 30)
 
 
 def test_a_long_cell_gets_its_code_in_the_end():

@@ -201,3 +201,16 @@ def test_code_with_no_tensor_work_is_not_watched_again_for_each_new_object(clock
     clock.now += 1
     assert all(run(make(0)).equal(torch.arange(4.0) * 2) for _ in range(2))
     assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
+
+
+def test_a_loop_within_a_capture_does_not_spend_its_time_again(clock):
+    clock.capture_seconds = 2 * STAKE_SECONDS
+    source = """
+        def inner():
+            for _ in range(5):
+                y = x * 2
+                os.getpid()
+        def run(): return x * 3, inner()
+    """
+    Pair(source, wait=False).run(1)
+    assert list(magpy_nb.stats().to_frame("graphs").function) == ["run"]

@@ -57,7 +57,10 @@ class Start(Protocol):
 class Monitor:
     running = 0
 
-    def __init__(self, start_at: Callable[[list[Suspended]], Start]) -> None:
+    def __init__(
+        self, start_at: Callable[[list[Suspended]], Start], on_idle: Callable[[], None]
+    ) -> None:
+        """`on_idle` is called after each event that has ended a trace."""
         self.breaks: list[Cause] = []
         self.fault: Cause | None = None
         self.was_interrupted = False
@@ -65,7 +68,8 @@ class Monitor:
         self.seconds = 0.0  # of its own work
         # The first trace, if it held no tensor work and nothing needed it.
         self.empty_trace: Trace | None = None
-        self._start_at = start_at
+        self._start_at, self._on_idle = start_at, on_idle
+        self._has_ended_trace = False
         self._recorder: Recorder | None = None
         self._innermost: Frame | None = None
         self._traces = self._empty_traces = self._thread_switches = 0
@@ -102,6 +106,12 @@ class Monitor:
             if _C.has_interrupt():
                 self._yield_to_interrupt()
             self.seconds += perf_counter() - start
+            if self._has_ended_trace:
+                self._note_idleness()
+
+    def _note_idleness(self) -> None:
+        self._has_ended_trace = False
+        self._on_idle()
 
     def _fail(self, frame: Frame, error: BaseException) -> None:
         self._stop()
@@ -162,6 +172,8 @@ class Monitor:
             if _C.has_interrupt():
                 self._yield_to_interrupt()
             self.seconds += perf_counter() - start
+            if self._has_ended_trace:
+                self._note_idleness()
 
     def enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Frame | None:
         r = self._recorder
@@ -381,7 +393,7 @@ class Monitor:
 
     def _close(self, r: Recorder) -> None:
         r.release()
-        self._recorder = None
+        self._recorder, self._has_ended_trace = None, True
         for frame in self._innermost.chain() if self._innermost else ():
             frame.model = frame.awaited = frame.outcome = None
             frame.hooks_callees = True
