@@ -65,6 +65,9 @@ TORCH_3.13 := 2.11
 TORCH_3.14 := 2.15
 TESTS_2.11 := $(addprefix tests/compiler/test_,atomic.py hooks.py) tests/runtime/test_schedules.py \
 	tests/cases/test_cases.py::test_inductors_code_is_right_without_the_check_before_use
+# Only the oldest torch and the newest get this one, which starts a process for each name.
+NO_NAME := tests/native/test_torch_compat.py::test_a_missing_name_costs_only_its_features
+$(foreach torch,2.12 2.13 2.15,$(eval TESTS_$(torch) := --deselect $(NO_NAME)))
 ONE_STEP := tests/runtime/test_compiled_training.py::test_failed_step_leaves_what_eager_leaves
 
 $(PYTHONS:%=test-%): test-%:

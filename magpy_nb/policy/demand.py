@@ -9,8 +9,9 @@ import math
 
 # A graph is stale once others have taken this many times as long since its last run as it ever has.
 STALE_RATIO = 10
-# A graph of fewer ops has little to fuse, and is compiled only if a run of it takes this long.
-MIN_OPERATIONS, MIN_SECONDS = 6, 1e-4
+# A graph of fewer ops has little to fuse, and is compiled only if its runs take this long: in all,
+# and on average.
+MIN_OPERATIONS, MIN_SECONDS, MIN_RUN_SECONDS = 6, 0.02, 1e-4
 # What a schedule saves on each op, roughly, and the runs that a graph has first in any case.
 OP_SECONDS, MIN_RUNS = 1e-5, 2
 
@@ -56,7 +57,8 @@ class Demand:
 
     @property
     def is_too_small(self) -> bool:
-        return self._operations < MIN_OPERATIONS and 0 < self._seconds < self._runs * MIN_SECONDS
+        enough = max(MIN_SECONDS, self._runs * MIN_RUN_SECONDS)
+        return self._operations < MIN_OPERATIONS and 0 < self._seconds < enough
 
     @property
     def _age(self) -> float:

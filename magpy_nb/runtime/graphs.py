@@ -122,7 +122,7 @@ class SharedGraph:
         """Whatever an interrupt leaves undone here, the next call does."""
         grad_enabled = torch.is_grad_enabled()
         try:
-            if self.build is None and self.backend.is_eager:
+            if self.build is None and self.backend.is_eager and not torch_compat.COMPILING.missing:
                 self.build = Build(self.uncompiled)
             elif self.build is None and self.backend.is_inductor and self._is_deterministic:
                 # Fused code rounds otherwise, and timing decides at which step it arrives.

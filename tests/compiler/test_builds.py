@@ -29,6 +29,9 @@ class ScriptedWorker:
             raise answer
         return types.SimpleNamespace(plan=None, load=lambda *_: answer, size_test=lambda: all)
 
+    def hold(self, is_held):
+        pass
+
     def close(self):
         pass
 

@@ -97,7 +97,7 @@ def shown(start_kernel):
         "on": "%magpy on --backend eager --wait",
         "every cell": LOOP,
         "off": "%magpy off",
-        "default": "%%magpy" + LOOP + "for _ in 'abc': y = x.sin().cos().exp().tanh().neg().abs()",
+        "default": "%%magpy" + LOOP.replace("x * 2", "x.sin().cos().exp().tanh().neg().abs()"),
         "wait": "%magpy wait\nfor t in threading.enumerate(): t.name == 'magpy views' and t.join()",
         "unload": LOOP + "%unload_ext magpy_nb\nprint('end')",
         "unloaded": LOOP,

@@ -68,7 +68,7 @@ def test_a_stale_graph_is_compiled_only_if_it_runs_again(given):
 
 
 def test_a_graph_that_is_too_small_to_pay_is_compiled_only_for_a_wait(given, clock):
-    fast = queue(0.00001, 100)
+    fast = queue(0.001, 100)
     fast(torch.ones(2))
     session.note_idleness()
     until(lambda: "compiling" not in states())
