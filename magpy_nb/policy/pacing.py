@@ -11,9 +11,9 @@ from magpy_nb.policy.account import SHARE, SessionAccount
 PATIENCE_SECONDS = 45.0
 # The kernel is idle if it uses less of a core than this.
 IDLE_LOAD = 0.25
-# Two virtual cores often share one real one. So the last that is free still costs the kernel this
-# much of its time, which no counter shows.
-NEIGHBOUR_COST = 0.05
+# Two virtual cores often share one real one. So the last that is free may still cost the kernel
+# this much of its time, which no counter shows.
+NEIGHBOUR_COST = 0.3
 
 
 class Reading(NamedTuple):

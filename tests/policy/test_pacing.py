@@ -40,8 +40,8 @@ def test_a_free_core_is_used_even_in_debt():
 
 def test_the_last_free_core_is_not_quite_free():
     machine = Machine(cores=2)
-    assert machine.run(4, cost=0, load=1) == 1
-    assert 0.1 < machine.run(30, cost=0, load=1) < 0.5
+    assert machine.run(0.75, cost=0, load=1) == 1
+    assert 0 < machine.run(30, cost=0, load=1) < 0.1
 
 
 @pytest.mark.parametrize("change", [{"load": 0}, {"is_awaited": True}])
