@@ -34,7 +34,7 @@ from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.demand import Clock, Demand
-from magpy_nb.policy.pacing import Pacer
+from magpy_nb.policy.pacing import Pacer, Reading
 from magpy_nb.verify.gate import Code, Gate
 
 # A wait polls: it holds no lock, and it notices a signal that another thread has handled.
@@ -155,8 +155,8 @@ class Compiler:
         self._clock = Clock()
         # It pays for what the worker slows, and hears of new code. A session puts its own here.
         self.account = SessionAccount(time.perf_counter())
-        # How much longer graphs have taken for leaving a core to the worker.
-        self.lent_seconds = 0.0
+        # How long graphs have left a core to the worker, and how much of that they lost by it.
+        self.lending_seconds = self.lost_seconds = 0.0
         _compilers.add(self)
 
     @property
@@ -379,7 +379,7 @@ class _WorkerThreads:
 
     def _compile(self, build: Build, job: _Job) -> GraphFunction | None:
         assert job.entry is not None
-        self._pacer.last, self._compiling = read_load(self._compiler.lent_seconds), job
+        self._pacer.last, self._compiling = self._read_load(), job
         try:
             with contextlib.suppress(RuntimeError):  # With no thread for that, it runs unpaced.
                 self._pacing.wake()
@@ -400,8 +400,10 @@ class _WorkerThreads:
     def _pace(self, _: _Job) -> None:
         time.sleep(PACE_SECONDS)
         is_awaited = any(job.is_awaited for _, job in self._compiler._pending())
-        reading = read_load(self._compiler.lent_seconds)
-        self.worker.hold(self._pacer.holds(self._compiler.account, is_awaited, reading))
+        self.worker.hold(self._pacer.holds(self._compiler.account, is_awaited, self._read_load()))
+
+    def _read_load(self) -> Reading:
+        return read_load(self._compiler.lost_seconds, self._compiler.lending_seconds)
 
     def _function(self, artifact: Artifact, build: Build, job: _Job, entry: Entry) -> GraphFunction:
         """The one place where Inductor's code enters the session."""

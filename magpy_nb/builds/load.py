@@ -14,10 +14,11 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def read_load(lent_seconds: float) -> Reading:
+def read_load(lost_seconds: float, lending_seconds: float) -> Reading:
     """Only Linux counts the waits. Elsewhere there seem to be none."""
     nanoseconds = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with contextlib.suppress(OSError):  # The thread has ended.
             nanoseconds += int(path.read_bytes().split()[1])
-    return Reading(time.perf_counter(), time.process_time(), nanoseconds / 1e9 + lent_seconds)
+    delay = nanoseconds / 1e9 + lost_seconds
+    return Reading(time.perf_counter(), time.process_time(), delay, lending_seconds)

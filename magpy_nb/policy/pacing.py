@@ -23,6 +23,8 @@ class Reading(NamedTuple):
     cpu: float
     # That its threads had to wait for a core, or that it took longer for having lent one.
     delay: float
+    # In graphs that have lent a core, whose loss is measured.
+    lending: float = 0.0
 
 
 class Pacer:
@@ -33,10 +35,10 @@ class Pacer:
 
     def holds(self, account: SessionAccount, is_awaited: bool, now: Reading) -> bool:
         """Whether the worker is to be held until the next reading."""
-        wall, cpu, delay = (new - old for new, old in zip(now, self.last, strict=True))
+        wall, cpu, delay, lending = (new - old for new, old in zip(now, self.last, strict=True))
         self.last = now
         if cpu > (self._cores - 2) * wall:
-            delay = max(delay, NEIGHBOUR_COST * wall)
+            delay = max(delay, NEIGHBOUR_COST * (wall - lending))
         if is_awaited or cpu < IDLE_LOAD * wall:
             self.is_held, self._held_seconds = False, 0.0
         elif self.is_held:

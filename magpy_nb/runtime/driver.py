@@ -150,6 +150,9 @@ class Driver:
         runner.hits += 1
         if runner.baseline is not None:
             self.account.saved_seconds += runner.baseline.credit(log, seconds)
+        elif (verdict := runner.trial.verdict) is not None and not verdict.is_loss:
+            # The record covers only part of its turn, so this is too rough for the statistics.
+            self.account.saved_seconds += verdict.plain - verdict.jit
         if point.records and record is not point.records[0]:
             point.promote(record)
         if not runner.hits % HITS_PER_CAPTURE:

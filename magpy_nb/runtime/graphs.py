@@ -154,7 +154,8 @@ class SharedGraph:
         outputs = call_with_a_thread_less(function, inputs) if lends else function(*inputs)
         seconds = max(perf_counter() - start - (account.one_off_seconds - one_off), 0.0)
         if lends:
-            compiler.lent_seconds += seconds - self._usual_seconds
+            compiler.lending_seconds += seconds
+            compiler.lost_seconds += seconds - self._usual_seconds
         else:
             self._usual_seconds = (seconds + 3 * (self._usual_seconds or seconds)) / 4
         self.note_uncompiled_run(seconds)

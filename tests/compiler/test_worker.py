@@ -64,7 +64,7 @@ def test_it_starts_on_first_need_at_low_priority_and_ends_on_close(own_compiler)
 
 
 def test_it_is_held_while_it_slows_the_kernel_and_goes_on_for_a_wait(own_compiler, monkeypatch):
-    def contended(lent_seconds):
+    def contended(*_):
         return Reading(*[time.perf_counter()] * 3)
 
     monkeypatch.setattr("magpy_nb.builds.compiler.read_load", contended)

@@ -13,14 +13,14 @@ class Machine:
         self.account, self.reading, self.is_held = SessionAccount(0), Reading(0, 0, 0), False
         self._pacer = Pacer(cores)
 
-    def run(self, seconds, cost, load=2, is_awaited=False):
+    def run(self, seconds, cost, load=2, is_awaited=False, lends=False):
         """The worker delays the kernel by `cost` of its own time. Returns its share of the time."""
         running = 0
         for _ in range(steps := round(seconds / STEP)):
-            wall, cpu, delay = self.reading
+            wall, cpu, delay, lending = self.reading
             running += not self.is_held
             delay += 0 if self.is_held else cost * STEP
-            self.reading = Reading(wall + STEP, cpu + load * STEP, delay)
+            self.reading = Reading(wall + STEP, cpu + load * STEP, delay, lending + lends * STEP)
             self.is_held = self._pacer.holds(self.account, is_awaited, self.reading)
         return running / steps
 
@@ -42,6 +42,10 @@ def test_the_last_free_core_is_not_quite_free():
     machine = Machine(cores=2)
     assert machine.run(0.75, cost=0, load=1) == 1
     assert 0 < machine.run(30, cost=0, load=1) < 0.1
+
+
+def test_a_core_that_graphs_lend_costs_only_what_they_lose():
+    assert Machine(cores=2).run(30, cost=0, load=1, lends=True) == 1
 
 
 @pytest.mark.parametrize("change", [{"load": 0}, {"is_awaited": True}])

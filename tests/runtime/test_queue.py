@@ -121,10 +121,10 @@ def test_a_graph_leaves_the_worker_a_core_and_the_account_hears_of_the_loss(monk
         fast, queue = magpy_nb.compile(lambda x: x.sin() + 1), session.graphs.compiler
         fast(torch.ones(3)), fast(torch.ones(3))
         until(lambda: queue.needs_core)
-        lent = queue.lent_seconds
+        lost = queue.lost_seconds
         assert fast(torch.ones(3)).equal(torch.ones(3).sin() + 1)
         assert threads == [2, 1] and torch.get_num_threads() == 2
-        assert queue.lent_seconds - lent == 1 and magpy_nb.stats().hits == 2
+        assert queue.lost_seconds - lost == 1 and magpy_nb.stats().hits == 2
     finally:
         may_end.set()
         session.close()
