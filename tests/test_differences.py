@@ -279,13 +279,17 @@ def test_the_collector_lists_our_objects_too():
     source = """
         import gc
         def run():
-            before = len(gc.get_objects())
+            before = gc.get_objects()
             y = x * 2
-            return len(gc.get_objects()) - before
+            return before, gc.get_objects()
     """
-    gc.disable()
-    try:
-        eager, ours = (Side(source, backend).function() for backend in (None, "eager"))
-    finally:
-        gc.enable()
-    assert eager == 1 < ours and counts()["graphs"] == 1
+
+    def new_objects_of_capture(backend):
+        """A count of all objects would depend on other threads."""
+        before, after = Side(source, backend).function()
+        known = set(map(id, before))
+        modules = (str(type(one).__module__) for one in after if id(one) not in known)
+        return sum(module.startswith("magpy_nb.capture") for module in modules)
+
+    assert new_objects_of_capture(None) == 0 < new_objects_of_capture("eager")
+    assert counts()["graphs"] == 1
