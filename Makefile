@@ -22,7 +22,7 @@ build: $(VENV)/.built
 test: build
 	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_FLAGS)
 
-# Every operator in every variant, through Inductor. It takes about an hour on two cores.
+# Every operator in every variant, through Inductor. It takes up to an hour on two cores.
 test-ops: build
 	PYTHONPATH=tests $(RUN) -m ops.sweep --jobs $(JOBS) $(OPS_FLAGS)
 
