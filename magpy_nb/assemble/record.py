@@ -15,7 +15,7 @@ from magpy_nb.assemble.passes.graphs import Extracted, extract_graph
 from magpy_nb.assemble.passes.guards import merge_guards
 from magpy_nb.assemble.passes.updates import reread_totals
 from magpy_nb.assemble.program import ProgramWriter
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.sizes import WrongSizeError
 from magpy_nb.ir.steps import Kind, Step, TensorStep, Trace, extent_of, gpu_of
@@ -62,7 +62,7 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
 
     _check_settings(writer, trace)
     if _may_make_nodes(trace, tensors):
-        for name, is_off in ambient.AUTOGRAD_INTERCEPTORS.items():
+        for name, is_off in torch_settings.AUTOGRAD_INTERCEPTORS.items():
             writer.check(_C.is_equal, Step(Kind.HOST, is_off, (), name), True)
     for step in steps:
         if not step.late:
@@ -119,10 +119,10 @@ def _writes_inputs(trace: Trace) -> bool:
 
 
 def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
-    for name, is_on in ambient.INTERCEPTORS.items():
+    for name, is_on in torch_settings.INTERCEPTORS.items():
         writer.check(_C.is_falsy, Step(Kind.HOST, is_on, (), name))
-    getters = ambient.getters(uses_cuda=True)
-    settings = [(name, getters[name], value) for name, value in trace.ambient]
+    getters = torch_settings.getters(uses_cuda=True)
+    settings = [(name, getters[name], value) for name, value in trace.settings]
     if not _may_autocast(trace):  # Asking for its dtype takes as long as several other guards.
         settings = [setting for setting in settings if not setting[0].endswith("autocast dtype")]
     for name, getter, value in [
@@ -141,7 +141,7 @@ def _may_make_nodes(trace: Trace, inputs: Iterable[Step]) -> bool:
 def _may_autocast(trace: Trace) -> bool:
     nodes = (step for step in trace.steps if step.kind is Kind.TENSOR)
     has_switch = any(node.function.namespace == "mode" for node in nodes)
-    return has_switch or ambient.has_autocast(trace.ambient)
+    return has_switch or torch_settings.has_autocast(trace.settings)
 
 
 def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:

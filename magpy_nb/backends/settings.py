@@ -1,4 +1,4 @@
-"""Put the worker under the ambient settings that a graph was captured in."""
+"""Put the worker under the torch settings that a graph was captured in."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from magpy_nb import torch_compat
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -39,7 +39,7 @@ SETTERS: dict[str, Callable[[Any], object]] = {
 
 @contextlib.contextmanager
 def applied(settings: Settings) -> Iterator[None]:
-    getters = ambient.getters(uses_cuda=True)
+    getters = torch_settings.getters(uses_cuda=True)
     with contextlib.ExitStack() as stack:
         stack.callback(torch.clear_autocast_cache)
         for name, value in settings:

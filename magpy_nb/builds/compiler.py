@@ -169,6 +169,14 @@ class Compiler:
             and torch.get_num_threads() >= threads.cores > 1
         )
 
+    def pause_worker(self) -> None:
+        """For a run that is to be timed, until the pacer next looks.
+
+        With a core taken from them, torch's threads can be tens of times slower than they are.
+        """
+        if self.needs_core and (threads := self._threads) is not None:
+            threads.pause()
+
     def request(
         self,
         graph: Graph,
@@ -180,7 +188,7 @@ class Compiler:
         """The graph's build. If that was done before, `on_done` is not called.
 
         `on_change` is told of a setback, and when the build leaves the queue or comes back to it.
-        Call this under the graph's ambient settings, and but for Inductor under its grad mode.
+        Call this under the graph's torch settings, and but for Inductor under its grad mode.
         """
         key = graph.key, graph.example, backend
         build = self._builds.get(key)
@@ -318,6 +326,10 @@ class _WorkerThreads:
     @property
     def is_working(self) -> bool:
         return self._compiling is not None and not self._pacer.is_held
+
+    def pause(self) -> None:
+        self._pacer.is_held = True
+        self.worker.hold(True)
 
     def wake(self) -> None:
         for is_missing, loop in enumerate(self._loops):
@@ -490,6 +502,7 @@ class _BackwardFunction:
         if function is None or not is_trusted:
             return (function or self._uncompiled)(*inputs)
         self._choice = self._choice or TierChoice(self._graph, function, self._uncompiled)
+        self._compiler.pause_worker()
         results = self._choice.run(inputs)
         self._chosen = self._choice.winner
         return results

@@ -12,7 +12,7 @@ import torch
 
 from magpy_nb.backends.inductor.steps import Version
 from magpy_nb.backends.parts import Part
-from magpy_nb.builds.processes import Child, ChildEnded
+from magpy_nb.builds.processes import Child, ChildEnded, child_environment, serving
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause
 
@@ -72,7 +72,7 @@ class Lister(Child):
         self.target, capability = target, capability_of(target)
         # With a fixed seed for hashes, sets of names have the same order in every process.
         fixed = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "PYTHONHASHSEED": "0"}
-        super().__init__("magpy_nb.builds.listing", fixed, runs_user_code=False)
+        super().__init__(serving("magpy_nb.builds.listing"), child_environment() | fixed)
         self.send(capability)
 
     def ask(self, request: Request) -> ExportedCode | Cause:

@@ -72,7 +72,7 @@ def list_code(request: Request, is_for_gpu: bool) -> ExportedCode:
     check_graph(graph)
     if is_for_gpu:
         if any(node.op.name in RECURRENT for node in graph.nodes):  # cuDNN's need the driver.
-            graph = replace(graph, ambient=(*graph.ambient, ("cudnn", False)))
+            graph = replace(graph, settings=(*graph.settings, ("cudnn", False)))
         graph = with_predicted_results(on_gpu(graph))
     if graph.histories:
         plan = split(graph, traceable_module(graph, before_split), has_device=not is_for_gpu)
@@ -139,7 +139,7 @@ def with_predicted_results(graph: Graph) -> Graph:
     with (
         blaming_the_backend(),
         symbols.mode,
-        settings.applied(graph.ambient),
+        settings.applied(graph.settings),
         torch.set_grad_enabled(graph.grad_enabled),
     ):
         results = traceable_module(graph)(*fakes)

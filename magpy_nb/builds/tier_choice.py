@@ -1,52 +1,46 @@
-"""Times functions that do the same, on the calls that they would get anyway."""
+"""Holds a graph's compiled code against its uncompiled function, on the calls that come anyway."""
 
 from __future__ import annotations
 
-import statistics
+from collections import deque
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from magpy_nb.backends.fx_module import GraphFunction
-from magpy_nb.builds.timings import Stopwatch, Timings
+from magpy_nb.builds.stopwatch import Stopwatch
 from magpy_nb.ir.graph import Graph
-
-# Runs of each function. The fastest counts, since noise only ever adds.
-TRIALS = 4
-# A short graph needs more runs to warm the processor's caches, and they cost little.
-MAX_TRIALS = 32
-ENOUGH_SECONDS = 0.02
-# Where sizes vary, the median counts, of at least this many.
-VARIED_TRIALS = 16
-VARIED_MARGIN = 1.25
+from magpy_nb.policy.trials import Round, Way
 
 
 class TierChoice:
-    """Between a graph's compiled function and its uncompiled one."""
+    """The choice is final, so compiled code has to lose two rounds."""
 
     def __init__(self, graph: Graph, compiled: GraphFunction, uncompiled: GraphFunction) -> None:
-        self._times = {one: Timings() for one in (compiled, uncompiled)}
-        self._is_dynamic, self._gpu = graph.is_dynamic, graph.gpu
+        self._functions = {Way.TIMED_JIT: compiled, Way.TIMED_PLAIN: uncompiled}
+        self._gpu, self._round, self._has_lost = graph.gpu, Round(), False
+        # A GPU may not have got through these runs yet.
+        self._ended: deque[tuple[Way, Stopwatch]] = deque()
         self.winner: GraphFunction | None = None
         self.uncompiled_seconds = 0.0
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
-        times = self._times
-        function = min(times, key=lambda function: len(times[function]))
-        stopwatch = Stopwatch(self._gpu)
+        way, stopwatch = self._round.way, Stopwatch(self._gpu)
         stopwatch.start()
-        outputs = function(*inputs)
-        times[function].add(stopwatch)
-        runs = [timings.seconds for timings in times.values()]
-        count = min(map(len, runs))
-        if count >= (VARIED_TRIALS if self._is_dynamic else 1):
-            typical = [statistics.median(one) if self._is_dynamic else min(one) for one in runs]
-            is_enough = count >= TRIALS and count * max(typical) >= ENOUGH_SECONDS
-            # A clear win for compiled code needs no repeats, which would cost the user time.
-            if typical[0] < 0.8 * typical[-1] or is_enough or count >= MAX_TRIALS:
-                self.uncompiled_seconds = typical[-1]
-                # Where the work differs from run to run, a close result says nothing.
-                margin = VARIED_MARGIN if self._is_dynamic else 1
-                self.winner = list(times)[-1 if typical[0] > margin * typical[-1] else 0]
+        outputs = self._functions[way](*inputs)
+        stopwatch.stop(perf_counter())
+        self._ended.append((way, stopwatch))
+        while self._ended and (seconds := self._ended[0][1].seconds) is not None:
+            self._note(self._ended.popleft()[0], seconds)
         return outputs
+
+    def _note(self, way: Way, seconds: float) -> None:
+        current = self._round
+        if way is not current.way or not current.add(seconds) or not (verdict := current.verdict()):
+            return
+        self._round, self.uncompiled_seconds = Round(), verdict.plain
+        if self._has_lost or not verdict.is_loss:
+            self.winner = self._functions[Way.TIMED_PLAIN if verdict.is_loss else Way.TIMED_JIT]
+        self._has_lost = verdict.is_loss

@@ -1,4 +1,4 @@
-"""The script that ends the compile worker: `python watchdog.py KERNEL_PID WORKER_PID FOLDER ...`.
+"""The script that ends a child: `python watchdog.py KERNEL_PID WORKER_PID LIMITS... [FOLDER]`.
 
 A worker that is stopped, or stuck with the GIL, can't end itself, and a kernel that was killed
 can't end it either. So this is a process of its own, which needs only the standard library.
@@ -107,9 +107,10 @@ def remove(folder: str | os.PathLike[str]) -> None:
 
 
 if __name__ == "__main__":
-    kernel_pid, worker_pid, scratch, *numbers = sys.argv[1:]
+    kernel_pid, worker_pid, stalled, cpu, wall, *scratch = sys.argv[1:]
     try:
-        sys.exit(watch(int(kernel_pid), int(worker_pid), Limits(*map(float, numbers))))
+        sys.exit(watch(int(kernel_pid), int(worker_pid), Limits(*map(float, (stalled, cpu, wall)))))
     finally:
         kill_group(int(worker_pid))
-        remove(scratch)
+        if scratch:
+            remove(*scratch)

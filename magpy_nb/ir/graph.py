@@ -93,7 +93,7 @@ class Node:
 class Graph:
     """Tensors in, tensors out.
 
-    Whoever runs a graph does so under the ambient state it was captured in, with grad mode set
+    Whoever runs a graph does so under the torch settings it was captured in, with grad mode set
     to `grad_enabled`, on inputs that match `inputs`. If it raises, the caller restores the
     mutated inputs and the random state, and plain Python produces the user's exception.
 
@@ -121,8 +121,8 @@ class Graph:
     has_sizes_from_data: bool = False
     # The first device that it uses besides the CPU.
     gpu: torch.device | None = None
-    # What `ambient.read()` gave during capture.
-    ambient: tuple[tuple[str, Any], ...] = ()
+    # What `torch_settings.read()` gave during capture.
+    settings: tuple[tuple[str, Any], ...] = ()
 
     @property
     def grad_enabled(self) -> bool:

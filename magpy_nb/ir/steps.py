@@ -126,7 +126,7 @@ class Trace:
     # Whether it is a whole run of its region: it returns, or ends where a loop turns.
     is_whole: bool
     origin: Origin
-    ambient: tuple[tuple[str, Any], ...]
+    settings: tuple[tuple[str, Any], ...]
     grad_enabled: bool
     # The tensor ops that the user's code called.
     operations: int

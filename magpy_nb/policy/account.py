@@ -1,8 +1,8 @@
 """What the JIT may spend on things that have not paid yet, such as captures.
 
-It starts with a stake. It earns a share of the time that passes, half of what it saves, and all
-the time in which the kernel is idle. It never holds more than the stake, so one cell's gains can't
-pay for a long loss in another.
+It starts with a stake. It earns half of what it saves, and all the time in which the kernel is
+idle, but never holds more than the stake, so one cell's gains can't pay for a long loss in another.
+A share of the time that passes repays its debts.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ class Account:
         self._balance, self._updated = stake, now
 
     def balance(self, now: float) -> float:
-        earned = self._share * max(now - self._updated, 0.0)
-        self._balance, self._updated = min(self._balance + earned, self._stake), now
+        repaid = min(self._share * max(now - self._updated, 0.0), max(-self._balance, 0.0))
+        self._balance, self._updated = min(self._balance + repaid, self._stake), now
         return self._balance
 
     def add(self, seconds: float, now: float) -> None:
@@ -67,12 +67,14 @@ class SessionAccount(Account):
         self.charge(now - start, now)
 
     def has_spare(self, now: float) -> bool:
-        """Whether it has more than it keeps for captures."""
-        return self.affords_capture(False, now)
+        """Half of the stake is kept for code that has proved hot, since set-up code comes first."""
+        return self.balance(now) >= self._stake / 2
 
-    def affords_capture(self, is_repeated: bool, now: float) -> bool:
-        """Half of the stake is kept for code that repeats, since set-up code comes first."""
-        return self.balance(now) >= (0.0 if is_repeated else self._stake / 2)
+    def is_solvent(self, now: float) -> bool:
+        return self.balance(now) >= 0.0
+
+    def affords_capture(self, is_hot: bool, now: float) -> bool:
+        return self.is_solvent(now) if is_hot else self.has_spare(now)
 
     def note_idleness(self, seconds: float, now: float) -> None:
         self.add(seconds, now)

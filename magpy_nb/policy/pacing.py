@@ -37,16 +37,19 @@ class Pacer:
         """Whether the worker is to be held until the next reading."""
         wall, cpu, delay, lending = (new - old for new, old in zip(now, self.last, strict=True))
         self.last = now
-        if cpu > (self._cores - 2) * wall:
+        has_free_cores = cpu <= (self._cores - 2) * wall
+        if not has_free_cores:
             delay = max(delay, NEIGHBOUR_COST * (wall - lending))
+        # With free cores a delay is seldom the worker's doing, so it needs no savings to go on.
+        is_funded = account.is_solvent if has_free_cores else account.has_spare
         if is_awaited or cpu < IDLE_LOAD * wall:
             self.is_held, self._held_seconds = False, 0.0
         elif self.is_held:
             self._held_seconds += wall
-            self.is_held = self._is_patient and not account.has_spare(now.wall)
+            self.is_held = self._is_patient and not is_funded(now.wall)
         elif self._is_patient and delay > SHARE * wall:
             account.add(-min(delay, wall), now.wall)  # It takes one core at most.
-            self.is_held = not account.has_spare(now.wall)
+            self.is_held = not is_funded(now.wall)
         return self.is_held
 
     @property

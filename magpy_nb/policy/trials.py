@@ -37,7 +37,9 @@ class Verdict(NamedTuple):
     is_loss: bool
 
 
-class _Round:
+class Round:
+    """Also between two tiers of a graph. The lower one then counts as plain."""
+
     def __init__(self) -> None:
         self.way = Way.TIMED_JIT
         # The mean turn of each burst, and the number of turns in all.
@@ -46,7 +48,7 @@ class _Round:
         self.claimed_seconds = 0.0  # in the latest burst
         self._burst: list[float] = []
 
-    def add(self, seconds: float, saved: float) -> bool:
+    def add(self, seconds: float, saved: float = 0.0) -> bool:
         """Returns whether the turn has ended a burst."""
         burst, way = self._burst, self.way
         self.claimed_seconds = saved + (self.claimed_seconds if burst else 0.0)
@@ -71,7 +73,7 @@ class Trial:
 
     def __init__(self) -> None:
         self.verdict: Verdict | None = None
-        self._round = _Round()
+        self._round = Round()
         self._due_turn, self._due_time = 0, 0.0
         self._repeats = self._spoilt_turns = 0
         self._news: int | None = None
@@ -99,7 +101,7 @@ class Trial:
             price = LEAD * current.claimed_seconds - FREE_SECONDS
             earned_at = price / (account.SHARE * current.means[way][-1] or 1)
             if turn < earned_at:
-                self._due_turn, self._round = int(earned_at) + 1, _Round()
+                self._due_turn, self._round = int(earned_at) + 1, Round()
         elif (verdict := current.verdict()) is not None:
             self._accept(verdict, turn, now)
             return verdict
@@ -115,4 +117,4 @@ class Trial:
             self._due_time = now + wait
         else:
             self._due_turn, self._news = turn + int(wait / (jit or 1)), None
-        self._round = _Round()
+        self._round = Round()

@@ -46,6 +46,7 @@ class Capture:
         self.refusal: Cause | None = None
         self._monitor = Monitor(self._start_at, self.charge)
         self._charged_seconds = 0.0
+        self._is_hot = point.quota.is_hot
         # The points whose quota it is charged to.
         self._charged: list[Point] = []
 
@@ -99,7 +100,7 @@ class Capture:
         is_known = any(record.runner.program.check(frames)[0] < 0 for record in point.records)
         is_wanted = not is_known and points.has_quota(point)
         self.charge()
-        is_affordable = points.affords_capture(self.point, self.options)
+        is_affordable = points.affords_capture(self._is_hot, self.options)
         if is_wanted and is_affordable:
             point.quota.begin()
             self._charged.append(point)
@@ -107,8 +108,9 @@ class Capture:
 
     def _conclude(self, monitor: Monitor, seconds: float) -> None:
         points, point, now = self.points, self.point, time.perf_counter()
+        whole = {at for at, record in self.kept if record.is_whole and record.graph}
         for charged in self._charged or [point]:
-            charged.quota.end(seconds, now)
+            charged.quota.end(seconds, now, is_whole=charged.starts_region and charged in whole)
         point.log.capture_seconds += seconds
         if monitor.was_interrupted:
             point.quota.refund()

@@ -30,7 +30,7 @@ class Driver:
         self.account = account = SessionAccount(perf_counter(), _C.set_debt)
         self.points = Points(self.log, account)
         self.graphs = Graphs(compiler, self.log, account)
-        self._reviewer = Reviewer(self.points, account)
+        self._reviewer = Reviewer(self.points, account, compiler)
         self._misses = Misses(self.points, self.graphs)
         self._options: Options | None = None
         compiler.account = account

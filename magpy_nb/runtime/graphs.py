@@ -111,7 +111,7 @@ class SharedGraph:
 
     @property
     def _is_deterministic(self) -> bool:
-        return bool(dict(self.graph.ambient).get("deterministic algorithms"))
+        return bool(dict(self.graph.settings).get("deterministic algorithms"))
 
     @functools.cached_property
     def _may_lend(self) -> bool:

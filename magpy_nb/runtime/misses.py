@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.code.libraries import is_installed, is_users
 from magpy_nb.capture.code.reach import may_reach_tensors
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.report import explanations
@@ -42,7 +42,9 @@ def interpret(frames: list[Suspended], with_regions: bool = True) -> Any:
 def run_given_up(point: Point, frames: list[Suspended], with_regions: bool) -> Any:
     start = perf_counter()
     result = interpret(frames, with_regions)
-    point.log.plain_seconds += perf_counter() - start
+    seconds = perf_counter() - start
+    point.log.plain_seconds += seconds
+    point.quota.note_plain_run(seconds)
     return result
 
 
@@ -96,7 +98,7 @@ class Misses:
         if missing := torch_compat.REPLAY.missing:
             self._points.give_up(point, Cause(Reason.MISSING, missing[0], point.log.origin))
             return True
-        if (interceptor := ambient.active_interceptor()) is not None:
+        if (interceptor := torch_settings.active_interceptor()) is not None:
             point.log.gave_up = Cause(Reason.INTERCEPTED, interceptor, point.log.origin)
             self._points.register(point)
         return interceptor is not None
@@ -119,7 +121,7 @@ class Misses:
         origin, has_quota = point.log.origin, self._points.has_quota(point)
         if point.records and not has_quota:
             point.log.gave_up = Cause(Reason.TOO_MANY_RECORDS, why.text, origin)
-        elif has_quota and (point.records or (point.is_repeated and _is_own(origin.filename))):
+        elif has_quota and (point.log.records or (point.quota.is_hot and _is_own(origin.filename))):
             point.log.gave_up = Cause(Reason.IN_DEBT, origin=origin)
             self._points.register(point)
         self._count(point, why, may_count and bool(point.records))

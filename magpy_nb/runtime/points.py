@@ -89,10 +89,6 @@ class Point:
         """For the turns that no record fits. They are hooked for the sake of what they call."""
         return Trial()
 
-    @property
-    def is_repeated(self) -> bool:
-        return self.turns > 1 or not self.is_entry
-
     def note_futile_stop(self, start: float) -> None:
         now = perf_counter()
         # A garbage collection may fall into a stop, and says nothing about the next.
@@ -159,6 +155,8 @@ class Points:
         self._prompt_outputs: set[tuple[Routine, int]] = set()
         self._next_sweep = MIN_SWEEP
         self._has_cell_renewed = False
+        # The points of a cell may be swept between two of its runs, which makes it no newer.
+        self._known_code: set[int] = set()
 
     def find(self, frames: list[Suspended], option_bits: int) -> Point | None:
         """None for a place that is neither a region's start, nor known from a capture."""
@@ -211,25 +209,28 @@ class Points:
                 raise InternalError(detail) from error
 
     def may_capture(self, point: Point, options: Options) -> bool:
-        is_wanted = not point.is_dormant and self.has_quota(point)
-        return is_wanted and self.affords_capture(point, options)
+        if point.is_dormant or not self.has_quota(point):
+            return False
+        quota = point.quota
+        return self.affords_capture(quota.is_hot, options) or quota.is_overdue(perf_counter())
 
     def has_quota(self, point: Point) -> bool:
         return point.quota.allows(self._account.renewals, perf_counter())
 
-    def affords_capture(self, point: Point, options: Options) -> bool:
+    def affords_capture(self, is_hot: bool, options: Options) -> bool:
         """Under `fullgraph`, only a capture can say whether to raise."""
         if options.wait or options.fullgraph:
             return True
-        return self._account.affords_capture(point.is_repeated, perf_counter())
+        return self._account.affords_capture(is_hot, perf_counter())
 
     def begin_cell(self) -> None:
         self._has_cell_renewed = False
 
     def _note_new_code(self, point: Point) -> None:
         """All the statements of a cell share one stake."""
-        is_cell = point.routine.is_cell
-        if not (is_cell and self._has_cell_renewed):
+        is_cell, is_new = point.routine.is_cell, point.routine.digest not in self._known_code
+        self._known_code.add(point.routine.digest)
+        if is_new and not (is_cell and self._has_cell_renewed):
             self._account.renew(perf_counter())
             self._has_cell_renewed |= is_cell
 

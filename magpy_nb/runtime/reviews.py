@@ -11,7 +11,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
-from magpy_nb.builds.timings import Stopwatch
+from magpy_nb.builds.compiler import Compiler
+from magpy_nb.builds.stopwatch import Stopwatch
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.policy.account import SessionAccount
@@ -38,8 +39,8 @@ class Turn(NamedTuple):
 
 
 class Reviewer:
-    def __init__(self, points: Points, account: SessionAccount) -> None:
-        self._points, self._account = points, account
+    def __init__(self, points: Points, account: SessionAccount, compiler: Compiler) -> None:
+        self._points, self._account, self._compiler = points, account, compiler
         # Turns that have ended, and what hits saved in each. A GPU may not have got through them.
         self._ended: collections.deque[tuple[Turn, float]] = collections.deque()
 
@@ -71,6 +72,7 @@ class Reviewer:
             totals = account.saved_seconds, account.one_off_seconds
             turns.append(Turn(point, record, trial, way, stopwatch, *totals))
             point.is_being_timed = True
+            self._compiler.pause_worker()
             stopwatch.start(lead=checked - start if way is Way.TIMED_JIT else 0.0)
         elif (verdict := trial.verdict) is not None and not verdict.is_loss:
             # A winner's turns pay for the stops of a loser at the same probe.
@@ -99,7 +101,10 @@ class Reviewer:
     def _note_plain_turn(
         self, point: Point, record: Record | None, trial: Trial, start: float
     ) -> None:
-        if (verdict := trial.verdict) is not None and self._is_listed(point):
+        verdict = trial.verdict
+        if verdict is not None and record is None:
+            point.quota.note_plain_run(verdict.plain)
+        if verdict is not None and self._is_listed(point):
             if record is not None and (pending := record.runner.pending) is not None:
                 pending.note_uncompiled_run(verdict.plain)
             point.log.plain_seconds += verdict.plain

@@ -51,7 +51,7 @@ class Runner:
         # Called if the backend turns its graph down, and might take one with fixed sizes.
         self.on_declined: Callable[[], None] = lambda: None
         self.graph = graph = assembled.graph
-        self.account, self._graphs = graphs.account, graphs
+        self.account, self.compiler, self._graphs = graphs.account, graphs.compiler, graphs
         # The examples are the user's tensors.
         self._assembled = replace(assembled, example_inputs=[])
         self._origin, self._effects = trace.origin, trace.effects
@@ -276,6 +276,7 @@ class _Warmup:
         choice = self._choice = self._choice or TierChoice(
             shared.graph, compiled, shared.uncompiled
         )
+        runner.compiler.pause_worker()
         start, outputs = perf_counter(), choice.run(inputs)
         runner.account.one_off_seconds += perf_counter() - start
         if choice.winner is not None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from magpy_nb.backends.declined import summary
 from magpy_nb.builds.messages import encode
-from magpy_nb.builds.processes import Child, ChildEnded
+from magpy_nb.builds.processes import Child, ChildEnded, child_environment, serving
 from magpy_nb.tools.command import BadInput
 
 
@@ -36,7 +36,8 @@ class Supervisor:
     def start(self) -> Child:
         """It doesn't wait, so that several processes can start at once."""
         if self._child is None:
-            self._child = Child(__name__, self._environment, runs_user_code=True)
+            environment = child_environment(runs_user_code=True) | dict(self._environment)
+            self._child = Child(serving(__name__), environment)
             self._child.send(self._create)
         return self._child
 

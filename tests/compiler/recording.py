@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.graph import NAMESPACES, Graph, Node, Op, Ref
 from magpy_nb.ir.specs import TensorSpec
 
@@ -120,6 +120,6 @@ def record(function, *arguments):
         output_specs=tuple(map(TensorSpec.of, outputs)),
         mutated=tuple(mutated),
         random_devices=(torch.device("cpu"),) if is_random else (),
-        ambient=ambient.read(),
+        settings=torch_settings.read(),
     )
     return graph, recorder.inputs

@@ -113,7 +113,7 @@ def test_the_key_covers_the_graph_and_its_example():
         specs = (graph.inputs[0].freed([0]),)
         return dataclasses.replace(graph, inputs=specs, output_specs=specs)
 
-    threads = dataclasses.replace(sine(), ambient=(("number of threads", 99),))
+    threads = dataclasses.replace(sine(), settings=(("number of threads", 99),))
     assert dynamic(3).key == dynamic(4).key
     keys = [*map(key, (sine(3), sine(4), dynamic(3), dynamic(4), threads)), key(cuda_graphs=True)]
     assert len(set(keys)) == len(keys)

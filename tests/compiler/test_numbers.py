@@ -10,7 +10,7 @@ from versions import needs_script
 from magpy_nb.backends.fx_module import to_module, uncompiled
 from magpy_nb.backends.inductor.tracing import trace
 from magpy_nb.backends.symbols import Symbols
-from magpy_nb.ir import ambient, numbers
+from magpy_nb.ir import numbers, torch_settings
 from magpy_nb.ir.graph import Graph, Node, Op, Ref
 from magpy_nb.ir.specs import TensorSpec
 
@@ -78,7 +78,7 @@ def graph_of(nodes, inputs):
     parts = specs, (*unpacking, *nodes), tuple(results)
     outputs = uncompiled(Graph(*parts, ()))(*(tensor.clone() for tensor in inputs))
     output_specs = tuple(map(TensorSpec.of, outputs))
-    return Graph(*parts, output_specs, mutated=(0, 1), numbers=(3,), ambient=ambient.read())
+    return Graph(*parts, output_specs, mutated=(0, 1), numbers=(3,), settings=torch_settings.read())
 
 
 def writes(node):

@@ -14,7 +14,7 @@ from compiler.stand_ins import eventually, sine, sine_artifact
 
 from magpy_nb.backends.choice import Backend
 from magpy_nb.backends.declined import DeclinedError, blaming_the_backend, cause_in_worker
-from magpy_nb.builds import client, watchdog
+from magpy_nb.builds import client, processes, watchdog
 from magpy_nb.builds.messages import encode
 from magpy_nb.builds.watchdog import Activity, Limits
 from magpy_nb.ir.reasons import Cause, Reason
@@ -51,7 +51,7 @@ def lives(monkeypatch, tmp_path):
         (tmp_path / "worker.py").write_text(SCRIPT.format(lives=lives))
         (tmp_path / "artifact").write_bytes(encode(sine_artifact()))
         monkeypatch.setattr(client, "WORKER_SCRIPT", tmp_path / "worker.py")
-        monkeypatch.setattr(client, "LIMITS", Limits(**limits))
+        monkeypatch.setattr(processes, "LIMITS", Limits(**limits))
 
     monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.05)
     return arrange
@@ -71,7 +71,7 @@ def outcome(compiler, size=3):
 
 def test_a_graph_gets_three_attempts(lives, own_compiler, tmp_path):
     lives(DIE, DIE, "sys.exit('broken')", DIE, ANSWER)
-    assert outcome(own_compiler) == (["Killed", "Killed"], "broken")
+    assert outcome(own_compiler) == (["Killed", "Killed"], "exit status 1. broken")
     assert outcome(own_compiler, 4) == ([], "Killed")
     assert outcome(own_compiler, 5) == ([], None)
     own_compiler.close()
@@ -136,7 +136,7 @@ def test_its_compiler_does_not_outlive_it(lives, own_compiler, tmp_path):
 
 def test_it_is_not_left_without_a_watchdog(lives, own_compiler, monkeypatch, tmp_path):
     lives(SLEEP, ANSWER)
-    monkeypatch.setattr(client, "LAST_WORDS_SECONDS", 0.1)
+    monkeypatch.setattr(processes, "EXIT_SECONDS", 0.1)
     before = children(os.getpid(), "watchdog.py")
     own_compiler.request(sine(), Backend("inductor"), [], lambda _: None)
     (pid,) = eventually(lambda: children(os.getpid(), "watchdog.py") - before)
@@ -169,14 +169,14 @@ def test_what_the_machine_lacks_is_not_blamed_on_the_graph(text, detail):
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_a_fork_waits_for_a_start_whose_pipes_it_would_keep(lives, own_compiler, monkeypatch):
     lives(ANSWER)
-    steps, start = [], client._Process._start_worker
+    steps, start = [], processes.Child._start
 
     def start_slowly(*arguments):
         steps.append("starting")
         time.sleep(0.3)
         return (start(*arguments), steps.append("started"))[0]
 
-    monkeypatch.setattr(client._Process, "_start_worker", start_slowly)
+    monkeypatch.setattr(processes.Child, "_start", start_slowly)
     own_compiler.request(sine(), Backend("inductor"), [], lambda _: None)
     eventually(lambda: steps)
     pid = os.fork() or os._exit(len(steps))

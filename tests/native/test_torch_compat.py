@@ -14,7 +14,7 @@ from harness import Pair
 
 import magpy_nb
 from magpy_nb import torch_compat
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 
 PACKAGE = Path(magpy_nb.__file__).parent
 PATHS = list(dict.fromkeys(torch_compat.PATHS))
@@ -65,7 +65,7 @@ def test_a_missing_name_costs_only_its_features(path, outcomes):
 
 def test_a_setting_that_cannot_be_read_leaves_no_record(monkeypatch):
     gone = torch_compat.Missing("torch._C._get_flash_sdp_enabled")
-    monkeypatch.setitem(ambient.ATTENTION_SETTINGS, "flash attention", gone)
+    monkeypatch.setitem(torch_settings.ATTENTION_SETTINGS, "flash attention", gone)
     attention = "def run(): return F.scaled_dot_product_attention(x[None], x[None], x[None])"
     Pair(attention).run().expect(**PLAIN)
     (reason,) = magpy_nb.stats().to_frame("regions").reason
@@ -80,8 +80,10 @@ def test_a_name_in_a_slow_module_is_missing_in_the_same_way():
 
 
 def test_guards_call_torchs_natives_directly():
-    assert ambient.SETTINGS["mkldnn"] is torch._C._get_mkldnn_enabled
-    assert ambient.INTERCEPTORS["a torch dispatch mode"] is torch._C._len_torch_dispatch_stack
+    assert torch_settings.SETTINGS["mkldnn"] is torch._C._get_mkldnn_enabled
+    assert (
+        torch_settings.INTERCEPTORS["a torch dispatch mode"] is torch._C._len_torch_dispatch_stack
+    )
 
 
 LOOKUP = re.compile(

@@ -3,7 +3,7 @@
 import pytest
 
 from magpy_nb.policy.account import SAVINGS_SHARE, SHARE, STAKE_SECONDS, Account, SessionAccount
-from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, Quota
+from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Quota
 
 
 class Sitting:
@@ -11,17 +11,20 @@ class Sitting:
         self.now = self.work = 0.0
         self.account = SessionAccount(self.now)
 
-    def miss(self, quota, seconds, capture_seconds, is_repeated=True):
+    def miss(self, quota, seconds, capture_seconds, is_whole=False):
         """A run that no record fits. Returns whether it was captured."""
+        is_funded = self.account.affords_capture(quota.is_hot, self.now)
         is_captured = quota.allows(self.account.renewals, self.now)
-        is_captured &= self.account.affords_capture(is_repeated, self.now)
+        is_captured &= is_funded or quota.is_overdue(self.now)
         self.work += seconds
         self.now += seconds
         if is_captured:
             quota.begin()
             self.now += capture_seconds
-            quota.end(capture_seconds, self.now)
+            quota.end(capture_seconds, self.now, is_whole)
             self.account.charge(capture_seconds, self.now)
+        else:
+            quota.note_plain_run(seconds)
         return is_captured
 
     @property
@@ -54,8 +57,27 @@ def test_a_trainers_many_small_regions_share_one_stake():
 
 def test_set_up_code_leaves_enough_for_the_loop_after_it():
     sitting, loop = Sitting(), Quota()
-    assert sum(sitting.miss(Quota(), 0.001, 0.02, is_repeated=False) for _ in range(100)) < 20
-    assert all(sitting.miss(loop, 0.001, 0.08) for _ in range(3))
+    assert sum(sitting.miss(Quota(), 0.001, 0.02) for _ in range(100)) < 20
+    assert sum(sitting.miss(loop, 0.001, 0.08) for _ in range(3 * (HOT_RUNS + 1))) == 3
+
+
+def test_set_up_code_that_comes_again_gets_none_of_the_share():
+    sitting = Sitting()
+    for _ in range(10_000):
+        sitting.miss(Quota(), 0.01, 0.02)
+    assert sitting.now - sitting.work <= STAKE_SECONDS / 2 + 0.021
+
+
+@pytest.mark.parametrize("is_whole, captures", [(True, 3), (False, 1)])
+def test_a_large_models_step_is_captured_again_long_before_its_debt_is_repaid(is_whole, captures):
+    sitting, quota = Sitting(), Quota()
+    assert sum(sitting.miss(quota, 0.02, 1.5, is_whole) for _ in range(400)) == captures
+
+
+def test_a_whole_step_that_never_fits_borrows_ever_less():
+    sitting, quota = Sitting(), Quota()
+    assert sum(sitting.miss(quota, 0.01, 0.3, True) for _ in range(3000)) == 4
+    assert sitting.speed > 0.96
 
 
 def test_a_sweep_costs_little_and_the_run_after_it_is_captured_at_once():

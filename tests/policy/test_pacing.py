@@ -2,7 +2,7 @@
 
 import pytest
 
-from magpy_nb.policy.account import SHARE, STAKE_SECONDS, SessionAccount
+from magpy_nb.policy.account import STAKE_SECONDS, SessionAccount
 from magpy_nb.policy.pacing import PATIENCE_SECONDS, Pacer, Reading
 
 STEP = 0.25
@@ -26,10 +26,23 @@ class Machine:
 
 
 def test_a_cell_that_needs_every_core_loses_little():
+    machine = Machine(cores=2)
+    assert machine.run(2, cost=0.5) > 0 and machine.run(30, cost=0.5) == 0
+    assert machine.reading.delay <= STAKE_SECONDS
+    assert machine.account.affords_capture(True, 32)
+
+
+def test_savings_pay_for_it():
+    machine = Machine(cores=2)
+    machine.run(5, cost=0.5)
+    machine.account.saved_seconds += 1
+    assert machine.is_held and machine.run(1, cost=0.5) > 0
+
+
+def test_where_cores_are_free_a_passing_delay_holds_it_only_until_it_is_repaid():
     machine = Machine()
-    assert 0 < machine.run(30, cost=0.1) < 0.3
-    assert machine.reading.delay <= STAKE_SECONDS + 30 * SHARE
-    assert machine.account.affords_capture(True, 30)
+    machine.run(2, cost=0.26)
+    assert machine.is_held and machine.run(30, cost=0) > 0.9
 
 
 def test_a_free_core_is_used_even_in_debt():
@@ -41,7 +54,7 @@ def test_a_free_core_is_used_even_in_debt():
 def test_the_last_free_core_is_not_quite_free():
     machine = Machine(cores=2)
     assert machine.run(0.75, cost=0, load=1) == 1
-    assert 0 < machine.run(30, cost=0, load=1) < 0.1
+    assert 0 < machine.run(30, cost=0, load=1) < 0.02
 
 
 def test_a_core_that_graphs_lend_costs_only_what_they_lose():
@@ -56,10 +69,11 @@ def test_it_goes_on_when_the_kernel_is_idle_or_waits(change):
     assert machine.is_held and machine.run(5, cost=0.1, **change) == 1 - STEP / 5
 
 
-def test_a_machine_that_others_overload_runs_up_no_debt():
-    machine = Machine()
+@pytest.mark.parametrize("cores, debt", [(2, 0), (8, STEP)])
+def test_a_machine_that_others_overload_costs_one_reading_at_most(cores, debt):
+    machine = Machine(cores)
     machine.run(30, cost=64)
-    assert machine.account.affords_capture(True, 30)
+    assert machine.account.balance(30) >= -debt
 
 
 def test_a_long_cell_gets_its_code_in_the_end():

@@ -8,9 +8,9 @@ import torch
 from harness import Pair, counts
 
 import magpy_nb
-from magpy_nb.builds import tier_choice
 from magpy_nb.capture.tracer import instructions
 from magpy_nb.errors import InternalError
+from magpy_nb.policy.trials import BURST_TURNS, LEAD
 from magpy_nb.runtime import points
 
 DOUBLE = "def run():\n return x * 2"
@@ -51,10 +51,8 @@ def test_guards_that_keep_failing_are_captured_less_and_less(clock):
     assert reasons("regions")[0].startswith("its guards keep failing: `x.shape[0]` was")
 
 
-@pytest.mark.parametrize(
-    "seconds, trials", [(1, tier_choice.TRIALS), (1e-6, tier_choice.MAX_TRIALS)]
-)
-def test_slower_compiled_code_is_not_used(clock, seconds, trials):
+@pytest.mark.parametrize("seconds, burst", [(1, 1), (1e-6, BURST_TURNS)])
+def test_slower_compiled_code_is_not_used(clock, seconds, burst):
     runs = []
 
     def slow(graph, inputs):
@@ -65,8 +63,8 @@ def test_slower_compiled_code_is_not_used(clock, seconds, trials):
 
         return run
 
-    Pair(DOUBLE, backend=slow, wait=False).run(tier_choice.MAX_TRIALS * 4)
-    assert len(runs) == trials
+    Pair(DOUBLE, backend=slow, wait=False).run(200)
+    assert len(runs) == 2 * LEAD * burst
 
 
 def test_compiled_code_that_raises_is_dropped():

@@ -1,15 +1,20 @@
 """The account at work under default options, on a made-up clock."""
 
+import gc
+
 import pytest
 import torch
 from harness import Pair, counts, define
 
 import magpy_nb
 from magpy_nb import _C
+from magpy_nb.builds.compiler import Compiler
 from magpy_nb.policy.account import SHARE, STAKE_SECONDS
-from magpy_nb.policy.trials import LEAD
+from magpy_nb.policy.quota import Quota
+from magpy_nb.policy.trials import LEAD, Trial, Way
 from magpy_nb.runtime import graphs
 from magpy_nb.runtime.points import Point
+from magpy_nb.runtime.session import session
 
 DOUBLE = "def run():\n return x * 2"
 SLOW, FAST = 0.03, 0.003
@@ -172,14 +177,16 @@ def test_a_call_whose_probe_sleeps_runs_unhooked_unless_the_user_waits(costs, dr
     assert counts()["hits"] == hits + 1
 
 
-def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(clock):
+def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(clock, monkeypatch):
     clock.capture_seconds = STAKE_SECONDS / 5
     steps = "".join(f" y = y * {number}\n os.getpid()\n" for number in range(2, 12))
     pair = Pair(f"def run():\n y = x\n{steps} return y", wait=False).run(1)
     assert counts()["graphs"] == 3
     assert pair.run(2) and counts()["graphs"] < 10
     assert reasons() == ["capturing has cost more than it has saved so far"]
-    for _ in range(3):
+    monkeypatch.setattr(Quota, "is_hot", True)
+    monkeypatch.setattr(Trial, "choose", lambda *_: Way.JIT)
+    for _ in range(7):
         clock.now += STAKE_SECONDS / SHARE
         pair.run(1)
     assert counts()["graphs"] == 10 and reasons() == []
@@ -189,6 +196,22 @@ def test_a_function_that_runs_for_the_first_time_has_a_stake_of_its_own(clock):
     clock.capture_seconds = 10 * STAKE_SECONDS
     Pair(DOUBLE, wait=False).run(2).change("x = torch.ones(3)").run(2).expect(hits=1)
     Pair("def run():\n return x * 3", wait=False).run(2).expect(hits=2, graphs=2)
+
+
+def test_code_whose_points_have_been_swept_gets_no_second_stake(clock):
+    source = "def run(): return 1"
+    for _ in range(2):
+        magpy_nb.compile(define(source)["run"], backend="eager")()
+        gc.collect()
+        session._driver.points._sweep()
+    assert session._driver.account.renewals == 1
+
+
+def test_the_worker_is_paused_for_each_timed_turn(costs, monkeypatch):
+    costs[4], pauses = FAST, []
+    monkeypatch.setattr(Compiler, "pause_worker", lambda _: pauses.append(counts()["hits"]))
+    Pair(DOUBLE, wait=False).run(60)
+    assert len(pauses) == 2 * LEAD and len(set(pauses)) == LEAD + 1
 
 
 def test_code_with_no_tensor_work_is_not_watched_again_for_each_new_object(clock):

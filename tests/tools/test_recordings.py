@@ -14,7 +14,7 @@ from magpy_nb.backends.cuda.retarget import on_gpu
 from magpy_nb.backends.fx_module import uncompiled
 from magpy_nb.capture.values import size_arithmetic
 from magpy_nb.capture.values.operator_table import OPERATORS
-from magpy_nb.ir import ambient, branches, gradients, sizes
+from magpy_nb.ir import branches, gradients, sizes, torch_settings
 from magpy_nb.ir.graph import Graph, Node, Op, Ref
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
@@ -71,9 +71,9 @@ def test_a_graph_comes_back_with_its_key(name, dynamic, tmp_path):
 
 def test_a_gpus_graph_comes_back_on_any_machine(tmp_path):
     graph = on_gpu(saving.captured(saving.TRAINING)[-1])
-    settings = ambient.CUDA_SETTINGS | {"current cuda device": lambda: 0}
-    on_cuda = ambient.read() + tuple((name, getter()) for name, getter in settings.items())
-    loaded = round_trip(dataclasses.replace(graph, ambient=on_cuda), tmp_path)
+    settings = torch_settings.CUDA_SETTINGS | {"current cuda device": lambda: 0}
+    on_cuda = torch_settings.read() + tuple((name, getter()) for name, getter in settings.items())
+    loaded = round_trip(dataclasses.replace(graph, settings=on_cuda), tmp_path)
     assert loaded.graph.gpu == loaded.graph.random_devices[0] == torch.device("cuda", 0)
 
 
@@ -173,8 +173,10 @@ def test_every_op_of_ours_has_a_name():
 
 
 def test_every_setting_has_a_name_and_keeps_it():
-    assert set(graphs.AMBIENT) >= set(SETTINGS_OF_VERSION_1.split())
-    assert {ours for ours, _ in graphs.AMBIENT.values()} == set(ambient.getters(uses_cuda=True))
+    assert set(graphs.SETTINGS) >= set(SETTINGS_OF_VERSION_1.split())
+    assert {ours for ours, _ in graphs.SETTINGS.values()} == set(
+        torch_settings.getters(uses_cuda=True)
+    )
 
 
 def of_version_1(function):

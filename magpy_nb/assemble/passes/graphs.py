@@ -70,7 +70,7 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
         numbers=tuple(range(first_vector, len(inputs))),
         has_sizes_from_data=any(node.sized_at for node in nodes),
         gpu=gpu_of([*inputs, *nodes]),
-        ambient=trace.ambient,
+        settings=trace.settings,
     )
     return Extracted(graph, inputs, outputs)
 

@@ -17,7 +17,7 @@ from magpy_nb.backends.autograd.plan import Stage, Value
 from magpy_nb.backends.autograd.rebuild import Detour, Joined, rebuild
 from magpy_nb.backends.fx_module import GraphFunction
 from magpy_nb.backends.outputs import copy_with_strides
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.autograd_nodes import edges_of, second_pass_message
 from magpy_nb.ir.graph import Graph
 
@@ -247,7 +247,7 @@ def _order_accumulators(node: Any, order: Sequence[int]) -> None:
 def _is_ordinary_pass(number: int) -> bool:
     """Autograd gives every node of a pass the same settings. Outside any, the number is -1."""
     is_special = torch.is_grad_enabled() or torch_compat.is_any_autocast_enabled()
-    return number >= 0 and not is_special and ambient.active_interceptor() is None
+    return number >= 0 and not is_special and torch_settings.active_interceptor() is None
 
 
 @contextlib.contextmanager

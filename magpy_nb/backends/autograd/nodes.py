@@ -15,7 +15,7 @@ from magpy_nb.backends.autograd.facade import dress
 from magpy_nb.backends.autograd.formulas import plan_at
 from magpy_nb.backends.autograd.plan import Call, Plan, Stage
 from magpy_nb.backends.fx_module import GraphFunction, bound_call, free_numbers_reader, uncompiled
-from magpy_nb.ir import ambient, sizes
+from magpy_nb.ir import sizes, torch_settings
 from magpy_nb.ir.autograd_nodes import native_apply, node_class
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.specs import TensorSpec
@@ -38,7 +38,7 @@ class WithHistory:
     ) -> None:
         self._graph, self._plan, self._forward = graph, plan, forward
         self._may_have_hooks = torch_compat.hook_test()
-        self._uses_autocast = ambient.has_autocast(graph.ambient)
+        self._uses_autocast = torch_settings.has_autocast(graph.settings)
         histories = dict(zip(plan.outputs, graph.histories, strict=True))
         self._versions = {
             plan.values[value].owner: history.version

@@ -41,11 +41,11 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
         symbols.with_any_convolution(),
         symbols.with_symbolic_shapes(),
     ):
-        with settings.applied(graph.ambient), autocast_kept():
+        with settings.applied(graph.settings), autocast_kept():
             tape, taped_outputs = _record(graph, module, symbols.tracked_fakes(graph.inputs))
         # The casts are on the tape.
-        ambient = settings.without_autocast(graph.ambient)
-        with settings.applied(ambient):
+        in_force = settings.without_autocast(graph.settings)
+        with settings.applied(in_force):
             flow = Dataflow(symbols.tracked_fakes(graph.inputs))
             for call in without_unused_views(tape.calls, taped_outputs):
                 flow.run(call)
@@ -59,13 +59,13 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
             tails = find_tails(flow, groups, exposed, written)
             # Tails are traced too: a stand-in for an op that works in place may lack a derivative.
             stages = {
-                g.calls[-1]: _Backward(flow, exposed).stage(g, ambient, graph.gpu) for g in groups
+                g.calls[-1]: _Backward(flow, exposed).stage(g, in_force, graph.gpu) for g in groups
             }
             for tail in tails:
                 del stages[tail.calls[-1]]
 
     if has_device:
-        with settings.applied(ambient):
+        with settings.applied(in_force):
             _check_side_results(flow)
     _check_activations(flow)
 
@@ -87,7 +87,7 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
         output_specs=tuple(flow.values[value].spec.detached() for value in computed),
         histories=(),
         numbers=(),
-        ambient=ambient,
+        settings=in_force,
     )
     steps = tuple(stages.get(call, call) for call in flow.calls if call in stages or call in eager)
     plan = Plan(tuple(flow.values), forward, computed, outputs, tuple(taken), tuple(twins), steps)
@@ -197,7 +197,7 @@ class _Backward:
         self._saved: list[int] = []
         self._saved_whole: set[int] = set()
 
-    def stage(self, group: Group, ambient: settings.Settings, gpu: torch.device | None) -> Stage:
+    def stage(self, group: Group, in_force: settings.Settings, gpu: torch.device | None) -> Stage:
         flow, tape = self._flow, self._tape
         sources = group.sources(flow)
         in_reach = {value for call in group.calls for value in (*call.operands, *call.values)}
@@ -225,7 +225,7 @@ class _Backward:
             outputs=refs,
             output_specs=tuple(TensorSpec.of(gradient).detached() for gradient in gradients),
             gpu=gpu,
-            ambient=ambient,
+            settings=in_force,
         )
         return Stage(
             calls=tuple(group.calls),

@@ -24,8 +24,8 @@ _FACTORIES = frozenset(
 def on_gpu(graph: Graph) -> Graph:
     """Changing numbers and sizes stay on the host, as they always do."""
     if graph.gpu is not None:
-        settings = (pair for pair in graph.ambient if pair[0] != "current cuda device")
-        return replace(graph, ambient=tuple(settings))
+        settings = (pair for pair in graph.settings if pair[0] != "current cuda device")
+        return replace(graph, settings=tuple(settings))
     inputs = tuple(
         spec if index in graph.numbers else _moved(spec) for index, spec in enumerate(graph.inputs)
     )
@@ -36,7 +36,7 @@ def on_gpu(graph: Graph) -> Graph:
         output_specs=tuple(map(_moved, graph.output_specs)),
         random_devices=(GPU,) if graph.random_devices else (),
         gpu=GPU,
-        ambient=tuple((name.replace("cpu ", "cuda "), value) for name, value in graph.ambient),
+        settings=tuple((name.replace("cpu ", "cuda "), value) for name, value in graph.settings),
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.backends.inductor.admission import STORAGE_OPS
-from magpy_nb.ir import ambient, numbers
+from magpy_nb.ir import numbers, torch_settings
 from magpy_nb.ir.graph import Graph, Node, Ref, refs_in
 
 # A run copies what it writes to, and the check holds results twice. Past this, kernels take so long
@@ -51,7 +51,7 @@ def check_graph(graph: Graph) -> None:
             raise DeclinedError("it writes to a tensor with gaps, which a backup would copy too")
     if graph.has_sizes_from_data:
         raise DeclinedError("a size depends on the values in a tensor")
-    if ambient.has_autocast(graph.ambient):
+    if torch_settings.has_autocast(graph.settings):
         raise DeclinedError("it runs under autocast")
     for node in graph.nodes:
         name = node.op.name.removesuffix("_")

@@ -24,7 +24,7 @@ from magpy_nb.backends.inductor.folders import scratch_folders
 from magpy_nb.backends.inductor.varying_products import multiply
 from magpy_nb.backends.outputs import conforming, copy_with_strides, overwrite
 from magpy_nb.backends.parts import parts_of
-from magpy_nb.ir import ambient, sizes
+from magpy_nb.ir import sizes, torch_settings
 from magpy_nb.ir.graph import Graph
 from magpy_nb.torch_compat.gpu import load_kernel
 
@@ -85,7 +85,7 @@ class Artifact:
         call: Call = Recordings(module, self.partitions, graph) if self.partitions else module.call
         if graph.gpu is not None:
             call = with_aligned_inputs(call, graph.mutated)
-        if ambient.has_autocast(graph.ambient):
+        if torch_settings.has_autocast(graph.settings):
             call = _without_autocast(call)
         count, literals, bumps = len(graph.outputs), self.literals, self.version_bumps
         at_risk = self.written_early

@@ -169,7 +169,7 @@ def _compile(graph: Graph, folder: Path, cuda_graphs: bool) -> Artifact:
 
 def _compile_with_history(graph: Graph, folder: Path, cuda_graphs: bool) -> Artifact:
     recorded = traceable_module(graph)
-    with settings.applied(graph.ambient):
+    with settings.applied(graph.settings):
         # Only the ops as they were written tell a write through `.data` from any other.
         version_bumps = trace(graph, recorded, Symbols(graph)).version_bumps
     plan = split(graph, recorded)
@@ -209,7 +209,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
 def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> Lowered:
     """With a `limit`, fusing holds back the freeing of no more than so many bytes."""
     recorded, symbols = traceable_module(graph, steps), Symbols(graph)
-    with settings.applied(graph.ambient):
+    with settings.applied(graph.settings):
         traced = trace(graph, recorded, symbols)
 
     aten = traced.module.graph
@@ -221,7 +221,7 @@ def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> 
     literals = lift_literals(traced.module)
     steps.note("lift literals", aten)
     inputs = (*graph.inputs, *map(TensorSpec.of, literals))
-    if settings.has_exact_cpu_matmul(graph.ambient):
+    if settings.has_exact_cpu_matmul(graph.settings):
         steps.run(convolve_by_matmul, aten)
     steps.run(limit_sizes_to_their_types, aten)
     steps.run(unroll_norms, aten)
@@ -263,7 +263,7 @@ def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> 
         require_cuda_graphs()
         options |= CUDA_GRAPH_OPTIONS
     with (
-        settings.applied(settings.without_autocast(graph.ambient)),
+        settings.applied(settings.without_autocast(graph.settings)),
         inductor.configured(options | {"post_grad_custom_post_pass": finish}),
         symbols.with_any_convolution(),
         loop_tuning.for_any_length(symbols),
@@ -286,7 +286,7 @@ def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> 
     outputs = len(graph.outputs) + flags + bool(eager_calls) + commits
     if (code.inputs, code.outputs) != (len(inputs), outputs):
         raise DeclinedError("Inductor's code can't do all of its writes")
-    wrapper = trim(code, settings.has_exact_cpu_matmul(graph.ambient), eager_calls)
+    wrapper = trim(code, settings.has_exact_cpu_matmul(graph.settings), eager_calls)
     fakes = symbols.fakes(graph.inputs)
     backups = [fakes[at] for at in graph.mutated if at not in code.written_last]
     held = [(1, size) for size in (unreleased, *map(footprint.bytes_of, backups))]

@@ -14,7 +14,7 @@ import torch
 
 from magpy_nb.backends.fx_module import GraphFunction, uncompiled
 from magpy_nb.backends.inductor.eager_call import BadDataError
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.graph import Graph, Node, Op, Ref
 from magpy_nb.ir.specs import TensorSpec
 
@@ -59,5 +59,5 @@ def _graph() -> Graph:
         outputs=(Ref(10),),
         output_specs=(TensorSpec.of(torch.empty(1, SIZE)),),
         mutated=(0, 1, 2),
-        ambient=ambient.read(),
+        settings=torch_settings.read(),
     )

@@ -26,9 +26,10 @@ ALL_OPTION_BITS = 3 | ACCOUNTED
 
 
 class Routine:
-    def __init__(self, code: CodeType, policy: Policy) -> None:
+    def __init__(self, code: CodeType, policy: Policy, digest: int) -> None:
         self._code = code.replace()  # The original's site refers to this, unseen by the collector.
         self.policy = policy
+        self.digest = digest  # of its content
         self.can_suspend = bool(code.co_flags & SUSPENDS)
         self.may_loop = may_loop(code)
         self.is_cell = _is_top_level(code)
@@ -149,7 +150,8 @@ def _describe(code: CodeType) -> Site:
         site.policy = Policy.PASS
     if site.policy <= Policy.INLINE:
         key = policy, _content(code)
-        site.routine = _routines.get(key) or _routines.setdefault(key, Routine(code, policy))
+        known = _routines.get(key)
+        site.routine = known or _routines.setdefault(key, Routine(code, policy, hash(key)))
         site.routine.sites.add(site)
         site.may_loop = site.routine.may_loop
         site.entry = None if site.routine.can_suspend else site.routine.entry

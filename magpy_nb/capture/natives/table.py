@@ -18,7 +18,7 @@ from magpy_nb import torch_compat
 from magpy_nb.capture.state.cuts import Cut, unmodelled
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import DATA_TYPES, DESCRIPTORS, NONE, NUMPY_SCALARS, Run, Shadow
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.reasons import Reason
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -91,7 +91,11 @@ _PURE = {
 
 # They read the state of the process, which only a call that ends the trace can change.
 READERS = {
-    *(getter for getter in ambient.SETTINGS.values() if type(getter) is types.BuiltinFunctionType),
+    *(
+        getter
+        for getter in torch_settings.SETTINGS.values()
+        if type(getter) is types.BuiltinFunctionType
+    ),
     *(torch_compat.default_device_type, torch_compat.is_cudnn_enabled),
     *(torch_compat.is_script_tracing, torch_compat.is_transform_active),
     *(torch_compat.function_mode_count, torch_compat.dispatch_mode_count),

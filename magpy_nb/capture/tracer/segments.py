@@ -15,7 +15,7 @@ from magpy_nb.capture.tensors import layouts
 from magpy_nb.capture.tracer import loops
 from magpy_nb.capture.tracer.escape import CannotEscape, Escape
 from magpy_nb.capture.values.failures import can_fail
-from magpy_nb.ir import ambient
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
@@ -186,7 +186,7 @@ def _trace(
         returns=exit is None,
         is_whole=is_whole,
         origin=origin,
-        ambient=ambient.read(any(spec.device.type == "cuda" for spec in specs), op_names),
+        settings=torch_settings.read(any(spec.device.type == "cuda" for spec in specs), op_names),
         grad_enabled=r.entry_grad_mode,
         operations=r.operations,
         instructions=r.instructions if exit is None else exit.time,

@@ -18,8 +18,8 @@ MAX_RANK = 64
 MAX_THREADS = 4096
 
 _precision = fields.matching("none|ieee|tf32|bf16", "a precision")
-# Each name in a recording, which is for ever; its name in `trace.ambient`; and what it may be.
-AMBIENT: dict[str, tuple[str, Callable[[Any], Any]]] = {
+# Each name in a recording, which is for ever; its name in `ir.torch_settings`; and what it may be.
+SETTINGS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "inference_mode": ("inference mode", flag),
     "default_dtype": ("default dtype", values.dtype),
     "threads": ("number of threads", between(1, MAX_THREADS)),
@@ -39,7 +39,7 @@ AMBIENT: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "math_attention": ("math attention", flag),
     "cuda_device": ("current cuda device", between(0, values.MAX_DEVICE)),
 }
-_AMBIENT_NAMES = {ours: name for name, (ours, _) in AMBIENT.items()}
+_SETTING_NAMES = {ours: name for name, (ours, _) in SETTINGS.items()}
 
 _identifier = fields.matching(r"[A-Za-z]\w{0,63}", "the name of an argument")
 _node_name = fields.matching(r"[\w:<>, ]{1,200}", "the name of an autograd node")
@@ -60,8 +60,8 @@ def encode(graph: Graph) -> dict[str, Any]:
         "sizes_from_data": graph.has_sizes_from_data,
         "gpu": graph.gpu and str(graph.gpu),
         "torch_settings": [
-            [_AMBIENT_NAMES[name], values.torch_name(on) if type(on) is torch.dtype else on]
-            for name, on in graph.ambient
+            [_SETTING_NAMES[name], values.torch_name(on) if type(on) is torch.dtype else on]
+            for name, on in graph.settings
         ],
     }
 
@@ -113,7 +113,7 @@ def decode(content: Any, notes: Any = None) -> Graph:
         numbers=field(content, "numbers", input_indices),
         has_sizes_from_data=field(content, "sizes_from_data", flag),
         gpu=optional(content, "gpu", values.device),
-        ambient=field(content, "torch_settings", each(_decode_setting)),
+        settings=field(content, "torch_settings", each(_decode_setting)),
     )
 
 
@@ -204,9 +204,9 @@ def _decode_history(content: Any) -> History:
 
 def _decode_setting(content: Any) -> tuple[str, Any]:
     name, value = _items(content, 2)
-    if fields.text(name) not in AMBIENT:
+    if fields.text(name) not in SETTINGS:
         raise fields.unexpected("a setting of torch", name)
-    ours, read = AMBIENT[name]
+    ours, read = SETTINGS[name]
     with fields.within(name):
         return ours, read(value)
 

@@ -49,8 +49,8 @@ class _ListingCompiler(Compiler):
 
 @contextlib.contextmanager
 def as_captured(graph: Graph) -> Iterator[None]:
-    is_inference = bool(dict(graph.ambient).get("inference mode"))
-    with settings.applied(graph.ambient), torch.inference_mode(is_inference):
+    is_inference = bool(dict(graph.settings).get("inference mode"))
+    with settings.applied(graph.settings), torch.inference_mode(is_inference):
         yield
 
 

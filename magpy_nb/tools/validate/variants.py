@@ -12,7 +12,7 @@ import torch
 from magpy_nb.backends import settings
 from magpy_nb.backends.cuda.retarget import on_gpu
 from magpy_nb.backends.fx_module import uncompiled
-from magpy_nb.ir import ambient, sizes
+from magpy_nb.ir import sizes, torch_settings
 from magpy_nb.ir.graph import Graph, Node, Op
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.verify.clones import clones
@@ -40,12 +40,12 @@ def on_device(graph: Graph, device: torch.device) -> Graph:
             return replace(node, op=Op("method", "to"), args=(node.args[0], device))
         return _with_constants(node, moved)
 
-    chosen = dict(graph.ambient)
+    chosen = dict(graph.settings)
     if device == CPU:
         switches = {
             n.replace("cuda", "cpu"): on for n, on in chosen.items() if "cuda autocast" in n
         }
-        chosen = {n: on for n, on in (chosen | switches).items() if n in ambient.SETTINGS}
+        chosen = {n: on for n, on in (chosen | switches).items() if n in torch_settings.SETTINGS}
     else:
         chosen["current cuda device"] = device.index
     return replace(
@@ -55,7 +55,7 @@ def on_device(graph: Graph, device: torch.device) -> Graph:
         output_specs=tuple(replace(s, device=moved(s.device)) for s in graph.output_specs),
         random_devices=tuple(dict.fromkeys(map(moved, graph.random_devices))),
         gpu=None if device == CPU else device,
-        ambient=tuple(chosen.items()),
+        settings=tuple(chosen.items()),
     )
 
 

@@ -1,17 +1,14 @@
-"""The times of runs. A GPU's are taken with events, so that nothing waits for it."""
+"""The time of a run. A GPU's is taken with events, so that nothing waits for it."""
 
 from __future__ import annotations
 
 import time
-from collections import deque
 from typing import Any
 
 import torch
 
 
 class Stopwatch:
-    """For one run."""
-
     def __init__(self, gpu: torch.device | None) -> None:
         self._gpu = gpu
         self._started = self._host_seconds = 0.0
@@ -40,27 +37,3 @@ class Stopwatch:
         if self._gpu is not None:
             self._events.append(torch.Event(self._gpu, enable_timing=True))
             self._events[-1].record(torch.accelerator.current_stream(self._gpu))
-
-
-class Timings:
-    """For a series of runs."""
-
-    def __init__(self) -> None:
-        self._finished: list[float] = []
-        self._pending: deque[Stopwatch] = deque()
-
-    def __len__(self) -> int:
-        return len(self._finished) + len(self._pending)
-
-    @property
-    def seconds(self) -> list[float]:
-        """Of the runs that the device has got through."""
-        while self._pending and (seconds := self._pending[0].seconds) is not None:
-            self._pending.popleft()
-            self._finished.append(seconds)
-        return self._finished
-
-    def add(self, stopwatch: Stopwatch) -> None:
-        """Of a run that has just ended."""
-        stopwatch.stop(time.perf_counter())
-        self._pending.append(stopwatch)
