@@ -16,6 +16,8 @@ from magpy_nb.ir.steps import Kind, Step, TensorStep, steps_in
 
 _BACKWARD = Op("autograd", "backward")
 
+_DETACH = Op("method", "detach")
+
 
 class Results:
     """Call it with a tensor's step, for the step that gives that tensor after the graph."""
@@ -25,6 +27,8 @@ class Results:
         # Whether new leaves and spent results leave the graph detached.
         self._detaches = detaches
         self._made: dict[Step, Step] = {}
+        # Results that leave only as what `detach` made of them, as an RNN's carried state does.
+        self._without_history: dict[Step, Step] = {}
         self._versions: dict[Step, int] = {}
         self._spent = SpentResults(escape.r, self, self._made)
         # To be added to the graph.
@@ -55,7 +59,7 @@ class Results:
 
     def detached(self, node: TensorStep) -> Step:
         assert node.spec is not None
-        step = TensorStep(Op("method", "detach"), (node,), {}, node.grad_enabled, node.origin)
+        step = TensorStep(_DETACH, (node,), {}, node.grad_enabled, node.origin)
         step.spec = node.spec.detached()
         self.nodes.append(step)
         self.has_detached = True
@@ -85,6 +89,11 @@ class Results:
         base, r = node.base, self._escape.r
         is_tracked = node.spec.requires_grad
         is_spent = self._detaches and histories.is_spent(r, node)
+        if self._detaches and node.function == _DETACH and self._has_live_history(node.args[0]):
+            whole = node.args[0]
+            if whole not in self._without_history:
+                self._without_history[whole] = self.detached(whole)
+            return self._escape.build(torch_compat.TensorBase.detach, self._without_history[whole])
         # A view is taken again from its base, so that the two stay tied as they are in eager.
         if base is not None and (
             not is_tracked
@@ -103,6 +112,10 @@ class Results:
             return self._escape.build(torch_compat.TensorBase.requires_grad_, self.detached(node))
         self.has_history = True
         return node
+
+    def _has_live_history(self, step: Step) -> bool:
+        has_history = isinstance(step, TensorStep) and step.grad_fn_name is not None
+        return has_history and step.base is None and not histories.is_spent(self._escape.r, step)
 
     def _output(self, step: Step, node: TensorStep) -> Step:
         # A gradient may have been copied where eager hands it over.
