@@ -50,6 +50,10 @@ class Op:
 
 # Picks one of a call's several results.
 PART = Op("operator", "getitem")
+# Their results depend on how tensors lie in storage, which a backend is free to change.
+STORAGE_OPS = frozenset(
+    {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_", "resize_"}
+)
 
 
 @dataclass(frozen=True, slots=True)

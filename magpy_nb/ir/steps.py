@@ -73,6 +73,7 @@ class TensorStep(Step):
         "scope",
         "sized_at",
         "version",
+        "window_length",
         "writes",
     )
 
@@ -96,6 +97,8 @@ class TensorStep(Step):
         self.host: Step | None = None
         # If its result's size depends on the values in a tensor: the place of its instruction.
         self.sized_at: tuple[Any, int] | None = None
+        # Of such a slice, if only its start does. It then fails where the slice would be shorter.
+        self.window_length: int | None = None
         # Whether the graph can do without it, unless its result is used.
         self.is_incidental = False
         # Whether the trace relies on its result being a view, or on its being none.

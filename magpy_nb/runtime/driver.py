@@ -8,6 +8,7 @@ from typing import Any
 from magpy_nb import _C
 from magpy_nb.builds.compiler import Compiler
 from magpy_nb.capture.code.routines import Site
+from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.memory import megabytes
 from magpy_nb.ir.reasons import Cause, Reason
@@ -22,6 +23,7 @@ from magpy_nb.runtime.records import Record
 from magpy_nb.runtime.reviews import Reviewer, Turn, run_plain
 from magpy_nb.runtime.runners import FOR_PYTHON
 from magpy_nb.runtime.sampling import Sampler
+from magpy_nb.torch_compat import function_mode_count
 
 
 class Driver:
@@ -100,17 +102,21 @@ class Driver:
             if runner.options is not options and not runner.admits(options):
                 continue
             is_held_back = runner.awaited is not None or runner.excess_bytes
-            if is_held_back and runner.is_held_back(frames):
+            if is_held_back and call_without(runner.is_held_back, frames):
                 closest = None
                 return _stand_in(point, record, frames, start)
             sampler = Sampler(runner) if runner.hits >= runner.next_sample else None
-            failed, result = runner.program.run(frames, sampler or runner.function)
+            run, function = runner.program.run, sampler or runner.function
+            if function_mode_count():
+                failed, result = call_without(run, frames, function)
+            else:
+                failed, result = run(frames, function)
             if failed == record.graph_step:
                 # Its sizes may be wrong. A sibling says so sooner than its uncompiled graph does.
                 if runner.is_compiled_for_ranges and not last_resorts:
                     doubtful, result = (*doubtful, record), None
                     continue
-                failed, result = runner.retry_uncompiled(frames)
+                failed, result = call_without(runner.retry_uncompiled, frames)
             if failed < 0:
                 closest = None
                 self._count_hit(point, record, sampler, may_count, start)

@@ -9,6 +9,7 @@ from magpy_nb import _C, torch_compat
 from magpy_nb.capture.code.libraries import is_installed, is_users
 from magpy_nb.capture.code.reach import may_reach_tensors
 from magpy_nb.ir import torch_settings
+from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.report import explanations
@@ -21,6 +22,7 @@ from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
 
 FIRST_RUN = Explanation("first run", is_new_size=False)
+OTHER_VALUES = Explanation("a tensor's values led another way", is_new_size=False)
 
 # What the frames gave, or LEFT; and whether that was a hit or a miss, as opposed to neither.
 Served = tuple[Any, bool]
@@ -55,6 +57,8 @@ class Misses:
     def explain(self, point: Point, closest: Failure | None, options: Options) -> Explanation:
         if closest is None:
             return FIRST_RUN
+        if closest.step == closest.record.graph_step:
+            return OTHER_VALUES
         # Putting a miss into words takes longer than a small region does.
         if point.last_miss is None or self._points.may_capture(point, options):
             with self._points.surviving_faults(point):
@@ -95,12 +99,13 @@ class Misses:
 
     def _is_blocked(self, point: Point) -> bool:
         """By a torch that lacks something, or by a tool that has to see eager's ops."""
+        start = perf_counter()
         if missing := torch_compat.REPLAY.missing:
             self._points.give_up(point, Cause(Reason.MISSING, missing[0], point.log.origin))
             return True
-        if (interceptor := torch_settings.active_interceptor()) is not None:
+        if (interceptor := call_without(torch_settings.active_interceptor)) is not None:
             point.log.gave_up = Cause(Reason.INTERCEPTED, interceptor, point.log.origin)
-            self._points.register(point)
+            self._points.register(point).note_futile_stop(start)
         return interceptor is not None
 
     def _is_bare(self, point: Point, frames: list[Suspended], options: Options) -> bool:

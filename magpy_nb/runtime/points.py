@@ -14,6 +14,7 @@ from magpy_nb.capture.code.routines import Routine
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import origin_of
 from magpy_nb.errors import InternalError, is_strict
+from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind
@@ -136,7 +137,8 @@ class Point:
         return True
 
     def find_empty_run(self, frames: list[Suspended]) -> EmptyRun | None:
-        return next((run for run in self.empty if run.guards.check(frames)[0] < 0), None)
+        fitting = (run for run in self.empty if call_without(run.guards.check, frames)[0] < 0)
+        return next(fitting, None)
 
     @property
     def is_hopeless(self) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from magpy_nb import _C
 from magpy_nb.builds.compiler import Compiler
 from magpy_nb.builds.stopwatch import Stopwatch
+from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.policy.account import SessionAccount
@@ -54,7 +55,7 @@ class Reviewer:
     ) -> bool:
         """Whether the turn is for plain Python. If it is timed, it joins `turns`."""
         checked = perf_counter()
-        record = _fitting_record(point, frames, options)
+        record = call_without(_fitting_record, point, frames, options)
         trial = point.trial if record is None else record.runner.trial
         if point.is_being_timed or (record is None and self._would_capture(point, frames, options)):
             way = Way.JIT

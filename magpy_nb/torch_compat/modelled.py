@@ -29,7 +29,7 @@ accelerator_index = find("_C._accelerator_getDeviceIndex")
 STATE_READERS = [
     find(f"_C.{name}")
     for name in (
-        "_is_autocast_available _get_tracing_state _is_torch_function_mode_enabled "
+        "_is_autocast_available _get_tracing_state "
         "_get_deterministic_algorithms_warn_only _get_privateuse1_backend_name "
         "_accelerator_getAccelerator _cuda_getDeviceCount _xpu_getDeviceCount _cuda_getDevice "
         "_cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing _cuda_isInBadFork"

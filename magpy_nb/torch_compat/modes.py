@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from magpy_nb.torch_compat.lookup import (
     COMPILING,
+    DEFAULT_DEVICE,
     HISTORY,
     INDUCTOR,
     REPLAY,
@@ -55,6 +57,19 @@ is_profiler_enabled = find("_C._autograd._profiler_enabled", REPLAY)
 saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks", REPLAY)
 is_warning_always = find("_C._get_warnAlways", REPLAY)
 default_device_type = find("_C._get_default_device", REPLAY)
+
+pop_function_mode = find("_C._pop_torch_function_stack", DEFAULT_DEVICE)
+push_function_mode = find("_C._push_on_torch_function_stack", DEFAULT_DEVICE)
+is_function_mode_enabled = find("_C._is_torch_function_mode_enabled", DEFAULT_DEVICE)
+_function_mode_at = find("_C._get_function_stack_at", DEFAULT_DEVICE)
+
+
+def has_only_cpu_device_mode() -> bool:
+    if DEFAULT_DEVICE.missing or function_mode_count() != 1:
+        return False
+    mode, module = _function_mode_at(0), sys.modules.get("torch.utils._device")
+    return type(mode) is getattr(module, "DeviceContext", None) and mode.device.type == "cpu"
+
 
 # Each is None in a version of torch that doesn't have the feature at all.
 has_no_node_hooks = is_grad_layout_enforced = None

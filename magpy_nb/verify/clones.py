@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from magpy_nb import torch_compat
-from magpy_nb.backends.inductor.admission import STORAGE_OPS
 from magpy_nb.backends.outputs import overwrite
-from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.graph import STORAGE_OPS, Graph
 from magpy_nb.ir.specs import TensorSpec
 
 # A kernel may take another path on memory that is aligned otherwise.

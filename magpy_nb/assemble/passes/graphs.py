@@ -9,6 +9,7 @@ import torch
 
 from magpy_nb import _C
 from magpy_nb.assemble.passes.sizes import check_views, drop_unused_sizes
+from magpy_nb.assemble.passes.windows import settle_windows
 from magpy_nb.ir.graph import PART, Graph, History, Node, Op, Ref
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.ir.steps import Kind, Step, TensorStep, Trace, gpu_of, steps_in
@@ -40,10 +41,14 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
                 arguments = whole, position
                 unpacked[number] = TensorStep(PART, arguments, {}, whole.grad_enabled, None)
             nodes = [whole, *(unpacked[number] for number in numbers), *nodes]
-    refs = {step: Ref(index) for index, step in enumerate([*inputs, *nodes])}
-    refs |= {number: refs[part] for number, part in unpacked.items()}
     written = {owner for node in nodes for owner in node.writes}
     mutated = [index for index, step in enumerate(inputs) if step in written]
+    overlapping = _overlap([tensors[step] for step in inputs], mutated)
+    # A history that has saved a view notices later writes to its base.
+    histories = _histories(outputs)
+    nodes, copies = settle_windows(nodes, written, may_copy=not (overlapping or histories))
+    refs = {step: Ref(index) for index, step in enumerate([*inputs, *nodes])}
+    refs |= {step: refs[stand_in] for step, stand_in in (unpacked | copies).items()}
 
     def refer(value: Any) -> Any:
         kind = type(value)
@@ -63,9 +68,9 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
         nodes=tuple(map(as_node, nodes)),
         outputs=tuple(refs[step] for step in outputs),
         output_specs=tuple(map(_freed, outputs, _specs(outputs))),
-        histories=_histories(outputs),
+        histories=histories,
         mutated=tuple(mutated),
-        overlapping=_overlap([tensors[step] for step in inputs], mutated),
+        overlapping=overlapping,
         random_devices=tuple(dict.fromkeys(filter(None, (node.random_device for node in nodes)))),
         numbers=tuple(range(first_vector, len(inputs))),
         has_sizes_from_data=any(node.sized_at for node in nodes),

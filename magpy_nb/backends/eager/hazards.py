@@ -10,9 +10,8 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
-from magpy_nb.backends.inductor.admission import STORAGE_OPS
 from magpy_nb.ir import numbers, torch_settings
-from magpy_nb.ir.graph import Graph, Node, Ref, refs_in
+from magpy_nb.ir.graph import STORAGE_OPS, Graph, Node, Ref, refs_in
 
 # A run copies what it writes to, and the check holds results twice. Past this, kernels take so long
 # that there is little to gain.

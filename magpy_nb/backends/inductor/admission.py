@@ -8,13 +8,8 @@ import sys
 
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
-from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.graph import STORAGE_OPS, Graph
 from magpy_nb.ir.reasons import Reason
-
-# Their results depend on how tensors lie in storage, which Inductor is free to change.
-STORAGE_OPS = frozenset(
-    {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_", "resize_"}
-)
 
 
 def admit(graph: Graph) -> None:

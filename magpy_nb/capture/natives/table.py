@@ -98,13 +98,15 @@ READERS = {
     ),
     *(torch_compat.default_device_type, torch_compat.is_cudnn_enabled),
     *(torch_compat.is_script_tracing, torch_compat.is_transform_active),
-    *(torch_compat.function_mode_count, torch_compat.dispatch_mode_count),
+    torch_compat.dispatch_mode_count,
     *(torch_compat.accelerator_index, *torch_compat.STATE_READERS),
     sys.getrecursionlimit,
 }
 
 
 _NUMPY_METHODS = (np.generic.item, np.generic.astype)
+# A device is data, but these set and unset it as the default.
+_DEVICE_BLOCK = (torch.device.__enter__, torch.device.__exit__)
 
 
 def is_numpys(function: Any) -> bool:
@@ -115,7 +117,8 @@ def is_numpys(function: Any) -> bool:
 
 def is_pure(function: Any) -> bool:
     if type(function) in DESCRIPTORS:
-        return function.__objclass__ in DATA_TYPES or function in _NUMPY_METHODS
+        is_on_data = function.__objclass__ in DATA_TYPES and function not in _DEVICE_BLOCK
+        return is_on_data or function in _NUMPY_METHODS
     if type(function) is np.ufunc:
         return getattr(np, function.__name__, None) is function
     return function in _PURE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
@@ -15,6 +16,7 @@ from magpy_nb.capture.state.op_observer import OpObserver
 from magpy_nb.capture.state.reader import Reader, Span
 from magpy_nb.capture.state.shadows import Obj, Plain, Shadow, Tensor
 from magpy_nb.capture.state.sizes import Sizes
+from magpy_nb.ir import default_device
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
 
@@ -43,7 +45,7 @@ class Recorder(Reader):
         handled has_backward host_copies inputs_must_be_distinct known_subclasses lasting_guards
         links memory must_be_distinct numbers obligations op_observer open_paths outputs
         released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
-        work_seconds written written_fields
+        work_seconds written written_fields written_results
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -80,6 +82,7 @@ class Recorder(Reader):
         self.autocast = Autocast()
         self.results: list[Tensor] = []
         self.results_by_owner: dict[Step, list[Tensor]] = {}
+        self.written_results: dict[Step, None] = {}
         self.numbers: dict[Step, Step] = {}
         self.sizes = Sizes(self)
         # For each unrolled loop, and each frame that a recursion starts from.
@@ -129,6 +132,12 @@ class Recorder(Reader):
         """It is read before the graph, though the graph has written to inputs by this point."""
         if self.written_inputs and source not in self.unaliased:
             self.put(self.unaliased, source, span)
+
+    def require_no_default_device(self, what: str) -> None:
+        """For a call that would notice that one has been set aside."""
+        read = Step(Kind.HOST, default_device.is_aside, (), "a default device")
+        if self.expect(default_device.is_aside(), operator.truth, read):
+            raise Cut(Reason.UNMODELLED, f"{what} under a default device")
 
     def begin_block(self, base: type) -> Transient:
         """Stands for a stretch of code that a trace has to cover whole, or not at all."""

@@ -30,7 +30,7 @@ DESCRIPTORS = (
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
 )
-# Immutable, and none of their methods has an effect.
+# Immutable, and none of their methods has an effect, but for `with device:`.
 DATA_TYPES = frozenset(
     {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}

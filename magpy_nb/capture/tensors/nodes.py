@@ -29,7 +29,14 @@ from magpy_nb.capture.state.shadows import (
     Shape,
     Tensor,
 )
-from magpy_nb.capture.tensors import layouts, op_warnings, scalars, size_tensors, tensor_values
+from magpy_nb.capture.tensors import (
+    layouts,
+    op_warnings,
+    scalars,
+    size_tensors,
+    tensor_values,
+    windows,
+)
 from magpy_nb.capture.values import host
 from magpy_nb.capture.values.stores import items_of, new_sequence
 from magpy_nb.ir import numbers
@@ -151,6 +158,8 @@ def record(
     node = convert.node(args, kwargs)
     if op.name in _CHANGED_BY_WATCHING and r.grad_mode and convert.tensors[0][1].requires_grad:
         raise Cut(Reason.TENSOR_OP, f"{op.name}() under autograd")
+    if op.name in _CONSTRUCTORS and not all(real.is_cpu for _, real in convert.tensors):
+        r.require_no_default_device(f"{op.name}() of a tensor on a GPU")
     r.frame.is_tolerant = True
     r.op_observer.listener.start(r.frame.globals.real)
     r.op_observer.start()
@@ -162,7 +171,7 @@ def record(
     if (held := size_tensors.numbers_read(r, operands[1:])) and held.keys().isdisjoint(args[:1]):
         node = _Arguments(r, op, held).node(args, kwargs)
     elif _is_sized_by_data(r, node, operands):
-        _size_by_data(r, node)
+        _size_by_data(r, node, windows.length_of(r, node, operands))
     if node.varies and "out" in kwargs:  # It may be resized.
         raise Cut(Reason.TENSOR_OP, f"{op.name}(out=...), whose sizes change,")
     layouts.check_empty(r, operands)
@@ -209,12 +218,14 @@ def _is_sized_by_data(r: Recorder, node: TensorStep, operands: Operands) -> bool
     return r.op_observer.depends_on_data or len(operands) > _SIZED_BY_DATA.get(name, len(operands))
 
 
-def _size_by_data(r: Recorder, node: TensorStep) -> None:
+def _size_by_data(r: Recorder, node: TensorStep, window_length: int | None) -> None:
     place = r.frame.routine, r.frame.index
     if place in r.feedback.unstable_branches:
         raise Cut(Reason.DATA_DEPENDENT, f"{node.function.name}()")
-    node.sized_at, node.varies = place, Varies.SIZES
-    output.note_unknown_work(r)
+    node.sized_at, node.window_length = place, window_length
+    if window_length is None:
+        node.varies = Varies.SIZES
+        output.note_unknown_work(r)
     # A view that escapes is taken again after the graph, with the values that they have then.
     for operand in list(steps_in((node.args, node.kwargs)))[1:]:
         r.put(r.sizes.sources, operand.owner)
@@ -267,6 +278,7 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         if (data := _data_behind(shadow.node)) is not None:
             r.assign(data, "version", _version(tensor))
         if isinstance(owner, TensorStep):
+            r.put(r.written_results, owner)
             # A view that `.data` gives counts its versions apart.
             whole = tensor if shadow.node is owner else _real_of(r, owner)
             r.assign(owner, "version", _version(tensor if whole is None else whole))

@@ -26,7 +26,7 @@ from magpy_nb.capture.tracer import collector, loops, segments
 from magpy_nb.capture.tracer.stepping import MismatchError, advance, check_top, execute
 from magpy_nb.capture.values.iterators import Generator
 from magpy_nb.errors import InternalError, is_strict
-from magpy_nb.ir import torch_settings
+from magpy_nb.ir import default_device, torch_settings
 from magpy_nb.ir.frames import CODE, INDEX, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind, Step, Trace
@@ -272,6 +272,7 @@ class Monitor:
         is_spent |= (
             not self._has_seen_work and self.instructions > loops.MAX_INSTRUCTIONS_WITHOUT_TENSORS
         )
+        default_device.set_aside()
         if is_spent or torch_settings.active_interceptor() is not None:
             self._stop()
             return None
@@ -400,6 +401,7 @@ class Monitor:
         self._let_others_run()
 
     def _let_others_run(self) -> None:
+        default_device.put_back()
         _C.set_trace_open(False)
         collector.resume(self)
 

@@ -21,6 +21,7 @@ from magpy_nb.capture.tensors import dispatch, nodes, op_warnings, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.identity import identical
 from magpy_nb.capture.values.stores import items_of, new_sequence
+from magpy_nb.ir import default_device
 from magpy_nb.ir.autograd_nodes import history_of
 from magpy_nb.ir.graph import Op
 from magpy_nb.ir.memory import megabytes
@@ -139,7 +140,11 @@ def _real_pass(r: Recorder) -> Run[Any]:
     r.op_observer.listener.start(r.frame.globals.real, tolerate)
     # On a GPU, the engine's own threads do the work.
     start, wall_start = r.op_observer.clock(), time.perf_counter()
+    # A hook would end the trace within the engine, which then undoes any change to the modes.
+    has_default_device = default_device.put_back()
     result = yield WAIT
+    if has_default_device:
+        default_device.set_aside()
     own_seconds = r.op_observer.clock() - start
     if r.op_observer.is_timing:
         r.op_observer.seconds += time.perf_counter() - wall_start if r.uses_gpu else own_seconds

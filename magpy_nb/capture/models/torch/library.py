@@ -25,6 +25,9 @@ from magpy_nb.ir.reasons import Reason
 @models(torch_compat.has_torch_function_unary, torch_compat.has_torch_function_variadic)
 def _has_torch_function(r: Recorder, *values: Shadow) -> Shadow:
     """Every record is guarded on there being no mode."""
+    # A default device's mode would only call such a function again.
+    if not any(name.endswith("handle_torch_function") for name in r.frame.code.real.co_names):
+        r.require_no_default_device("has_torch_function()")
     for value in values:
         if isinstance(value, Tensor | Plain):
             r.kind(value)

@@ -34,6 +34,17 @@ def _set_grad_enabled(r: Recorder, mode: Shadow, /) -> None:
     r.assign(r, "grad_mode", r.pin(mode))
 
 
+def _model_query_of_modes(native: Any) -> None:
+    @models(native)
+    def _ask(r: Recorder) -> Shadow:
+        r.require_no_default_device("asking for torch function modes")
+        return host.read_state(r, native, (), {})
+
+
+_model_query_of_modes(torch_compat.function_mode_count)
+_model_query_of_modes(torch_compat.is_function_mode_enabled)
+
+
 # Autocast is switched by nodes of the graph, so a trace covers a `with` block whole or not at all.
 
 

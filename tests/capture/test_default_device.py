@@ -1,0 +1,104 @@
+"""Code under `torch.set_default_device`."""
+
+import pytest
+import torch
+from harness import Pair, check, counts, define
+
+import magpy_nb
+
+STEP = """
+net = nn.Sequential(nn.Linear(4, 3), nn.GELU())
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+def run():
+    loss = F.mse_loss(net(x + torch.randn(4)), torch.zeros(3))
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    return loss.item()
+"""
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    torch.set_default_device("cpu")
+    yield
+    modes = torch._C._len_torch_function_stack()
+    torch.set_default_device(None)
+    assert modes == 1
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_training_step_is_one_graph(wait):
+    Pair(STEP, wait=wait).run(6).expect(hits=4)
+
+
+def test_the_same_record_serves_without_it():
+    pair = Pair("def run(): return x * torch.ones(4)").run(2)
+    torch.set_default_device(None)
+    pair.run(1)
+    torch.set_default_device("cpu")
+    pair.expect(hits=2)
+
+
+def test_a_fast_path_that_it_turns_off_stays_off():
+    torch.set_default_device(None)
+    pair = Pair("""
+        net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+        data, padding = torch.randn(1, 3, 4), torch.tensor([[False, False, True]])
+        def run():
+            with torch.no_grad():
+                return net.layers[0](data), torch.overrides.has_torch_function((x,))
+    """).run(3)
+    hits = counts()["hits"]
+    torch.set_default_device("cpu")
+    pair.run(3).change("def run():\n with torch.no_grad(): return net(data, None, padding)").run(3)
+    assert counts()["hits"] > hits > 0
+
+
+def test_code_that_asks_for_the_modes_finds_it():
+    source = "def run(): return x * 2, len(torch.overrides._get_current_function_mode_stack())"
+    check(source, breaks=0)
+
+
+@pytest.mark.parametrize("default", ["cpu", None])
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_block_with_another_device_ends_where_it_should(default, wait):
+    torch.set_default_device(default)
+    source = """
+        def run():
+            y = x * 2
+            with torch.device("meta"):
+                inside = torch.ones(1).device, torch.get_default_device()
+            return y, inside, torch.ones(1).device
+    """
+    assert Pair(source, wait=wait).run(3) and counts()["hits"] == 2
+    assert torch.ones(1).is_cpu
+    torch.set_default_device("cpu")
+
+
+def test_another_device_leaves_the_code_to_python():
+    run = magpy_nb.compile(lambda: torch.ones(1) * 2, backend="eager", wait=True)
+    assert run().is_cpu and run().is_cpu
+    with torch.device("meta"):
+        assert run().is_meta
+    assert counts()["hits"] == 1
+
+
+def test_it_outlasts_an_error():
+    pair = Pair("at = torch.tensor([1])\ndef run(): return x[at] * 2").run(2).expect(hits=1)
+    pair.change("at += 9").run(1, raises=IndexError)
+    Pair("def run(): return (x * 2).view(3)").run(4, raises=RuntimeError)
+
+
+def test_it_outlasts_python_that_the_engine_calls():
+    names = define("""
+        w, seen = torch.ones(4, requires_grad=True), []
+        def run():
+            loss = (w * x).sum()
+            loss.backward()
+        w.register_hook(seen.append)
+    """)
+    run = magpy_nb.compile(names["run"], backend="eager", wait=True)
+    for _ in range(3):
+        run()
+    assert len(names["seen"]) == 3 and counts()["hits"] == 2
