@@ -293,3 +293,15 @@ def test_the_collector_lists_our_objects_too():
 
     assert new_objects_of_capture(None) == 0 < new_objects_of_capture("eager")
     assert counts()["graphs"] == 1
+
+
+def test_a_hook_finds_the_mode_of_a_default_device():
+    source = """
+        first.bias.register_hook(lambda _: log.append(torch._C._len_torch_function_stack()))
+        def run(): first(data).sum().backward()
+    """
+    with torch.device("cpu"):
+        eager, ours = Side(source), Side(source, "eager")
+        for side in (eager, ours):
+            side.function()
+    assert (eager.names["log"], ours.names["log"]) == ([0], [1]) and counts()["graphs"] == 1

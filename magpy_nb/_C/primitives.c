@@ -125,6 +125,31 @@ FASTCALL_FUNCTION(field)
     return value;
 }
 
+/* Takes torch's check of tensors, their classes, the descriptor of `is_nested`, and then the tensors.
+   That check would end the process if it met a nested one. */
+FASTCALL_FUNCTION(passes_check)
+{
+    if (count < 3 || !PyTuple_Check(args[1]) || Py_TYPE(args[2])->tp_descr_get == NULL) {
+        return wrong_type("a check, a tuple of classes and a descriptor");
+    }
+    PyObject *const *tensors = args + 3;
+    if (count - 3 != PyTuple_GET_SIZE(args[1])) {
+        Py_RETURN_FALSE;
+    }
+    for (Py_ssize_t i = 0; i < count - 3; i++) {
+        PyObject *cls = PyTuple_GET_ITEM(args[1], i);
+        if ((PyObject *)Py_TYPE(tensors[i]) != cls) {
+            Py_RETURN_FALSE;
+        }
+        PyObject *is_nested = Py_TYPE(args[2])->tp_descr_get(args[2], tensors[i], cls);
+        Py_XDECREF(is_nested);
+        if (is_nested != Py_False) {
+            return is_nested == NULL ? NULL : Py_NewRef(Py_False);
+        }
+    }
+    return PyObject_Vectorcall(args[0], tensors, count - 3, NULL);
+}
+
 /* What an lru_cache holds for these positional arguments, without counting a hit. */
 FASTCALL_FUNCTION(cached_result)
 {
@@ -449,6 +474,7 @@ PyMethodDef primitive_functions[] = {
     FASTCALL("instance_dict", instance_dict),
     FASTCALL("cell_content", cell_content),
     FASTCALL("field", field),
+    FASTCALL("passes_check", passes_check),
     FASTCALL("cached_result", cached_result),
     FASTCALL("type_of", type_of),
     FASTCALL("class_name", class_name),

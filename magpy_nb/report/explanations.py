@@ -167,6 +167,7 @@ def _entry_name(mapping: Any, owner: str, key: Any, key_name: str) -> str:
 def _tensor_change(name: str, was: TensorSpec, tensor: Any) -> str:
     if not is_tensor_class(type(tensor)) or not is_dense(tensor):
         kind = tensor.layout if is_tensor_class(type(tensor)) else _C.class_name(type(tensor))
+        kind = "nested one" if is_tensor_class(type(tensor)) and tensor.is_nested else kind
         return f"`{name}` was a dense tensor, now a {kind}"
     now = TensorSpec.of(tensor)
     if len(was.shape) == len(now.shape):

@@ -58,7 +58,6 @@ class SharedGraph:
         self.steps: list[Step] = []
         self.effects: list[Step] = []
         self.bare_seconds: float | None = None
-        self.has_atomic_tier = False
         self.usage = Usage()
         self.runners: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._graphs = graphs
@@ -91,7 +90,6 @@ class SharedGraph:
         return self.eager_tier or self.as_written
 
     def _note_schedule(self) -> None:
-        self.has_atomic_tier = True
         self._graphs.account.note_news()
         for runner in list(self.runners):
             runner.note_schedule(self)

@@ -249,7 +249,8 @@ class _Warmup:
     @property
     def is_atomic(self) -> bool:
         """Inductor's code for a graph that has a schedule is atomic too."""
-        return self.shared.has_atomic_tier and not self._options.verify
+        tier = self.shared.eager_tier
+        return tier is not None and tier.is_atomic and not self._options.verify
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         runner, shared = self._runner, self.shared

@@ -62,13 +62,15 @@ pop_function_mode = find("_C._pop_torch_function_stack", DEFAULT_DEVICE)
 push_function_mode = find("_C._push_on_torch_function_stack", DEFAULT_DEVICE)
 is_function_mode_enabled = find("_C._is_torch_function_mode_enabled", DEFAULT_DEVICE)
 _function_mode_at = find("_C._get_function_stack_at", DEFAULT_DEVICE)
+_CPU = torch.device("cpu")
 
 
 def has_only_cpu_device_mode() -> bool:
     if DEFAULT_DEVICE.missing or function_mode_count() != 1:
         return False
     mode, module = _function_mode_at(0), sys.modules.get("torch.utils._device")
-    return type(mode) is getattr(module, "DeviceContext", None) and mode.device.type == "cpu"
+    # With an index, `as_tensor` would copy.
+    return type(mode) is getattr(module, "DeviceContext", None) and mode.device == _CPU
 
 
 # Each is None in a version of torch that doesn't have the feature at all.

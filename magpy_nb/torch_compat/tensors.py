@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from magpy_nb import _C
 from magpy_nb.torch_compat.lookup import (
     COMPILING,
     HISTORY,
@@ -80,10 +82,9 @@ def metadata_check(
 
     `sizes` and `strides` may give a list for each tensor, in which None stands for any number.
     """
-    check: Callable[..., bool] = _guards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    ).check
-    return check
+    check = _guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    classes = tuple(map(type, tensors))
+    return functools.partial(_C.passes_check, check, classes, torch.Tensor.is_nested)
 
 
 def data_pointer_function() -> int:
@@ -96,3 +97,8 @@ def promoted_types(operands: Sequence[Any], *, to_float: bool) -> tuple[torch.dt
     kind = _promotion_kinds.INT_TO_FLOAT if to_float else _promotion_kinds.DEFAULT
     wide, result = _elementwise_dtypes(*operands, type_promotion_kind=kind)
     return wide, result
+
+
+def version_or_zero(tensor: torch.Tensor) -> int:
+    """An inference tensor has no counter."""
+    return 0 if tensor.is_inference() else version(tensor)

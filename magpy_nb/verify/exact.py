@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError, blaming_the_backend
 from magpy_nb.backends.eager import hazards
 from magpy_nb.backends.eager.linking import Linked, link
@@ -19,6 +18,7 @@ from magpy_nb.backends.outputs import are_identical
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.schedule import Schedule
 from magpy_nb.ir.specs import TensorSpec
+from magpy_nb.torch_compat import version_or_zero
 from magpy_nb.verify.clones import clones
 from magpy_nb.verify.observations import without_warnings
 
@@ -49,15 +49,15 @@ def checked(
     """On other inputs than it was recorded on, a value that has been baked in shows too."""
     try:
         with _on_copies(graph, inputs) as copies:
-            before = list(map(_version, copies))
+            before = list(map(version_or_zero, copies))
             outputs = as_written(*copies)
             wanted = _results(graph, copies, outputs)
     except Exception as error:
         raise UnsuitableInputsError from error
-    writes = [_version(copy) - version for copy, version in zip(copies, before, strict=True)]
+    writes = [version_or_zero(copy) - version for copy, version in zip(copies, before, strict=True)]
     for index in graph.mutated:  # A later input may have a counter where this one has none.
         writes[index] |= copies[index].is_inference()
-    function = link(graph, schedule, [*writes, *map(_version, outputs)])
+    function = link(graph, schedule, [*writes, *map(version_or_zero, outputs)])
     with _on_copies(graph, inputs) as copies, blaming_the_backend():
         ours = function(*copies)
         found = None if ours is None else _results(graph, copies, ours)
@@ -78,7 +78,3 @@ def _on_copies(graph: Graph, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]
 def _results(graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     written = (inputs[index] for index in graph.mutated)
     return [tensor.detach() for tensor in (*written, *outputs, torch.get_rng_state())]
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_compat.version(tensor)

@@ -1,5 +1,6 @@
 """NumPy on constants and shapes is folded. Arrays from outside are guarded or read again."""
 
+import numpy as np
 import pytest
 from harness import Pair, check
 
@@ -121,3 +122,22 @@ def test_a_warning_is_given_on_every_run():
 
 def test_an_error_is_numpys_own():
     Pair(program("h = x * 2", "return h, np.ones(2) + np.ones(3)")).run(raises=ValueError).expect(2)
+
+
+@pytest.mark.parametrize("number", ["np.log(0.0)", "np.float32(3e38) * 2", "np.exp(-800.0)"])
+def test_arithmetic_on_constants_follows_the_error_settings_of_each_run(number):
+    with np.errstate(all="ignore"):
+        pair = Pair(f"import numpy as np\ndef run(): return x + 1, float({number})").run(3)
+    with np.errstate(all="raise"):
+        pair.run(1, raises=FloatingPointError).expect(hits=3)
+
+
+def test_the_text_of_a_scalar_follows_the_print_options_of_each_run():
+    pair = Pair("""
+        import numpy as np
+        def run():
+            print([np.float64(0.5)], repr(np.float32(1)))
+            return x + 1
+    """).run(3)
+    with np.printoptions(legacy="1.21"):
+        pair.run(1).expect(hits=3)

@@ -102,3 +102,8 @@ def test_it_outlasts_python_that_the_engine_calls():
     for _ in range(3):
         run()
     assert len(names["seen"]) == 3 and counts()["hits"] == 2
+
+
+def test_one_with_an_index_leaves_the_code_to_python():
+    torch.set_default_device("cpu:0")
+    Pair("def run(): return x * 2, torch.as_tensor(x)").run(3).expect(hits=0, graphs=0)

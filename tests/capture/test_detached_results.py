@@ -42,3 +42,10 @@ def test_a_step_that_carries_its_state_keeps_no_history(layer):
 def test_memory_and_versions_are_shared_as_in_eager(body, keeps):
     Pair(SETUP + body).run(5).expect(hits=4)
     assert keeps_history() == [keeps]
+
+
+@pytest.mark.parametrize(
+    "change", ["d.requires_grad_()", "d.requires_grad = True", "d += w", "d[0] = w[0] * 2"]
+)
+def test_one_that_comes_to_require_grad_still_does(change):
+    Pair(f"{SETUP}d = (h * 2).detach(); {change}; return d").run(5).expect(hits=4)

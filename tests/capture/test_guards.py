@@ -1,6 +1,7 @@
 """A change to anything that a run read gives a miss, a reason in the user's names, then hits."""
 
 import pytest
+import torch
 from harness import Pair, explanations
 
 import magpy_nb
@@ -162,3 +163,14 @@ def test_change_that_makes_python_itself_raise(change, error):
     """)
     pair.run(2).change(change).run(2, raises=error)
     assert magpy_nb.stats().hits >= 1
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_fails_the_guard_of_a_dense_one():
+    double = magpy_nb.compile(lambda t: t * 2, backend="eager", wait=True)
+    for _ in range(8):
+        double(torch.ones(2, 3, 4))
+    parts = [torch.ones(2, 4), torch.ones(3, 4)]
+    doubled = double(torch.nested.nested_tensor(parts))
+    assert [part.tolist() for part in doubled.unbind()] == [(part * 2).tolist() for part in parts]
+    assert magpy_nb.stats().hits == 7

@@ -71,6 +71,7 @@ def test_one_that_is_often_clipped_gets_a_size_that_depends_on_data():
         "t = s + 4; t -= 1; return data[s:t] * 1",
         "t = s + 4; s += 1; return data[s:t] * 1",
         "return net(data[s : s + 4])",
+        "return data[s : s + 4].requires_grad_()",
     ],
 )
 def test_where_a_copy_would_show_it_stays_a_view(body):

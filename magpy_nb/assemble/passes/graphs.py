@@ -44,9 +44,9 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
     written = {owner for node in nodes for owner in node.writes}
     mutated = [index for index, step in enumerate(inputs) if step in written]
     overlapping = _overlap([tensors[step] for step in inputs], mutated)
-    # A history that has saved a view notices later writes to its base.
-    histories = _histories(outputs)
-    nodes, copies = settle_windows(nodes, written, may_copy=not (overlapping or histories))
+    # Such a result may be the view itself, or have saved it and so notice later writes to its base.
+    is_tracked = any(spec.requires_grad for spec in _specs(outputs))
+    nodes, copies = settle_windows(nodes, written, may_copy=not (overlapping or is_tracked))
     refs = {step: Ref(index) for index, step in enumerate([*inputs, *nodes])}
     refs |= {step: refs[stand_in] for step, stand_in in (unpacked | copies).items()}
 
@@ -68,7 +68,7 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
         nodes=tuple(map(as_node, nodes)),
         outputs=tuple(refs[step] for step in outputs),
         output_specs=tuple(map(_freed, outputs, _specs(outputs))),
-        histories=histories,
+        histories=_histories(outputs),
         mutated=tuple(mutated),
         overlapping=overlapping,
         random_devices=tuple(dict.fromkeys(filter(None, (node.random_device for node in nodes)))),

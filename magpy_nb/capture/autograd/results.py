@@ -89,7 +89,8 @@ class Results:
         base, r = node.base, self._escape.r
         is_tracked = node.spec.requires_grad
         is_spent = self._detaches and histories.is_spent(r, node)
-        if self._detaches and node.function == _DETACH and self._has_live_history(node.args[0]):
+        is_detached = node.function == _DETACH and not is_tracked
+        if self._detaches and is_detached and self._has_live_history(node.args[0]):
             whole = node.args[0]
             if whole not in self._without_history:
                 self._without_history[whole] = self.detached(whole)

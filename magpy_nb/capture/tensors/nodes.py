@@ -276,12 +276,13 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         sizes.watch(shadow.node)
         is_tracked = node.grad_enabled and tensor.requires_grad
         if (data := _data_behind(shadow.node)) is not None:
-            r.assign(data, "version", _version(tensor))
+            r.assign(data, "version", torch_compat.version_or_zero(tensor))
         if isinstance(owner, TensorStep):
             r.put(r.written_results, owner)
             # A view that `.data` gives counts its versions apart.
-            whole = tensor if shadow.node is owner else _real_of(r, owner)
-            r.assign(owner, "version", _version(tensor if whole is None else whole))
+            whole = None if shadow.node is owner else _real_of(r, owner)
+            version = torch_compat.version_or_zero(tensor if whole is None else whole)
+            r.assign(owner, "version", version)
             if is_tracked:
                 _refresh_specs(r, owner)
         elif is_tracked:  # No backup could take back what this does to the tensor's history.
@@ -338,10 +339,6 @@ def _grad_fn_name(tensor: torch.Tensor) -> str | None:
     return None if tensor.is_leaf else type(tensor.grad_fn).__name__
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_compat.version(tensor)
-
-
 def _pass_on_spent(r: Recorder, node: TensorStep, result: Shadow) -> None:
     """What is computed from a spent result is spent too."""
     made = result.content.known if isinstance(result, Obj) and result.content else [result]
@@ -366,7 +363,7 @@ def known_part(r: Recorder, node: TensorStep, position: int, known: Tensor | Non
 
 
 def new_result(r: Recorder, node: TensorStep, real: torch.Tensor) -> Tensor:
-    node.spec, node.version = TensorSpec.of(real), _version(real)
+    node.spec, node.version = TensorSpec.of(real), torch_compat.version_or_zero(real)
     node.grad_fn_name, node.edge = _grad_fn_name(real), histories.edge_of(real)
     if node.base is None:
         r.memory.note_result(real)

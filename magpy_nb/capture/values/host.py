@@ -7,11 +7,13 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from magpy_nb import _C
 from magpy_nb.capture.state.cuts import Cut, Raised, Transient, unmodelled
 from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
-from magpy_nb.capture.state.shadows import SUBCLASSED, Obj, Plain, Shadow, is_plain
+from magpy_nb.capture.state.shadows import NUMPY_SCALARS, SUBCLASSED, Obj, Plain, Shadow, is_plain
 from magpy_nb.capture.values import classes, size_arithmetic
 from magpy_nb.capture.values.failures import can_fail
 from magpy_nb.capture.values.stores import constant, entries_of, items_of, new_sequence
@@ -31,7 +33,7 @@ class Operands:
         self.r = r
         self.pin = pin
         self.allows_subclasses = allows_subclasses
-        self.is_volatile = self.waits_for_values = False
+        self.is_volatile = self.waits_for_values = self.has_numpy = False
         self.late_sizes: list[Plain] = []
         self._depth = 0
 
@@ -40,7 +42,7 @@ class Operands:
         if isinstance(value, Plain):
             if self.pin or (type(value.real) is bool and not r.waits_for_values(value)):
                 r.pin(value)
-            r.kind(value)
+            self.has_numpy |= r.kind(value) in NUMPY_SCALARS
             self.is_volatile |= value.is_volatile and not value.is_pinned
             if r.waits_for_values(value):
                 self.waits_for_values = True
@@ -87,8 +89,12 @@ def compute(
     convert = Operands(r, pin, _ignores_subclasses(function))
     names = tuple(kwargs or ())
     pairs = [convert(value) for value in (*args, *(kwargs or {}).values())]
+    uses_numpy = convert.has_numpy or type(function) is np.ufunc or function in NUMPY_SCALARS
+    call = _call_strictly if uses_numpy else _C.call_with_keywords
     try:
-        real = _C.call_with_keywords(function, names, *(real for real, _ in pairs))
+        real = call(function, names, *(real for real, _ in pairs))
+    except FloatingPointError:  # Whether that warns or raises is up to `np.seterr` at the time.
+        raise unmodelled("NumPy arithmetic that may warn") from None
     except Exception:
         raise Cut(Reason.RAISES, getattr(function, "__name__", "a call")) from None
     if convert.late_sizes and not convert.waits_for_values and type(real) is not str:
@@ -97,7 +103,9 @@ def compute(
             r.pin(size)
         return compute(r, function, args, kwargs, reads_state, pin)
     operands = tuple(operand for _, operand in pairs)
-    if not reads_state and not any(isinstance(operand, Step) for operand in operands):
+    # The text of a NumPy scalar depends on its print options.
+    may_fold = not reads_state and (pin or not (uses_numpy and type(real) is str))
+    if may_fold and not any(isinstance(operand, Step) for operand in operands):
         return constant(r, real)
     if type(real) is list and not reads_state:
         return compute(r, function, args, kwargs, pin=True)
@@ -121,6 +129,11 @@ def compute(
         r.state_reads[function, operands] = result
     r.computed[key] = result
     return result
+
+
+def _call_strictly(function: Callable[..., Any], names: tuple[str, ...], /, *args: Any) -> Any:
+    with np.errstate(all="raise"):
+        return _C.call_with_keywords(function, names, *args)
 
 
 def read_state(
