@@ -20,14 +20,14 @@ class TierChoice:
 
     def __init__(self, graph: Graph, compiled: GraphFunction, uncompiled: GraphFunction) -> None:
         self._functions = {Way.TIMED_JIT: compiled, Way.TIMED_PLAIN: uncompiled}
-        self._gpu, self._round, self._has_lost = graph.gpu, Round(), False
+        self._graph, self._round, self._has_lost = graph, Round(graph.is_dynamic), False
         # A GPU may not have got through these runs yet.
         self._ended: deque[tuple[Way, Stopwatch]] = deque()
         self.winner: GraphFunction | None = None
         self.uncompiled_seconds = 0.0
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
-        way, stopwatch = self._round.way, Stopwatch(self._gpu)
+        way, stopwatch = self._round.way, Stopwatch(self._graph.gpu)
         stopwatch.start()
         outputs = self._functions[way](*inputs)
         stopwatch.stop(perf_counter())
@@ -40,7 +40,7 @@ class TierChoice:
         current = self._round
         if way is not current.way or not current.add(seconds) or not (verdict := current.verdict()):
             return
-        self._round, self.uncompiled_seconds = Round(), verdict.plain
+        self._round, self.uncompiled_seconds = Round(self._graph.is_dynamic), verdict.plain
         if self._has_lost or not verdict.is_loss:
             self.winner = self._functions[Way.TIMED_PLAIN if verdict.is_loss else Way.TIMED_JIT]
         self._has_lost = verdict.is_loss

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 
+from magpy_nb.policy.quota import HITS_PER_CAPTURE
+
 # A graph is stale once others have taken this many times as long since its last run as it ever has.
 STALE_RATIO = 10
 # A graph of fewer ops has little to fuse, and is compiled only if its runs take this long: in all,
@@ -17,16 +19,21 @@ OP_SECONDS, MIN_RUNS = 1e-5, 2
 
 
 class ScheduleDemand:
-    """Making a schedule takes a few runs. So the longer a graph's kernels take, the later."""
+    """Making a schedule takes a few runs. So the longer a graph's kernels take, the later.
 
-    def __init__(self) -> None:
+    Where sizes vary, one set of them may not come again. So it waits until it would have paid.
+    """
+
+    def __init__(self, do_sizes_vary: bool = False) -> None:
         self._runs, self._fastest = 0, math.inf
+        self._min_runs = HITS_PER_CAPTURE // 2 if do_sizes_vary else MIN_RUNS
 
     def note_run(self, seconds: float) -> None:
         self._runs, self._fastest = self._runs + 1, min(self._fastest, seconds)
 
     def is_due(self, operations: int) -> bool:
-        return self._runs >= MIN_RUNS and self._runs * operations * OP_SECONDS >= self._fastest
+        saved = self._runs * operations * OP_SECONDS
+        return self._runs >= self._min_runs and saved >= self._fastest
 
 
 class Clock:

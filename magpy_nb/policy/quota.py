@@ -1,7 +1,8 @@
-"""How often one place may be captured, so that it can't spend what all the others earn."""
+"""When one place may be captured, so that it can't spend what all the others earn."""
 
 from __future__ import annotations
 
+import enum
 import math
 
 from magpy_nb.policy import account
@@ -13,6 +14,14 @@ HITS_PER_CAPTURE = 64
 HOT_RUNS, HOT_SECONDS = 4, 0.002
 
 
+class Cover(enum.Enum):
+    """How much of a turn a capture has made into graphs."""
+
+    WHOLE = enum.auto()
+    UNBROKEN = enum.auto()  # up to an inner loop, or to a last branch
+    LESS = enum.auto()
+
+
 class Quota:
     """Past its free captures, a place has to earn each one, at a price that doubles."""
 
@@ -20,9 +29,11 @@ class Quota:
         self.captures = 0
         self._not_before = 0.0
         self._renewals = 0
+        # Of its latest capture: when it ended, and what that says about the next.
+        self._ended: float | None = None
+        self._is_promising = self._was_wasteful = False
+        # Since then.
         self._plain_runs, self._plain_seconds = 0, 0.0
-        # When its latest capture ended, if that covered a whole turn.
-        self._whole_since = math.inf
 
     def note_plain_run(self, seconds: float) -> None:
         """For one that no record has fitted."""
@@ -33,29 +44,43 @@ class Quota:
     def is_hot(self) -> bool:
         return self._plain_runs >= HOT_RUNS and self._plain_seconds >= HOT_SECONDS
 
-    def is_overdue(self, now: float) -> bool:
-        """Whether it may be captured in debt: a record that fitted would have paid by now.
+    def may_borrow(self, is_loop: bool, now: float) -> bool:
+        """Whether a region may be captured in debt.
 
-        A first turn is seldom like the rest, and a large model's capture takes the whole stake.
+        A hot loop gets one try, since the code around it may have spent the stake. A promising
+        capture earns another, since a first turn is seldom like the rest.
         """
-        runs: int = HITS_PER_CAPTURE * 4 ** max(self.captures - 1, 0)
-        seconds = now - self._whole_since
-        return self.is_hot and seconds * self._plain_runs >= runs * self._plain_seconds
+        if self._ended is None:
+            return is_loop and self.is_hot and self._plain_runs >= HITS_PER_CAPTURE // 4
+        return self._is_promising and self._would_have_paid(now)
+
+    def gives_way(self, now: float) -> bool:
+        """Whether it leaves the account to others, such as the loops inside it."""
+        return self._was_wasteful and not self._would_have_paid(now)
+
+    def _would_have_paid(self, now: float) -> bool:
+        """By the clock, since the turns that pass a sleeping probe are not counted."""
+        assert self._ended is not None
+        runs: int = HITS_PER_CAPTURE * 2 ** max(self.captures - 1, 0)
+        return self.is_hot and (now - self._ended) * self._plain_runs >= runs * self._plain_seconds
 
     def allows(self, renewals: int, now: float) -> bool:
         """`renewals` is the session account's. Each gives the free captures back."""
         if renewals != self._renewals:
             self.captures, self._not_before, self._renewals = 0, 0.0, renewals
+            self._was_wasteful = False
         return now >= self._not_before
 
     def begin(self, weight: int = 1) -> None:
         self.captures += weight
-        self._plain_runs, self._plain_seconds, self._whole_since = 0, 0.0, math.inf
+        self._plain_runs, self._plain_seconds = 0, 0.0
         if self.is_used_up:
             self._not_before = math.inf
 
-    def end(self, seconds: float, now: float, is_whole: bool = False) -> None:
-        self._whole_since = now if is_whole else math.inf
+    def end(self, seconds: float, now: float, cover: Cover = Cover.LESS) -> None:
+        self._ended = now
+        self._was_wasteful = cover is not Cover.WHOLE and seconds > account.STAKE_SECONDS / 2
+        self._is_promising = cover is not Cover.LESS and not self._was_wasteful
         if self.is_used_up:
             self.postpone(seconds, self.captures - FREE_CAPTURES, now)
 

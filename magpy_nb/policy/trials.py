@@ -40,7 +40,9 @@ class Verdict(NamedTuple):
 class Round:
     """Also between two tiers of a graph. The lower one then counts as plain."""
 
-    def __init__(self) -> None:
+    def __init__(self, do_sizes_vary: bool) -> None:
+        # A pair of turns on other sizes says little, so such a round runs to its end.
+        self._lead = MAX_PAIRS if do_sizes_vary else LEAD
         self.way = Way.TIMED_JIT
         # The mean turn of each burst, and the number of turns in all.
         self.means: dict[Way, list[float]] = {Way.TIMED_JIT: [], Way.TIMED_PLAIN: []}
@@ -63,17 +65,39 @@ class Round:
     def verdict(self) -> Verdict | None:
         jit, plain = self.means.values()
         lead = sum(1 if ours <= theirs else -1 for ours, theirs in zip(jit, plain, strict=False))
-        if abs(lead) < LEAD and len(plain) < MAX_PAIRS:
+        if abs(lead) < self._lead and len(plain) < MAX_PAIRS:
             return None
         return Verdict(statistics.median(jit), statistics.median(plain), is_loss=lead < 0)
+
+
+class Backoff:
+    """For a place with no record, whose turns are hooked only for the sake of what they call.
+
+    While nothing comes of that, no trial is needed to say that it loses, and ever fewer are hooked.
+    """
+
+    def __init__(self) -> None:
+        self._progress: object = None
+        self._turns = self._next_hooked = 0
+
+    def skips(self, progress: object) -> bool:
+        """`progress` changes with each hit, new graph or piece of news."""
+        if progress != self._progress:
+            self._progress, self._turns, self._next_hooked = progress, 0, 1
+        self._turns += 1
+        if self._turns < self._next_hooked:
+            return True
+        self._next_hooked *= 4
+        return False
 
 
 class Trial:
     """For one record, or for the turns that none fits. `turn` counts the region's turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, do_sizes_vary: bool = False) -> None:
+        self._do_sizes_vary = do_sizes_vary
         self.verdict: Verdict | None = None
-        self._round = Round()
+        self._round = Round(self._do_sizes_vary)
         self._due_turn, self._due_time = 0, 0.0
         self._repeats = self._spoilt_turns = 0
         self._news: int | None = None
@@ -101,7 +125,7 @@ class Trial:
             price = LEAD * current.claimed_seconds - FREE_SECONDS
             earned_at = price / (account.SHARE * current.means[way][-1] or 1)
             if turn < earned_at:
-                self._due_turn, self._round = int(earned_at) + 1, Round()
+                self._due_turn, self._round = int(earned_at) + 1, Round(self._do_sizes_vary)
         elif (verdict := current.verdict()) is not None:
             self._accept(verdict, turn, now)
             return verdict
@@ -117,4 +141,4 @@ class Trial:
             self._due_time = now + wait
         else:
             self._due_turn, self._news = turn + int(wait / (jit or 1)), None
-        self._round = Round()
+        self._round = Round(self._do_sizes_vary)

@@ -38,7 +38,8 @@ class Baseline:
         elif self.do_sizes_vary:
             if not typical / MAX_DRIFT <= seconds <= typical * MAX_DRIFT:
                 return 0.0
-            plain *= seconds / typical
+            # A long hit may have been slowed by us, so it claims no more than a typical one.
+            plain = seconds + (plain - typical) * min(seconds / typical, 1.0)
         log.saved_seconds += plain - seconds
         log.timed_seconds += seconds
         log.timed_hits += 1

@@ -21,6 +21,7 @@ from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Step, Trace
+from magpy_nb.policy.quota import Cover
 from magpy_nb.report.events import EventLog
 from magpy_nb.report.explanations import source_text
 from magpy_nb.report.labels import source_label
@@ -106,11 +107,17 @@ class Capture:
             self._charged.append(point)
         return _Start(self, point, is_wanted, is_affordable)
 
+    def _cover(self, point: Point, monitor: Monitor) -> Cover:
+        record = next((record for at, record in self.kept if at is point and record.graph), None)
+        if record is not None and record.is_whole:
+            return Cover.WHOLE
+        ends_at_a_loop = record and record.cause and record.cause.reason is Reason.LOOP
+        return Cover.UNBROKEN if ends_at_a_loop and not monitor.breaks else Cover.LESS
+
     def _conclude(self, monitor: Monitor, seconds: float) -> None:
         points, point, now = self.points, self.point, time.perf_counter()
-        whole = {at for at, record in self.kept if record.is_whole and record.graph}
         for charged in self._charged or [point]:
-            charged.quota.end(seconds, now, is_whole=charged.starts_region and charged in whole)
+            charged.quota.end(seconds, now, self._cover(charged, monitor))
         point.log.capture_seconds += seconds
         if monitor.was_interrupted:
             point.quota.refund()

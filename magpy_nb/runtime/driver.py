@@ -32,7 +32,7 @@ class Driver:
         self.account = account = SessionAccount(perf_counter(), _C.set_debt)
         self.points = Points(self.log, account)
         self.graphs = Graphs(compiler, self.log, account)
-        self._reviewer = Reviewer(self.points, account, compiler)
+        self._reviewer = Reviewer(self.points, self.graphs)
         self._misses = Misses(self.points, self.graphs)
         self._options: Options | None = None
         compiler.account = account
@@ -41,21 +41,31 @@ class Driver:
     def drive(self, frames: list[Suspended], options: Options) -> Any:
         """Run the frames to their end. They come back here each time that they reach a probe."""
         turns: list[Turn] = []  # that are being timed, the outermost first
+        reviewer, unrecorded_call = self._reviewer, None
         counted_at = None  # One run of a region is one hit or one miss, however it is cut.
         try:
             while True:
                 start = perf_counter()
-                point, is_for_python = self.points.find(frames, options.option_bits), False
+                point = self.points.find(frames, options.option_bits)
+                is_for_python = is_backing_off = False
                 if point is not None and point.starts_region:
                     counted_at = None
                     point.turns += 1
                     if turns:
                         start = self._end_turns(turns, point, start)
-                    if point.turns >= point.next_review and not options.wait:
-                        is_for_python = self._reviewer.review(point, frames, options, start, turns)
+                    if not point.records and not point.is_running:
+                        is_backing_off = reviewer.backs_off(point, frames, options, start)
+                        if point.is_entry:
+                            unrecorded_call, point.is_running = point, True
+                    if is_backing_off:
+                        is_for_python = True
+                    elif point.turns >= point.next_review and not options.wait:
+                        is_for_python = reviewer.review(point, frames, options, start, turns)
                         start = perf_counter()
                 if point is not None and is_for_python:
                     result = run_plain(point, frames)
+                    if is_backing_off:
+                        point.quota.note_plain_run(perf_counter() - start)
                 elif point is None or point.is_dormant:
                     result = interpret(frames)
                 else:
@@ -69,6 +79,8 @@ class Driver:
                         self._end_turns(turns, None, perf_counter())
                     return result
         finally:
+            if unrecorded_call is not None:
+                unrecorded_call.is_running = False
             for turn in turns:
                 turn.point.is_being_timed = False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 
 import torch
@@ -32,7 +32,7 @@ MAX_ATTEMPTS = 4
 class _Progress:
     """Toward a schedule for one set of sizes."""
 
-    demand: ScheduleDemand = field(default_factory=ScheduleDemand)
+    demand: ScheduleDemand
     schedule: Schedule | None = None
     attempts_left: int = MAX_ATTEMPTS
 
@@ -83,7 +83,7 @@ class EagerTier:
     ) -> tuple[Tensor, ...]:
         progress = self._progress.get(sizes)
         if progress is None and len(self._progress) < MAX_SIZES:
-            progress = self._progress[sizes] = _Progress()
+            progress = self._progress[sizes] = _Progress(ScheduleDemand(self._graph.is_dynamic))
         if progress is None or not progress.attempts_left:
             return self._fall_back(*inputs)
         if self._is_due(progress):

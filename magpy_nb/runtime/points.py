@@ -20,7 +20,7 @@ from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind
 from magpy_nb.policy.account import Account, SessionAccount
 from magpy_nb.policy.quota import Quota
-from magpy_nb.policy.trials import WARM_UP_TURNS, Trial
+from magpy_nb.policy.trials import WARM_UP_TURNS, Backoff, Trial
 from magpy_nb.report.events import EventLog, RegionLog
 from magpy_nb.report.explanations import Explanation
 from magpy_nb.runtime.options import Options
@@ -77,7 +77,10 @@ class Point:
         # A cell's loop is reviewed turn by turn, and the statement holds little else.
         is_cells_loop = self.is_entry and self.routine.is_cell and self.routine.has_own_loop
         self.next_review = math.inf if is_cells_loop else WARM_UP_TURNS
+        self.backoff = None if is_cells_loop else Backoff()
         self.is_being_timed = False
+        # Of a call with no record. It may come again within itself, as a decorator's wrapper does.
+        self.is_running = False
         # All points at one probe share it.
         self.probe_account = Account(PROBE_STAKE_SECONDS, PROBE_SHARE, perf_counter())
 
@@ -90,10 +93,11 @@ class Point:
         """For the turns that no record fits. They are hooked for the sake of what they call."""
         return Trial()
 
-    def note_futile_stop(self, start: float) -> None:
-        now = perf_counter()
+    def note_futile_stop(self, start: float, spends_stake: bool = False) -> None:
+        now, account = perf_counter(), self.probe_account
         # A garbage collection may fall into a stop, and says nothing about the next.
-        self.probe_account.add(-min(now - start, PROBE_STAKE_SECONDS), now)
+        seconds = min(now - start, PROBE_STAKE_SECONDS)
+        account.add(-seconds - spends_stake * max(account.balance(now), 0.0), now)
         self.probe.sleep(self.probe_account.seconds_in_debt(now))
 
     def add(self, record: Record) -> None:
@@ -165,7 +169,8 @@ class Points:
         key = _key(frames, option_bits)
         point = self._points.get(key)
         if point is None and len(frames) == 1:
-            point = Point(frames, option_bits, None, self._new_feedback())
+            start, point = perf_counter(), Point(frames, option_bits, None, self._new_feedback())
+            self._account.charge_since(start, perf_counter())  # That has decoded its code.
             if point.is_entry and _C.is_outermost():
                 self._note_new_code(point)
             return self._register(point) if point.starts_region else None
@@ -213,8 +218,12 @@ class Points:
     def may_capture(self, point: Point, options: Options) -> bool:
         if point.is_dormant or not self.has_quota(point):
             return False
-        quota = point.quota
-        return self.affords_capture(quota.is_hot, options) or quota.is_overdue(perf_counter())
+        quota, now = point.quota, perf_counter()
+        if quota.gives_way(now) and not (options.wait or options.fullgraph):
+            return False
+        if self.affords_capture(quota.is_hot, options):
+            return True
+        return point.starts_region and quota.may_borrow(point.is_loop, now)
 
     def has_quota(self, point: Point) -> bool:
         return point.quota.allows(self._account.renewals, perf_counter())

@@ -11,14 +11,13 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
-from magpy_nb.builds.compiler import Compiler
 from magpy_nb.builds.stopwatch import Stopwatch
 from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.reasons import Cause, Reason
-from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.trials import Trial, Verdict, Way
 from magpy_nb.runtime.baselines import Baseline
+from magpy_nb.runtime.graphs import Graphs
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
@@ -40,10 +39,24 @@ class Turn(NamedTuple):
 
 
 class Reviewer:
-    def __init__(self, points: Points, account: SessionAccount, compiler: Compiler) -> None:
-        self._points, self._account, self._compiler = points, account, compiler
+    def __init__(self, points: Points, graphs: Graphs) -> None:
+        self._points, self._log = points, graphs.log
+        self._account, self._compiler = graphs.account, graphs.compiler
         # Turns that have ended, and what hits saved in each. A GPU may not have got through them.
         self._ended: collections.deque[tuple[Turn, float]] = collections.deque()
+
+    def backs_off(
+        self, point: Point, frames: list[Suspended], options: Options, start: float
+    ) -> bool:
+        """Whether a turn at a place with no record is for plain Python, without a trial."""
+        account, log = self._account, self._log
+        if point.backoff is None or options.wait or options.fullgraph:
+            return False
+        skips = point.backoff.skips((log.hits, len(log.graphs), account.news))
+        if not skips or account.has_spare(start) or self._would_capture(point, frames, options):
+            return False
+        point.note_futile_stop(start, spends_stake=True)
+        return True
 
     def review(
         self,
@@ -128,8 +141,11 @@ class Reviewer:
             if (seconds := turn.stopwatch.seconds) is None:
                 self._ended.append(ended)
                 continue
+            is_first = turn.trial.verdict is None
             verdict = turn.trial.note(turn.way, seconds, saved, turn.point.turns, now)
             if verdict is not None and turn.record is not None:
+                if is_first and not verdict.is_loss:  # The regions around it may now win too.
+                    self._account.note_news()
                 _report(turn.point, turn.record, turn.trial, verdict)
 
 

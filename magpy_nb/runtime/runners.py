@@ -138,7 +138,7 @@ class Runner:
     def run_with(self, function: GraphFunction) -> None:
         # Another thread may be about to replay, so the backups go last and come back first.
         self.program = self._assembled.program
-        self.function, self.trial = function, Trial()
+        self.function, self.trial = function, Trial(bool(self.graph and self.graph.is_dynamic))
         if self.baseline is not None and not self.baseline.is_lower_bound:
             self.baseline = None
         is_atomic = getattr(function, "is_atomic", False)

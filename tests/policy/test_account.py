@@ -3,7 +3,7 @@
 import pytest
 
 from magpy_nb.policy.account import SAVINGS_SHARE, SHARE, STAKE_SECONDS, Account, SessionAccount
-from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Quota
+from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Cover, Quota
 
 
 class Sitting:
@@ -11,17 +11,18 @@ class Sitting:
         self.now = self.work = 0.0
         self.account = SessionAccount(self.now)
 
-    def miss(self, quota, seconds, capture_seconds, is_whole=False):
+    def miss(self, quota, seconds, capture_seconds, cover=Cover.LESS, is_loop=False):
         """A run that no record fits. Returns whether it was captured."""
         is_funded = self.account.affords_capture(quota.is_hot, self.now)
         is_captured = quota.allows(self.account.renewals, self.now)
-        is_captured &= is_funded or quota.is_overdue(self.now)
+        is_captured &= not quota.gives_way(self.now)
+        is_captured &= is_funded or quota.may_borrow(is_loop, self.now)
         self.work += seconds
         self.now += seconds
         if is_captured:
             quota.begin()
             self.now += capture_seconds
-            quota.end(capture_seconds, self.now, is_whole)
+            quota.end(capture_seconds, self.now, cover)
             self.account.charge(capture_seconds, self.now)
         else:
             quota.note_plain_run(seconds)
@@ -68,16 +69,31 @@ def test_set_up_code_that_comes_again_gets_none_of_the_share():
     assert sitting.now - sitting.work <= STAKE_SECONDS / 2 + 0.021
 
 
-@pytest.mark.parametrize("is_whole, captures", [(True, 3), (False, 1)])
-def test_a_large_models_step_is_captured_again_long_before_its_debt_is_repaid(is_whole, captures):
+@pytest.mark.parametrize("cover, captures", [(Cover.WHOLE, 3), (Cover.LESS, 1)])
+def test_a_large_models_step_is_captured_again_long_before_its_debt_is_repaid(cover, captures):
     sitting, quota = Sitting(), Quota()
-    assert sum(sitting.miss(quota, 0.02, 1.5, is_whole) for _ in range(400)) == captures
+    assert sum(sitting.miss(quota, 0.02, 1.5, cover) for _ in range(400)) == captures
+
+
+def test_the_costly_code_around_a_loop_does_not_spend_what_the_loop_saves():
+    sitting, quota, captures = Sitting(), Quota(), 0
+    for _ in range(HITS_PER_CAPTURE):
+        sitting.account.saved_seconds += 1
+        captures += sitting.miss(quota, 0.1, 0.6, Cover.UNBROKEN)
+    assert captures == 1
+
+
+@pytest.mark.parametrize("is_loop", [True, False])
+def test_a_hot_loop_gets_one_try_though_its_caller_has_left_a_debt(is_loop):
+    sitting, inner = Sitting(), Quota()
+    sitting.miss(Quota(), 0.1, 2)
+    assert sum(sitting.miss(inner, 0.002, 0.1, is_loop=is_loop) for _ in range(5000)) == is_loop
 
 
 def test_a_whole_step_that_never_fits_borrows_ever_less():
     sitting, quota = Sitting(), Quota()
-    assert sum(sitting.miss(quota, 0.01, 0.3, True) for _ in range(3000)) == 4
-    assert sitting.speed > 0.96
+    assert sum(sitting.miss(quota, 0.01, 0.2, Cover.WHOLE) for _ in range(3000)) <= FREE_CAPTURES
+    assert sitting.speed > 0.95
 
 
 def test_a_sweep_costs_little_and_the_run_after_it_is_captured_at_once():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from magpy_nb.policy.trials import BURST_TURNS, LEAD, Trial, Way
+from magpy_nb.policy.trials import BURST_TURNS, LEAD, Backoff, Trial, Way
 
 
 class Region:
@@ -100,3 +100,9 @@ def test_turns_that_cannot_be_timed_are_mostly_left_to_the_jit():
     trial.note(trial.choose(0, 0, 0), 1, 0, 0, 1)
     ways = collections.Counter(trial.choose(turn, 0, turn) for turn in range(1, 100_000))
     assert 0 < ways[Way.TIMED_PLAIN] < 500
+
+
+def test_a_librarys_own_code_is_hooked_ever_less_until_something_hits():
+    backoff = Backoff()
+    assert [turn for turn in range(1, 100) if not backoff.skips(0)] == [1, 4, 16, 64]
+    assert not any(backoff.skips(hits) for hits in range(1, 100))

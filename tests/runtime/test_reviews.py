@@ -42,7 +42,7 @@ def costs(clock, monkeypatch):
 @pytest.fixture
 def drowsy(monkeypatch):
     """A probe's first futile stop is its last."""
-    monkeypatch.setattr(Point, "note_futile_stop", lambda point, _: point.probe.sleep(3600))
+    monkeypatch.setattr(Point, "note_futile_stop", lambda point, *_, **__: point.probe.sleep(3600))
 
 
 def reasons():
@@ -196,6 +196,17 @@ def test_a_function_that_runs_for_the_first_time_has_a_stake_of_its_own(clock):
     clock.capture_seconds = 10 * STAKE_SECONDS
     Pair(DOUBLE, wait=False).run(2).change("x = torch.ones(3)").run(2).expect(hits=1)
     Pair("def run():\n return x * 3", wait=False).run(2).expect(hits=2, graphs=2)
+
+
+def test_a_call_in_which_nothing_hits_is_hooked_ever_less_while_in_debt(clock, monkeypatch):
+    monkeypatch.setattr(Point, "note_futile_stop", lambda *_, **__: None)
+    clock.capture_seconds = 2 * STAKE_SECONDS
+    names = define("def run(ask): return os.getpid(), ask() if x.dim() else None")
+    run = magpy_nb.compile(names["run"], backend="eager")
+    hooked = [run(_C.is_installed)[1] for _ in range(4)]
+    assert hooked == [True, False, False, True]
+    session._driver.account.note_idleness(10, clock.now)
+    assert run(_C.is_installed)[1]
 
 
 def test_code_whose_points_have_been_swept_gets_no_second_stake(clock):
