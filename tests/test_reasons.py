@@ -18,6 +18,7 @@ from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.policy import account
 from magpy_nb.runtime import capturing, graphs
+from magpy_nb.runtime.reviews import Reviewer
 from magpy_nb.runtime.runners import Runner
 from magpy_nb.runtime.session import session
 from magpy_nb.verify import gate
@@ -103,6 +104,7 @@ def awaits_code(monkeypatch):
 def in_debt(monkeypatch):
     monkeypatch.setattr(account, "STAKE_SECONDS", -1)
     magpy_nb.reset()
+    monkeypatch.setattr(Reviewer, "backs_off", lambda *_: False)  # That sleeps by the clock.
     repeat(lambda x: x * 2, torch.ones(2), backend="eager", wait=False)
 
 

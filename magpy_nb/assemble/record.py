@@ -107,6 +107,8 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
 def assemble_guards(trace: Trace) -> _C.Program:
     """A program that only says whether the trace applies."""
     writer = ProgramWriter(trace.frames)
+    # A mode would see the guards' own reads of tensors.
+    writer.check(_C.is_falsy, Step(Kind.HOST, torch_compat.function_mode_count, ()))
     for step in merge_guards(trace.steps):
         if not step.late:
             writer.add(step)

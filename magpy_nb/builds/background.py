@@ -23,9 +23,13 @@ class BackgroundLoop(Generic[Work]):
         self._name, self._find, self._run = name, find, run
         self._busy = threading.Lock()
 
+    @property
+    def is_running(self) -> bool:
+        return self._busy.locked()
+
     def wake(self) -> None:
         """Raises `RuntimeError` if the process can have no more threads."""
-        if not self._busy.locked() and self._find() is not None:
+        if not self.is_running and self._find() is not None:
             _thread.start_new_thread(self._start, ())
 
     def _start(self) -> None:

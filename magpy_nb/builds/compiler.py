@@ -170,7 +170,7 @@ class Compiler:
         )
 
     def pause_worker(self) -> None:
-        """For a run that is to be timed, until the pacer next looks.
+        """For a run that is to be timed, until the pacer next looks. It takes the worker's lock.
 
         With a core taken from them, torch's threads can be tens of times slower than they are.
         """
@@ -328,8 +328,9 @@ class _WorkerThreads:
         return self._compiling is not None and not self._pacer.is_held
 
     def pause(self) -> None:
-        self._pacer.is_held = True
-        self.worker.hold(True)
+        if self._pacing.is_running:  # Nothing else would let it go on.
+            self._pacer.is_held = True
+            self.worker.hold(True)
 
     def wake(self) -> None:
         for is_missing, loop in enumerate(self._loops):

@@ -20,6 +20,8 @@ LEAD, MAX_PAIRS = 3, 15
 WARM_UP_TURNS = 8
 # A round that gives up no more than this is held at once.
 FREE_SECONDS = 0.02
+# The functions that a turn calls can only become hot while it is hooked.
+MAX_UNHOOKED_TURNS = 32
 
 
 class Way(enum.Enum):
@@ -87,7 +89,7 @@ class Backoff:
         self._turns += 1
         if self._turns < self._next_hooked:
             return True
-        self._next_hooked *= 4
+        self._next_hooked += min(3 * self._next_hooked, MAX_UNHOOKED_TURNS)
         return False
 
 

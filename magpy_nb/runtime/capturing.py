@@ -22,6 +22,7 @@ from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Step, Trace
 from magpy_nb.policy.quota import Cover
+from magpy_nb.policy.trials import FREE_SECONDS
 from magpy_nb.report.events import EventLog
 from magpy_nb.report.explanations import source_text
 from magpy_nb.report.labels import source_label
@@ -47,7 +48,7 @@ class Capture:
         self.refusal: Cause | None = None
         self._monitor = Monitor(self._start_at, self.charge)
         self._charged_seconds = 0.0
-        self._is_hot = point.quota.is_hot
+        self._is_hot, self._ran_out = point.quota.is_hot, False
         # The points whose quota it is charged to.
         self._charged: list[Point] = []
 
@@ -101,7 +102,11 @@ class Capture:
         is_known = any(record.runner.program.check(frames)[0] < 0 for record in point.records)
         is_wanted = not is_known and points.has_quota(point)
         self.charge()
+        # A hot turn may well start with a cut, as at a call of `time.time()`.
+        has_barely_begun = not self.kept and self._monitor.seconds < FREE_SECONDS
         is_affordable = points.affords_capture(self._is_hot, self.options)
+        is_affordable |= self._is_hot and has_barely_begun
+        self._ran_out |= not is_affordable
         if is_wanted and is_affordable:
             point.quota.begin()
             self._charged.append(point)
@@ -132,7 +137,7 @@ class Capture:
             points.give_up(point, self.refusal)
         elif self.refusal is not None:  # Its other records still serve.
             point.log.gave_up = self.refusal
-        elif monitor.empty_trace is not None:
+        elif monitor.empty_trace is not None and not self._ran_out:
             point.empty_instructions += 0 if self.kept else monitor.instructions
             with points.surviving_faults(point):
                 trace = monitor.empty_trace

@@ -104,7 +104,7 @@ class EagerTier:
         if not progress.demand.is_due(len(self._graph.nodes)):
             return False
         # One schedule costs less than its capture did. But a graph may meet any number of sizes.
-        return not self._graph.is_dynamic or self._account.has_spare(perf_counter())
+        return not self._graph.is_dynamic or self._account.is_solvent(perf_counter())
 
     def _advance(
         self, sizes: tuple[int, ...], progress: _Progress, inputs: tuple[Tensor, ...]

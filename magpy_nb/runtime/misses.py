@@ -124,9 +124,10 @@ class Misses:
 
     def _refuse(self, point: Point, why: Explanation, may_count: bool) -> None:
         origin, has_quota = point.log.origin, self._points.has_quota(point)
+        is_repeated = point.turns > 1 or not point.is_entry
         if point.records and not has_quota:
             point.log.gave_up = Cause(Reason.TOO_MANY_RECORDS, why.text, origin)
-        elif has_quota and (point.log.records or (point.quota.is_hot and _is_own(origin.filename))):
+        elif has_quota and (point.log.records or (is_repeated and _is_own(origin.filename))):
             point.log.gave_up = Cause(Reason.IN_DEBT, origin=origin)
             self._points.register(point)
         self._count(point, why, may_count and bool(point.records))

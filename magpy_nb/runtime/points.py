@@ -162,7 +162,7 @@ class Points:
         self._next_sweep = MIN_SWEEP
         self._has_cell_renewed = False
         # The points of a cell may be swept between two of its runs, which makes it no newer.
-        self._known_code: set[int] = set()
+        self._known_code: set[tuple[int, str | None]] = set()
 
     def find(self, frames: list[Suspended], option_bits: int) -> Point | None:
         """None for a place that is neither a region's start, nor known from a capture."""
@@ -239,8 +239,9 @@ class Points:
 
     def _note_new_code(self, point: Point) -> None:
         """All the statements of a cell share one stake."""
-        is_cell, is_new = point.routine.is_cell, point.routine.digest not in self._known_code
-        self._known_code.add(point.routine.digest)
+        code = point.routine.digest, point.key[2]  # Modules differ only by their class.
+        is_cell, is_new = point.routine.is_cell, code not in self._known_code
+        self._known_code.add(code)
         if is_new and not (is_cell and self._has_cell_renewed):
             self._account.renew(perf_counter())
             self._has_cell_renewed |= is_cell

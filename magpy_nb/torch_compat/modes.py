@@ -66,7 +66,8 @@ _CPU = torch.device("cpu")
 
 
 def has_only_cpu_device_mode() -> bool:
-    if DEFAULT_DEVICE.missing or function_mode_count() != 1:
+    """False once a GPU is in use, since the mode then moves tensors."""
+    if DEFAULT_DEVICE.missing or function_mode_count() != 1 or _CUDA._initialized:
         return False
     mode, module = _function_mode_at(0), sys.modules.get("torch.utils._device")
     # With an index, `as_tensor` would copy.

@@ -141,3 +141,9 @@ def test_the_text_of_a_scalar_follows_the_print_options_of_each_run():
     """).run(3)
     with np.printoptions(legacy="1.21"):
         pair.run(1).expect(hits=3)
+
+
+def test_scalars_with_one_repr_keep_their_own_text():
+    texts = 'f"{np.float32(0.1):.12f}", f"{np.float64(0.1):.12f}"'
+    with np.printoptions(legacy="1.21"):
+        check(f"import numpy as np\ndef run(): return x + 1, {texts}")

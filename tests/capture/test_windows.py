@@ -71,6 +71,7 @@ def test_one_that_is_often_clipped_gets_a_size_that_depends_on_data():
         "t = s + 4; t -= 1; return data[s:t] * 1",
         "t = s + 4; s += 1; return data[s:t] * 1",
         "return net(data[s : s + 4])",
+        "return data[s : s + 4].view(torch.int32) + 1",
         "return data[s : s + 4].requires_grad_()",
     ],
 )
@@ -80,3 +81,9 @@ def test_where_a_copy_would_show_it_stays_a_view(body):
     assert graphs()[0][0]
     if "as_strided" not in body:
         pair.change("at[0] = 18").run(1)
+
+
+def test_one_that_seeds_a_gradient_stays_a_view():
+    body = "s, made = at[0] * 1, data[:, 0] * 2; y = net.bias.expand(4) + 1"
+    Pair(f"{SETUP}    {body}; g = torch.autograd.grad(y, y, made[s : s + 4]); return g").run(3)
+    assert graphs()[0][0]

@@ -104,5 +104,5 @@ def test_turns_that_cannot_be_timed_are_mostly_left_to_the_jit():
 
 def test_a_librarys_own_code_is_hooked_ever_less_until_something_hits():
     backoff = Backoff()
-    assert [turn for turn in range(1, 100) if not backoff.skips(0)] == [1, 4, 16, 64]
+    assert [turn for turn in range(1, 100) if not backoff.skips(0)] == [1, 4, 16, 48, 80]
     assert not any(backoff.skips(hits) for hits in range(1, 100))

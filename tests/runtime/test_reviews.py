@@ -1,5 +1,6 @@
 """The account at work under default options, on a made-up clock."""
 
+import functools
 import gc
 
 import pytest
@@ -248,3 +249,25 @@ def test_a_loop_within_a_capture_does_not_spend_its_time_again(clock):
     """
     Pair(source, wait=False).run(1)
     assert list(magpy_nb.stats().to_frame("graphs").function) == ["run"]
+
+
+def test_each_compiled_module_has_a_stake_of_its_own(clock):
+    clock.capture_seconds = 10 * STAKE_SECONDS
+    for module in (torch.nn.Tanh(), torch.nn.Sigmoid()):
+        magpy_nb.compile(module, backend="eager")(torch.ones(3))
+    assert counts()["graphs"] == 2
+
+
+def test_a_hot_loop_that_starts_with_a_cut_is_captured_in_debt(clock, monkeypatch):
+    monkeypatch.setattr(Quota, "is_hot", property(lambda quota: quota._plain_runs > 0))
+    monkeypatch.setattr(Point, "note_futile_stop", lambda *_, **__: None)
+    names = define("""
+        def run(spend):
+            spend()
+            for _ in iter([None, *range(60)].pop, None):
+                os.getpid()
+                y = x * 2
+    """)
+    spend = functools.partial(session._driver.account.add, -10, 0)
+    magpy_nb.compile(names["run"], backend="eager")(spend)
+    assert counts()["graphs"] == 1 and counts()["hits"]

@@ -158,8 +158,6 @@ def record(
     node = convert.node(args, kwargs)
     if op.name in _CHANGED_BY_WATCHING and r.grad_mode and convert.tensors[0][1].requires_grad:
         raise Cut(Reason.TENSOR_OP, f"{op.name}() under autograd")
-    if op.name in _CONSTRUCTORS and not all(real.is_cpu for _, real in convert.tensors):
-        r.require_no_default_device(f"{op.name}() of a tensor on a GPU")
     r.frame.is_tolerant = True
     r.op_observer.listener.start(r.frame.globals.real)
     r.op_observer.start()

@@ -112,7 +112,7 @@ def compute(
     if not is_plain(real) and type(real) is not tuple:
         raise unmodelled(f"a {type(real).__name__} that native code made")
     key = function, names, *(part if isinstance(part, Step) else repr(part) for part in operands)
-    if key in r.computed:
+    if key in r.computed and not uses_numpy:  # Two kinds of scalar may have one `repr`.
         return r.computed[key]
     if names:
         step = Step(Kind.HOST, _C.call_with_keywords, (function, names, *operands))
