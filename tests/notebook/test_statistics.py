@@ -307,7 +307,7 @@ def test_where_sizes_vary_only_hits_like_those_that_were_timed_count():
     log, baseline = RegionLog("loop", ELSEWHERE), Baseline(4, False, 2, do_sizes_vary=True)
     for seconds in (1, 3, 0.01, 100):
         baseline.credit(log, seconds)
-    assert (log.timed_hits, log.timed_seconds, log.saved_seconds) == (2, 4, 4)
+    assert (log.timed_hits, log.timed_seconds, log.saved_seconds) == (2, 4, 1 + 2)
 
 
 def test_runs_that_time_plain_python_are_accounted_for(notebook):

@@ -95,8 +95,8 @@ def in_input(**changes):
         (in_graph(nodes=[]), "no nodes"),
         (in_graph(mutated=[9]), "mutated: expected a number from 0 to 2"),
         (in_graph(histories=[{"grad_fn": "a\nb", "version": 0}]), "an autograd node"),
-        (in_graph(settings=[["threads", 10**6]]), "threads: expected"),
-        (in_graph(settings=[["hub", True]]), "a setting of torch"),
+        (in_graph(torch_settings=[["threads", 10**6]]), "threads: expected"),
+        (in_graph(torch_settings=[["hub", True]]), "a setting of torch"),
     ],
 )
 def test_an_edited_file_is_refused_with_its_cause(path, change, cause, capsys):
