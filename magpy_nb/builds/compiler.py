@@ -170,12 +170,17 @@ class Compiler:
         )
 
     def pause_worker(self) -> None:
-        """For a run that is to be timed, until the pacer next looks. It takes the worker's lock.
+        """For a run that is to be timed: until `unpause_worker`, or until the pacer next looks.
 
         With a core taken from them, torch's threads can be tens of times slower than they are.
+        Both methods take the worker's lock.
         """
         if self.needs_core and (threads := self._threads) is not None:
             threads.pause()
+
+    def unpause_worker(self) -> None:
+        if (threads := self._threads) is not None:
+            threads.unpause()
 
     def request(
         self,
@@ -312,7 +317,7 @@ class _WorkerThreads:
         self._compiler = compiler
         self._compiling: _Job | None = None
         self.cores = count_cores()
-        self._pacer = Pacer(self.cores)
+        self._pacer, self._is_paused = Pacer(self.cores), False
         self._pacing = BackgroundLoop("magpy pacer", lambda: self._compiling, self._pace)
         self._loops = (
             BackgroundLoop(
@@ -325,12 +330,17 @@ class _WorkerThreads:
 
     @property
     def is_working(self) -> bool:
-        return self._compiling is not None and not self._pacer.is_held
+        return self._compiling is not None and not (self._pacer.is_held or self._is_paused)
 
     def pause(self) -> None:
         if self._pacing.is_running:  # Nothing else would let it go on.
-            self._pacer.is_held = True
+            self._is_paused = True
             self.worker.hold(True)
+
+    def unpause(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.worker.hold(self._pacer.is_held)
 
     def wake(self) -> None:
         for is_missing, loop in enumerate(self._loops):
@@ -413,6 +423,7 @@ class _WorkerThreads:
     def _pace(self, _: _Job) -> None:
         time.sleep(PACE_SECONDS)
         is_awaited = any(job.is_awaited for _, job in self._compiler._pending())
+        self._is_paused = False
         self.worker.hold(self._pacer.holds(self._compiler.account, is_awaited, self._read_load()))
 
     def _read_load(self) -> Reading:

@@ -86,7 +86,8 @@ class Reviewer:
             totals = account.saved_seconds, account.one_off_seconds
             turns.append(Turn(point, record, trial, way, stopwatch, *totals))
             point.is_being_timed = True
-            self._compiler.pause_worker()
+            if record is not None:  # Its verdict will say what each hit saves.
+                self._compiler.pause_worker()
             stopwatch.start(lead=checked - start if way is Way.TIMED_JIT else 0.0)
         elif (verdict := trial.verdict) is not None and not verdict.is_loss:
             # A winner's turns pay for the stops of a loser at the same probe.
@@ -107,6 +108,8 @@ class Reviewer:
                 one_off = self._account.one_off_seconds - turn.one_off_seconds
                 if one_off <= MAX_ONE_OFF_SHARE * seconds:
                     self._ended.append((turn, self._account.saved_seconds - turn.saved_seconds))
+            if turn.record is not None:
+                self._compiler.unpause_worker()
         self._judge(now)
 
     def _would_capture(self, point: Point, frames: list[Suspended], options: Options) -> bool:

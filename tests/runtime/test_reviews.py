@@ -222,8 +222,9 @@ def test_code_whose_points_have_been_swept_gets_no_second_stake(clock):
 def test_the_worker_is_paused_for_each_timed_turn(costs, monkeypatch):
     costs[4], pauses = FAST, []
     monkeypatch.setattr(Compiler, "pause_worker", lambda _: pauses.append(counts()["hits"]))
+    monkeypatch.setattr(Compiler, "unpause_worker", lambda _: pauses.append(None))
     Pair(DOUBLE, wait=False).run(60)
-    assert len(pauses) == 2 * LEAD and len(set(pauses)) == LEAD + 1
+    assert pauses[1::2] == [None] * 2 * LEAD and len(set(pauses[::2])) == LEAD + 1
 
 
 def test_code_with_no_tensor_work_is_not_watched_again_for_each_new_object(clock):
