@@ -12,7 +12,7 @@ NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 
 .PHONY: build test test-ops test-schedules test-install lint lint-native format bench replay demo lab clean
 .PHONY: test-asan bench-guarantees
-.PHONY: build-gpu test-gpu bench-gpu
+.PHONY: build-gpu test-gpu bench-gpu bench-gpu-host gpu-report
 .PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-torch-2.14 test-colab
 
 build: $(VENV)/.built
@@ -130,8 +130,15 @@ build-gpu:
 test-gpu: build-gpu
 	MAGPY_TEST_DEVICE=$(DEVICE) $(GPU_RUN) -m pytest -rs tests/gpu/on_device $(PYTEST_FLAGS)
 
+gpu-report: build-gpu
+	$(GPU_RUN) benchmarks/gpu/report.py --device $(DEVICE) $(BENCH_FLAGS)
+
 bench-gpu: build-gpu
-	$(GPU_RUN) benchmarks/time_gpu.py --device $(DEVICE) $(BENCH_FLAGS)
+	$(GPU_RUN) benchmarks/gpu/report.py --device $(DEVICE) --parts sittings steady $(BENCH_FLAGS)
+
+# It needs no GPU.
+bench-gpu-host: build
+	PYTHONPATH=tests $(RUN) benchmarks/gpu/host.py $(BENCH_FLAGS)
 
 demo: build
 	$(RUN) notebooks/execute.py notebooks/quickstart.ipynb

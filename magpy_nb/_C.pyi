@@ -64,6 +64,7 @@ class Schedule:
         words: bytes,
         first_write: int,
         first_undo: int,
+        first_unpolled: int,
         /,
     ) -> None: ...
     def run(self, *inputs: Any) -> Any:

@@ -26,7 +26,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     verify: bool = ...,
-    cuda_graphs: bool = ...,
+    cuda_graphs: bool | None = ...,
 ) -> Target: ...
 @overload
 def compile(
@@ -36,7 +36,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     verify: bool = ...,
-    cuda_graphs: bool = ...,
+    cuda_graphs: bool | None = ...,
 ) -> Callable[[Target], Target]: ...
 def compile(
     fn_or_module: Callable[..., Any] | None = None,
@@ -46,7 +46,7 @@ def compile(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     verify: bool = False,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool | None = None,
 ) -> Callable[..., Any]:
     """Return a function or module that does what `fn_or_module` does, under the JIT.
 
@@ -63,7 +63,8 @@ def compile(
             (False). By default they become so at the third shape.
         verify: Hold each run of compiled code against an uncompiled run on clones. A graph that
             differs gives a `RuntimeWarning`, and runs uncompiled from that call on. Implies `wait`.
-        cuda_graphs: Replay the launches on a GPU as CUDA graphs. It needs the inductor backend.
+        cuda_graphs: Launch a GPU's kernels as CUDA graphs whatever memory that takes (True), or
+            never (False). By default, that is done where it takes little.
 
     Raises:
         ValueError: The backend is unknown, is gone from this torch, or can't do CUDA graphs.

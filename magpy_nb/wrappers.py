@@ -29,14 +29,13 @@ def make_options(
     wait: bool,
     fullgraph: bool,
     dynamic: bool | None,
-    cuda_graphs: bool,
+    cuda_graphs: bool | None,
     verify: bool,
 ) -> Options:
     if dynamic is not None and type(dynamic) is not bool:
         raise TypeError(f"dynamic is True, False or None, not {type(dynamic).__name__}")
-    return Options(
-        resolve_backend(backend, bool(cuda_graphs)), wait, fullgraph, dynamic, bool(verify)
-    )
+    cuda_graphs = None if cuda_graphs is None else bool(cuda_graphs)
+    return Options(resolve_backend(backend, cuda_graphs), wait, fullgraph, dynamic, bool(verify))
 
 
 def compiled_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
@@ -158,7 +157,7 @@ class CompiledModule(torch.nn.Module):
 
     _magpy_module: Any
     _magpy_options: Options
-    _magpy_arguments: tuple[BackendChoice, bool, bool, bool | None, bool, bool]
+    _magpy_arguments: tuple[BackendChoice, bool, bool, bool | None, bool | None, bool]
 
     def __init__(
         self,
@@ -167,7 +166,7 @@ class CompiledModule(torch.nn.Module):
         wait: bool,
         fullgraph: bool,
         dynamic: bool | None = None,
-        cuda_graphs: bool = False,
+        cuda_graphs: bool | None = None,
         verify: bool = False,
     ) -> None:
         # Module.__init__ is left out, so that `_parameters` and the rest are the original's.

@@ -15,6 +15,7 @@ from magpy_nb.builds.client import Worker
 from magpy_nb.builds.compiler import Compiler
 from magpy_nb.capture.tracer import instructions, loops
 from magpy_nb.capture.tracer.monitor import Monitor
+from magpy_nb.ir import torch_settings
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.policy import account
 from magpy_nb.runtime import capturing, graphs
@@ -149,6 +150,12 @@ def no_gpu_memory(monkeypatch):
     repeat(lambda x: x * 2, torch.ones(2))
 
 
+def cudnn(monkeypatch):
+    """Only a GPU's graphs carry this setting."""
+    monkeypatch.setitem(torch_settings.SETTINGS, "cudnn", lambda: True)
+    repeat(torch.nn.GRU(2, 2).requires_grad_(False), torch.ones(3, 2))
+
+
 def wrong_answer(monkeypatch):
     backend = lambda module, examples: lambda x: (x * 3,)
     with pytest.warns(RuntimeWarning, match="failed verification"):
@@ -197,6 +204,7 @@ def deterministic(monkeypatch):
 
 OTHERS = {
     Reason.DETERMINISTIC: deterministic,
+    Reason.CUDNN: cudnn,
     Reason.TOO_LARGE: too_large,
     Reason.OUTPUT: late_output,
     Reason.MISSING: missing,

@@ -15,9 +15,11 @@ typedef struct {
     Py_ssize_t input_count, register_count;
     /* In words. If a step from `first_write` on fails, those from `first_undo` on are run. */
     Py_ssize_t first_write, first_undo, length;
+    /* Steps from here on do what can't be undone, so no interrupt ends them. */
+    Py_ssize_t first_unpolled;
 } Schedule;
 
-/* All schedules plan their buffers in one arena, so only one may run at a time. */
+/* Schedules share the memory of their buffers, so only one may run at a time. */
 static int is_arena_taken;
 
 static Py_ssize_t
@@ -61,15 +63,15 @@ undo(Schedule *schedule)
     PyErr_Restore(type, value, traceback);
 }
 
-/* Gives the last step's result. The step before it commits, so no poll comes between them. */
+/* Gives the last step's result. */
 static PyObject *
 run_steps(Schedule *schedule)
 {
     const int *step = NULL;
     for (Py_ssize_t at = 0; at < schedule->first_undo; at += step_length(step)) {
         step = schedule->words + at;
-        int is_last = at + step_length(step) == schedule->first_undo;
-        if ((!is_last && abandon_for_interrupt() < 0) || run_step(schedule, step) < 0) {
+        int is_polled = at < schedule->first_unpolled;
+        if ((is_polled && abandon_for_interrupt() < 0) || run_step(schedule, step) < 0) {
             if (at >= schedule->first_write) {
                 undo(schedule);
             }
@@ -131,8 +133,9 @@ schedule_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
     const char *bytes;
     Py_ssize_t size, results;
     if (schedule == NULL ||
-        !PyArg_ParseTuple(args, "O!nny#nn", &PyTuple_Type, &constants, &schedule->input_count,
-                          &results, &bytes, &size, &schedule->first_write, &schedule->first_undo)) {
+        !PyArg_ParseTuple(args, "O!nny#nnn", &PyTuple_Type, &constants, &schedule->input_count,
+                          &results, &bytes, &size, &schedule->first_write, &schedule->first_undo,
+                          &schedule->first_unpolled)) {
         Py_XDECREF(schedule);
         return NULL;
     }

@@ -208,7 +208,7 @@ def _back_up(
         writer.on_failure(_restore, step, values, version)
     backups = writer.steps[first:]
     for device in graph.random_devices:
-        generator = _default_generator(device)
+        generator = torch_settings.default_generator(device)
         writer.on_failure(generator.set_state, writer.call(generator.get_state))
     return backups
 
@@ -219,13 +219,6 @@ def _restore(tensor: torch.Tensor, values: torch.Tensor, version: int | None) ->
     tensor.data[once] = values[once]
     if version is not None:
         torch_compat.set_version_counters((tensor,), (version,))
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
-    return generator
 
 
 def _run_graph(writer: ProgramWriter, extracted: Extracted, grad_enabled: bool) -> None:

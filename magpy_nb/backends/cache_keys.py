@@ -20,7 +20,7 @@ PREFIXES = (
     *("TORCHINDUCTOR_", "TORCH_INDUCTOR_", "INDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_"),
     *("TRITON_", "ATEN_", "ONEDNN_", "DNNL_"),
 )
-NAMES = ("CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "OMP_PREFIX")
+NAMES = ("CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "OMP_PREFIX", "CUDA_LAUNCH_BLOCKING")
 # These change no code, and Inductor sets some of them itself.
 IGNORED_ENDINGS = ("_DIR", "_PATH", "_COMPILE_THREADS")
 # The lines of /proc/cpuinfo that say what `-march=native` means, on x86, ARM, POWER and RISC-V.
@@ -59,9 +59,9 @@ def toolchain() -> str:
     return digest(OWN_SOURCE, sys.version, torch_build, _machine(), settings())
 
 
-def entry_key(graph: Graph, cuda_graphs: bool, made_with: str) -> str:
+def entry_key(graph: Graph, made_with: str) -> str:
     """The graph's own key covers torch's settings, such as the number of threads."""
-    return digest(made_with, graph.key, graph.example, cuda_graphs, graph.gpu and _gpus())
+    return digest(made_with, graph.key, graph.example, graph.gpu and _gpus())
 
 
 def processor() -> list[str]:

@@ -18,8 +18,8 @@ class Backend:
     name: str
     # The user's `(fx.GraphModule, example_inputs) -> callable`, unless it was chosen by name.
     function: Callable[..., Any] | None = None
-    # Whether Inductor's launches on a GPU are replayed as CUDA graphs.
-    cuda_graphs: bool = False
+    # Whether a GPU's kernels are launched as CUDA graphs. With None, if that takes little memory.
+    cuda_graphs: bool | None = None
 
     @property
     def is_inductor(self) -> bool:
@@ -49,11 +49,11 @@ class Backend:
         return hash(self._identity())
 
 
-def resolve_backend(backend: str | Callable[..., Any], cuda_graphs: bool = False) -> Backend:
+def resolve_backend(backend: str | Callable[..., Any], cuda_graphs: bool | None = None) -> Backend:
     found = _find_backend(backend)
-    if cuda_graphs and not found.is_inductor:
-        raise ValueError(f"CUDA graphs need the inductor backend, not {found.name!r}")
-    return replace(found, cuda_graphs=cuda_graphs)
+    if cuda_graphs and not found.is_own:
+        raise ValueError(f"CUDA graphs need the inductor or eager backend, not {found.name!r}")
+    return replace(found, cuda_graphs=cuda_graphs if found.is_own else None)
 
 
 def _find_backend(backend: str | Callable[..., Any]) -> Backend:

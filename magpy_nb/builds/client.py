@@ -44,10 +44,10 @@ class Worker:
         self._deaths = 0
         self._pause = self._next_start = 0.0
 
-    def compile(self, graph: Graph, cuda_graphs: bool) -> Artifact:
+    def compile(self, graph: Graph) -> Artifact:
         self._closed.wait(self._next_start - time.monotonic())
         try:
-            answer = self._running_process().compile(graph, cuda_graphs)
+            answer = self._running_process().compile(graph)
         except WorkerStoppedError as error:
             self._deaths += 1
             self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
@@ -107,10 +107,10 @@ class _Process(Child):
     def is_fit(self) -> bool:
         return self.is_running and self._folder.exists() and self._settings == cache_keys.settings()
 
-    def compile(self, graph: Graph, cuda_graphs: bool) -> Artifact | Cause:
+    def compile(self, graph: Graph) -> Artifact | Cause:
         try:
             os.utime(self._folder)  # or it would be taken for abandoned
-            answer: Artifact | Cause = self.ask_within_limits((graph, cuda_graphs))
+            answer: Artifact | Cause = self.ask_within_limits(graph)
         except (ChildEnded, OSError) as ending:
             raise WorkerStoppedError(str(ending), type(ending) is not ChildTimedOut) from None
         if isinstance(answer, Cause) and answer.reason is Reason.WORKER_DIED:

@@ -118,7 +118,6 @@ class Build:
 @dataclass(slots=True, eq=False)
 class _Job:
     graph: Graph
-    cuda_graphs: bool
     demand: Demand
     # Each `on_done`, with its `on_change`.
     listeners: dict[Listener, Listener | None] = field(default_factory=dict)
@@ -297,7 +296,7 @@ def _begin(
         torch_compat.COMPILING.require()
         if backend.is_inductor:
             check_graph(graph)
-            return Build(job=_Job(graph, backend.cuda_graphs, Demand(clock, len(graph.nodes))))
+            return Build(job=_Job(graph, Demand(clock, len(graph.nodes))))
         build.function = compile_in_process(graph, backend, example_inputs)
     except Exception as error:
         build.cause = cause_of(error)
@@ -387,7 +386,7 @@ class _WorkerThreads:
             self._finish(build, job, outcome)
 
     def _load(self, build: Build, job: _Job) -> GraphFunction | Cause | None:
-        entry = Entry(job.graph, job.cuda_graphs)
+        entry = Entry(job.graph)
         found = entry.read()
         if isinstance(found, Cause):
             return found
@@ -406,7 +405,7 @@ class _WorkerThreads:
         try:
             with contextlib.suppress(RuntimeError):  # With no thread for that, it runs unpaced.
                 self._pacing.wake()
-            artifact = self.worker.compile(job.graph, job.cuda_graphs)
+            artifact = self.worker.compile(job.graph)
         except WorkerStoppedError as error:
             if not (error.may_retry and self._is_wanted(build)):
                 raise
@@ -440,7 +439,7 @@ class _WorkerThreads:
         build.unchecked = whole.function
         if not self._compiler.checks_code:
             return whole.function
-        return Gate(whole, generated, job.cuda_graphs, partial(build.note_verdict, entry))
+        return Gate(whole, generated, partial(build.note_verdict, entry))
 
     def _finish(self, build: Build, job: _Job, outcome: GraphFunction | Cause) -> None:
         if not self._is_wanted(build):

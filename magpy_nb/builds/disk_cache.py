@@ -43,13 +43,13 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 class Entry:
     """Where a graph's code is kept. No method raises: a failure costs a compile."""
 
-    def __init__(self, graph: Graph, cuda_graphs: bool) -> None:
+    def __init__(self, graph: Graph) -> None:
         # Why the code can't be kept, if it can't.
         self.problem = ""
         self._path: Path | None = None
         try:
             self._made_with = cache_keys.toolchain()
-            key = cache_keys.entry_key(graph, cuda_graphs, self._made_with)
+            key = cache_keys.entry_key(graph, self._made_with)
             self._path = private_folder(cache_path()) / f"{key}.graph"
         except Exception as error:
             self.problem = _describe(error)

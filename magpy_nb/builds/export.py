@@ -38,7 +38,6 @@ class Request(NamedTuple):
     # Also list what runs beside the kernels: backward graphs, eager calls and conditions.
     # Only such requests may follow one another.
     is_complete: bool = False
-    cuda_graphs: bool = False
     limit_seconds: int = 0  # 0 for none
 
 

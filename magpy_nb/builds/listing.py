@@ -37,11 +37,10 @@ from magpy_nb.backends.symbols import Symbols, example_of
 from magpy_nb.builds.compiler import MIN_BACKWARD_NODES
 from magpy_nb.builds.export import Binary, ExportedCode, Request
 from magpy_nb.builds.messages import encode
-from magpy_nb.ir.graph import Graph, Node, Op, Ref
+from magpy_nb.ir.graph import RECURRENT_OPS, Graph, Node, Op, Ref
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.torch_compat.gpu import assemble_kernel
 
-RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 WARM_UP_SECONDS = 600
 
 
@@ -71,13 +70,13 @@ def list_code(request: Request, is_for_gpu: bool) -> ExportedCode:
     graph, plan, steps, before_split = request.graph, None, new_steps(), new_steps()
     check_graph(graph)
     if is_for_gpu:
-        if any(node.op.name in RECURRENT for node in graph.nodes):  # cuDNN's need the driver.
+        if any(node.op.name in RECURRENT_OPS for node in graph.nodes):  # cuDNN's need the driver.
             graph = replace(graph, settings=(*graph.settings, ("cudnn", False)))
         graph = with_predicted_results(on_gpu(graph))
     if graph.histories:
         plan = split(graph, traceable_module(graph, before_split), has_device=not is_for_gpu)
         graph = plan.forward
-    lowered = lower(graph, request.cuda_graphs, steps)
+    lowered = lower(graph, steps)
     parts, versions = _parts(lowered), steps.versions
     if request.is_complete:
         parts += _beside_the_kernels(lowered)

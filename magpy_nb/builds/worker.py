@@ -15,6 +15,8 @@ from pathlib import Path
 NICENESS = 10
 # Linux kills a process with this adjustment before any without, however large. g++ inherits it.
 OOM_SCORE = 1000
+# A CUDA context takes hundreds of MB of the GPU, and only the end of the process frees it.
+IDLE_SECONDS_ON_A_GPU = 20
 
 
 def die_before_the_kernel() -> None:
@@ -28,19 +30,26 @@ def main(socket_fd: int, folder: Path) -> None:
     os.nice(NICENESS)
     os.set_inheritable(socket_fd, False)  # or a running g++ would hide this process's death
 
+    import torch
+
     from magpy_nb.backends.declined import cause_in_worker
     from magpy_nb.backends.inductor.lowering import compile_graph
     from magpy_nb.builds.messages import encode
 
-    connection = Connection(socket_fd)
+    connection, patience = Connection(socket_fd), None
     while True:
         try:
-            graph, cuda_graphs = connection.recv()
+            if not connection.poll(patience):
+                os._exit(0)
+            graph = connection.recv()
         except (EOFError, OSError):
             os._exit(0)
         try:
+            if graph.gpu is not None and graph.gpu.type == "cuda":
+                patience = IDLE_SECONDS_ON_A_GPU
+                torch.cuda.set_device(graph.gpu)  # or it would open a context on the first GPU too
             # Not `send`, which would pass tensors as shared memory that the kernel can't open.
-            answer = encode(compile_graph(graph, folder, cuda_graphs))
+            answer = encode(compile_graph(graph, folder))
         except Exception as error:
             answer = encode(cause_in_worker(error))
         connection.send_bytes(answer)

@@ -54,6 +54,8 @@ PART = Op("operator", "getitem")
 STORAGE_OPS = frozenset(
     {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_", "resize_"}
 )
+# Whole recurrent layers. On a GPU they are cuDNN's.
+RECURRENT_OPS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +133,10 @@ class Graph:
     @property
     def grad_enabled(self) -> bool:
         return self.nodes[0].grad_enabled
+
+    @property
+    def is_deterministic(self) -> bool:
+        return bool(dict(self.settings).get("deterministic algorithms"))
 
     @cached_property
     def is_dynamic(self) -> bool:

@@ -53,6 +53,7 @@ class Reason(enum.Enum):
     # Why a graph runs uncompiled.
     NO_COMPILER = "no C++ compiler was found", "Install g++ (for example: apt install g++)."
     DETERMINISTIC = "deterministic algorithms ask for eager's very bits", "Nothing to do."
+    CUDNN = "its recurrent layers are left to cuDNN", "Nothing to do."
     NEEDS_AUTOGRAD = "autograd must see its ops: {}", "For inference, use torch.no_grad()."
     NOT_COMPILABLE = "the backend can't compile it: {}", "Try another backend."
     WRONG_ANSWER = "it failed verification: {}", "Run %magpy save and validate, to find the op."

@@ -1,4 +1,4 @@
-"""A graph at one set of sizes, as the ATen calls that eager makes for it.
+"""A graph at one set of sizes, as the calls that eager, or generated code, makes for it.
 
 Autograd, Python and views are gone. An operand says where it lies in a buffer.
 """
@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+
+from magpy_nb.ir.specs import extent_of
 
 
 class View(NamedTuple):
@@ -26,6 +28,15 @@ class View(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def extent(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        return extent_of(self.shape, self.stride, self.dtype)
+
+    def lies_in(self, whole: View) -> bool:
+        start = self.offset * self.dtype.itemsize
+        return not self.size or 0 <= start <= whole.extent - self.extent
+
 
 class Number(NamedTuple):
     """A changing number: an input that is a vector, and a position in that."""
@@ -39,6 +50,7 @@ class Buffer(NamedTuple):
 
     whole: View
     size: int  # in bytes
+    device: torch.device
 
 
 @dataclass(slots=True)
@@ -46,7 +58,7 @@ class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    # The ATen overload, or None for a check of ours.
+    # The ATen overload, or None for a generated kernel or a check of ours.
     op: Any = None
     # The buffers that it makes, each with the positions that lead to it within the result.
     results: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
@@ -56,6 +68,11 @@ class Call:
     with_out: Callable[..., Any] | None = None
     # The views among its arguments.
     operands: list[View] = field(default_factory=list)
+    # The buffers that it may write to.
+    written: list[int] = field(default_factory=list)
+    is_random: bool = False
+    # Whether it takes a changing number, or reads values as a check does.
+    needs_host: bool = False
 
     def buffers(self) -> Iterator[int]:
         yield from (view.buffer for view in self.operands)
@@ -64,8 +81,10 @@ class Call:
 
 @dataclass(slots=True)
 class Schedule:
-    """The first buffers are the graph's inputs."""
+    """The first buffers are the graph's inputs. Generated code leaves others for us to make."""
 
     buffers: list[Buffer]
     calls: list[Call]
     outputs: list[View]
+    # The buffers that generated code brings with it.
+    constants: dict[int, torch.Tensor] = field(default_factory=dict)

@@ -31,6 +31,13 @@ class Freedom:
 _NO_FREEDOM = Freedom((), (), ())
 
 
+def extent_of(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
+    if 0 in shape:
+        return 0
+    reaches = ((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    return (sum(reaches) + 1) * dtype.itemsize
+
+
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
     shape: tuple[int, ...]
@@ -63,10 +70,7 @@ class TensorSpec:
     @property
     def extent(self) -> int:
         """The bytes from the first element to the end of the last."""
-        if 0 in self.shape:
-            return 0
-        reaches = ((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
-        return (sum(reaches) + 1) * self.dtype.itemsize
+        return extent_of(self.shape, self.stride, self.dtype)
 
     def detached(self) -> TensorSpec:
         return replace(self, requires_grad=False)

@@ -8,6 +8,7 @@ during capture. So reads are listed nowhere: they run when a listed step first n
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -169,9 +170,18 @@ def gpu_of(steps: Iterable[Step]) -> torch.device | None:
     return next((device for device in devices if device.type not in ("cpu", "meta")), None)
 
 
-def tested_tensor(guard: Step) -> TensorStep | None:
-    """The result whose truth this late guard tests, if that is all it does."""
+def tested_tensor(guard: Step) -> tuple[TensorStep, bool] | None:
+    """The result whose truth this late guard tests, if that is all it does, and the outcome."""
     test = guard.args[0]
-    if guard.function is not _C.is_equal or getattr(test, "function", None) is not bool:
+    if guard.function is _C.is_equal and getattr(test, "function", None) is bool:
+        outcome = guard.args[1]
+    elif guard.function is operator.truth or guard.function is _C.is_falsy:
+        outcome = guard.function is operator.truth
+        # A sum of one number starts at 0, as in `GradScaler.step`.
+        if getattr(test, "function", None) is operator.add and type(test.args[0]) is int:
+            test = None if test.args[0] else test.args[1]
+        if getattr(test, "function", None) is not torch.Tensor.item:
+            return None
+    else:
         return None
-    return test.args[0] if isinstance(test.args[0], TensorStep) else None
+    return (test.args[0], outcome) if isinstance(test.args[0], TensorStep) else None

@@ -86,6 +86,13 @@ def has_autocast(settings: tuple[tuple[str, Any], ...]) -> bool:
     return any(is_on for name, is_on in settings if name.endswith("autocast"))
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
+    return generator
+
+
 def active_interceptor() -> str | None:
     active = [name for name, is_on in INTERCEPTORS.items() if is_on()]
     active += [name for name, is_off in AUTOGRAD_INTERCEPTORS.items() if not is_off()]

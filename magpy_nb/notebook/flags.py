@@ -51,9 +51,9 @@ def parse_flags(
         else:
             raise unknown("flag", word, FLAGS)
     backend = _find_backend(values["backend"], variables)
-    if values["cuda_graphs"] and not backend.is_inductor and "--cuda-graphs" in words:
-        raise UsageError(f"--cuda-graphs needs the inductor backend, not {backend.name!r}")
-    backend = replace(backend, cuda_graphs=values["cuda_graphs"] and backend.is_inductor)
+    if values["cuda_graphs"] and not backend.is_own and "--cuda-graphs" in words:
+        raise UsageError(f"--cuda-graphs needs the inductor or eager backend, not {backend.name!r}")
+    backend = replace(backend, cuda_graphs=values["cuda_graphs"] if backend.is_own else None)
     options = Options(
         backend,
         wait=values["wait"],

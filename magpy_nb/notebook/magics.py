@@ -51,7 +51,11 @@ class MagpyMagics(Magics):
         None, allow_none=True, help="Make sizes symbolic from the start (True), or never (False)."
     ).tag(config=True)
     verify = Bool(False, help="Check each run of compiled code against eager.").tag(config=True)
-    cuda_graphs = Bool(False, help="Replay launches on a GPU as CUDA graphs.").tag(config=True)
+    cuda_graphs = Bool(
+        None,
+        allow_none=True,
+        help="Use CUDA graphs whatever memory they take (True), or never (False).",
+    ).tag(config=True)
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
@@ -82,7 +86,7 @@ class MagpyMagics(Magics):
         --dynamic       make sizes symbolic from the first run, and not from the third shape
         --verify        also run each graph uncompiled, on clones, and say where the two differ;
                         a graph that differs is no longer used; implies --wait
-        --cuda-graphs   replay the launches on a GPU as CUDA graphs
+        --cuda-graphs   use CUDA graphs on a GPU, whatever memory they take
 
         Set defaults with %config MagpyMagics. See also %magpy and %magpy_stats.
         """

@@ -31,6 +31,10 @@ class ScheduleDemand:
     def note_run(self, seconds: float) -> None:
         self._runs, self._fastest = self._runs + 1, min(self._fastest, seconds)
 
+    @property
+    def has_run(self) -> bool:
+        return self._runs > 0
+
     def is_due(self, operations: int) -> bool:
         saved = self._runs * operations * OP_SECONDS
         return self._runs >= self._min_runs and saved >= self._fastest

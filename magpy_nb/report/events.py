@@ -108,7 +108,7 @@ class GraphLog:
     cache_problem: str = ""
     # Why the code of some backward passes through its results has been dropped.
     backward_causes: tuple[Cause, ...] = ()
-    # For how many sets of sizes eager's kernels run from a schedule, and why they last didn't.
+    # How many schedules it has, which on a GPU are CUDA graphs, and why it last got none.
     schedules: int = 0
     schedule_cause: Cause | None = None
 

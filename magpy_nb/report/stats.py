@@ -21,6 +21,7 @@ _PLACE = ("cell", "line", "function", "source")
 _CAUSE = ("reason", "hint")
 _REGION = ("kind", "hits", "misses", "records", "capture_seconds", "replay_seconds")
 _GRAPH = ("key", "operations", "backend", "state", "compile_seconds", "verified")
+_SCHEDULES = ("schedules", "schedule_reason")
 _PARTS = ("guard_seconds", "graph_seconds", "effect_seconds")
 _GAINS = ("compile_seconds", "saved_seconds")
 COLUMNS = {
@@ -31,7 +32,7 @@ COLUMNS = {
     "regions": _PLACE + _REGION + _CAUSE + _PARTS + _GAINS + ("lost_seconds",),
     "misses": (*_PLACE, "explanation"),
     "breaks": (*_PLACE, *_CAUSE, "lost_seconds"),
-    "graphs": _PLACE + _GRAPH + _CAUSE + ("loads", "retries", "note"),
+    "graphs": _PLACE + _GRAPH + _CAUSE + ("loads", "retries", "note", *_SCHEDULES),
 }
 
 
@@ -105,7 +106,10 @@ def tables(stats: Stats) -> dict[str, list[Row]]:
 
     def graph_row(graph: GraphLog) -> Row:
         notes = "; ".join(graph.notes)
-        return *row(graph, _GRAPH, graph.cause), graph.loads, len(graph.setbacks), notes
+        cause = graph.schedule_cause
+        history = graph.loads, len(graph.setbacks), notes
+        schedules = graph.schedules, cause and (cause.detail or cause.message)
+        return *row(graph, _GRAPH, graph.cause), *history, *schedules
 
     breaks = zip(log.breaks, log.break_seconds, strict=False)
     return {

@@ -27,8 +27,8 @@ class CapturedGraph:
         self._graph = first.graph
         self._origin = origin = first.log.origin
         backends = (shared.backend for shared in under_each_backend)
-        backend = max(backends, key=lambda one: (one.is_inductor, one.cuda_graphs))
-        self._backend, self._cuda_graphs = backend.name, backend.cuda_graphs
+        backend = max(backends, key=lambda one: (one.is_inductor, bool(one.cuda_graphs)))
+        self._backend, self._cuda_graphs = backend.name, bool(backend.cuda_graphs)
         self._usages = [shared.usage for shared in under_each_backend]
         self._place = f"{source_label(origin.filename)}, line {origin.line}, in {origin.function}"
         self._listings: dict[str, ExportedCode] = {}

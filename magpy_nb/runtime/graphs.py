@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Protocol
@@ -15,6 +15,7 @@ from magpy_nb import torch_compat
 from magpy_nb.backends.choice import Backend
 from magpy_nb.backends.declined import DeclinedError, cause_of
 from magpy_nb.backends.eager import hazards
+from magpy_nb.backends.eager.recording import record
 from magpy_nb.backends.fx_module import GraphFunction, free_numbers_reader, uncompiled
 from magpy_nb.backends.inductor.eager_call import BadDataError, MispredictedError
 from magpy_nb.builds.compiler import Build, Compiler
@@ -25,8 +26,10 @@ from magpy_nb.ir.steps import Step
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
-from magpy_nb.runtime.eager_tier import EagerTier
+from magpy_nb.runtime.makers import CpuMaker, GpuMaker
 from magpy_nb.runtime.openmp import call_with_a_thread_less
+from magpy_nb.runtime.scheduled import EagerTier, Scheduled
+from magpy_nb.verify.launches import Recorder
 
 MAX_VARIANTS = 4
 MAX_REMEMBERED_SIZES = 4096
@@ -60,7 +63,11 @@ class SharedGraph:
         self.bare_seconds: float | None = None
         self.usage = Usage()
         self.runners: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.account, self.is_awaited = graphs.account, False
         self._graphs = graphs
+        self._compiling_backend = replace(backend, cuda_graphs=None)  # The code is the same.
+        # On a GPU, what launches the code of each trusted build.
+        self._launchers: dict[Build, GraphFunction] = {}
         # A moving average of its uncompiled runs on all threads.
         self._usual_seconds = 0.0
         # Those of its builds that are done, or have had a setback.
@@ -69,34 +76,57 @@ class SharedGraph:
     @functools.cached_property
     def as_written(self) -> GraphFunction:
         start, function = perf_counter(), uncompiled(self.graph)
-        self._graphs.account.charge_since(start, perf_counter())
+        self.account.charge_since(start, perf_counter())
         return function
 
     @functools.cached_property
     def eager_tier(self) -> EagerTier | None:
-        if not self.backend.is_own:
+        graph = self.graph
+        if not (self.backend.is_own and self._admits_schedules(hazards.check_graph)):
             return None
+        if graph.gpu is None:
+            return EagerTier(self, self.as_written, CpuMaker(graph, self.as_written))
+        maker = self._gpu_maker(self.as_written, functools.partial(record, graph))
+        return EagerTier(self, self.as_written, maker)
+
+    def _admits_schedules(self, check: Callable[[Graph], None]) -> bool:
         try:
-            hazards.check_graph(self.graph)
+            if self.backend.cuda_graphs is False:
+                raise DeclinedError("CUDA graphs are off")
+            check(self.graph)
         except (DeclinedError, torch_compat.MissingError) as error:
             self.log.schedule_cause = cause_of(error)
-            return None
-        account = self._graphs.account
-        return EagerTier(self.graph, self.as_written, self.log, account, self._note_schedule)
+            return False
+        return True
+
+    def _gpu_maker(self, plain: GraphFunction, recorder: Recorder) -> GpuMaker:
+        return GpuMaker(self.graph, plain, recorder, is_bounded=not self.backend.cuda_graphs)
+
+    def function_of(self, build: Build) -> GraphFunction | None:
+        """Once it is trusted, Inductor's code for a GPU is launched from schedules too."""
+        is_trusted, function = build.is_trusted, build.function
+        if function is None or not (is_trusted and self.graph.gpu and self.backend.is_inductor):
+            return function
+        if build not in self._launchers:
+            if self._admits_schedules(hazards.check_any_schedule):
+                recorder = function.record  # type: ignore[attr-defined]
+                function = Scheduled(self, function, self._gpu_maker(function, recorder))
+            self._launchers[build] = function
+        return self._launchers[build]
 
     @functools.cached_property
     def uncompiled(self) -> GraphFunction:
         """The quickest way to run eager's kernels."""
         return self.eager_tier or self.as_written
 
-    def _note_schedule(self) -> None:
-        self._graphs.account.note_news()
+    def note_schedule(self) -> None:
+        self.account.note_news()
         for runner in list(self.runners):
             runner.note_schedule(self)
 
     @property
     def compiled(self) -> GraphFunction | None:
-        return self.build.function if self.build and self.log.state == "compiled" else None
+        return self.function_of(self.build) if self.build and self.log.state == "compiled" else None
 
     @property
     def is_being_checked(self) -> bool:
@@ -107,14 +137,12 @@ class SharedGraph:
     def is_settled(self) -> bool:
         return self.log.state in ("compiled", "uncompiled")
 
-    @property
-    def _is_deterministic(self) -> bool:
-        return bool(dict(self.graph.settings).get("deterministic algorithms"))
-
     @functools.cached_property
     def _may_lend(self) -> bool:
         """Fewer threads add in another order, as Inductor's code will."""
-        return self.backend.is_inductor and self.graph.gpu is None and not self._is_deterministic
+        return (
+            self.backend.is_inductor and self.graph.gpu is None and not self.graph.is_deterministic
+        )
 
     def request(self, inputs: Sequence[torch.Tensor]) -> None:
         """Whatever an interrupt leaves undone here, the next call does."""
@@ -122,14 +150,14 @@ class SharedGraph:
         try:
             if self.build is None and self.backend.is_eager and not torch_compat.COMPILING.missing:
                 self.build = Build(self.uncompiled)
-            elif self.build is None and self.backend.is_inductor and self._is_deterministic:
+            elif self.build is None and self.backend.is_inductor and self.graph.is_deterministic:
                 # Fused code rounds otherwise, and timing decides at which step it arrives.
                 self.build = Build(cause=Cause(Reason.DETERMINISTIC))
             elif self.build is None:
                 self.log.state = "compiling"
                 torch_compat.set_grad_enabled(self.graph.grad_enabled)
                 self.build = self._graphs.compiler.request(
-                    self.graph, self.backend, inputs, self._on_done, self._count
+                    self.graph, self._compiling_backend, inputs, self._on_done, self._count
                 )
                 torch_compat.set_grad_enabled(grad_enabled)
             if self.build.is_done:
@@ -146,7 +174,7 @@ class SharedGraph:
 
     def run_while_compiling(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """It leaves the worker a core, if that has none. The account pays for the time lost."""
-        function, compiler, account = self.uncompiled, self._graphs.compiler, self._graphs.account
+        function, compiler, account = self.uncompiled, self._graphs.compiler, self.account
         lends = self._usual_seconds and compiler.needs_core and self._may_lend
         start, one_off = perf_counter(), account.one_off_seconds
         outputs = call_with_a_thread_less(function, inputs) if lends else function(*inputs)
@@ -261,7 +289,7 @@ class DynamicGraph(SharedGraph):
         if len(self._chosen) >= MAX_REMEMBERED_SIZES:
             self._chosen.clear()
         for build in filter(None, (self.build, *self._variants)):
-            is_trusted, function = build.is_trusted, build.function
+            is_trusted, function = build.is_trusted, self.function_of(build)
             if function is not None and build.fits(numbers):
                 return self._chosen.setdefault(numbers, function) if is_trusted else function
         return None
@@ -283,7 +311,7 @@ class DynamicGraph(SharedGraph):
             self._graphs.compiler.resume()
             return
         compiler, graph = self._graphs.compiler, self.graph.at(inputs, outputs)
-        build = compiler.request(graph, self.backend, inputs, self._count, self._count)
+        build = compiler.request(graph, self._compiling_backend, inputs, self._count, self._count)
         self._variants.append(build)
         if build.is_done:
             self._count(build)
@@ -309,8 +337,8 @@ class Graphs:
         return groups
 
     def share(self, graph: Graph, backend: Backend, origin: Origin) -> SharedGraph:
-        if backend.cuda_graphs and (graph.gpu is None or graph.gpu.type != "cuda"):
-            backend = replace(backend, cuda_graphs=False)
+        if backend.cuda_graphs is not None and graph.gpu is None:
+            backend = replace(backend, cuda_graphs=None)
         key = graph.key, backend
         if key not in self._shared:
             kind = DynamicGraph if graph.is_dynamic else SharedGraph

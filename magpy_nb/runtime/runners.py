@@ -21,15 +21,21 @@ from magpy_nb.ir.steps import Trace
 from magpy_nb.policy.trials import Trial
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.baselines import Baseline
-from magpy_nb.runtime.eager_tier import EagerTier
 from magpy_nb.runtime.graphs import MAX_REMEMBERED_SIZES, DynamicGraph, Graphs, SharedGraph
 from magpy_nb.runtime.options import Options
+from magpy_nb.runtime.scheduled import EagerTier, Scheduled
 from magpy_nb.runtime.verifying import Verified
 from magpy_nb.verify.atomic import made_atomic
 
 # In place of what a failed step has found: plain Python had better run the frames.
 FOR_PYTHON = object()
-_NOT_ABOUT_SIZES = (Reason.NO_COMPILER, Reason.DETERMINISTIC, Reason.WRONG_ANSWER, Reason.UNCHECKED)
+_NOT_ABOUT_SIZES = (
+    Reason.NO_COMPILER,
+    Reason.DETERMINISTIC,
+    Reason.CUDNN,
+    Reason.WRONG_ANSWER,
+    Reason.UNCHECKED,
+)
 
 
 class Runner:
@@ -258,8 +264,7 @@ class _Warmup:
         if self._options.wait:
             shared.wait()
             function = shared.compiled or shared.uncompiled
-            if isinstance(function, EagerTier):
-                function.is_awaited = True
+            shared.is_awaited |= isinstance(function, EagerTier) or shared.graph.gpu is not None
             if self._options.verify and shared.compiled is not None:
                 function = Verified(shared, function)
             self._settle(function)
@@ -273,6 +278,8 @@ class _Warmup:
             return shared.uncompiled(*inputs)
         if shared.is_being_checked:
             return _checked_run(runner, compiled, inputs)
+        if isinstance(compiled, Scheduled) and compiled.is_about_to_speed_up:
+            return compiled(*inputs)
 
         choice = self._choice = self._choice or TierChoice(
             shared.graph, compiled, shared.uncompiled

@@ -101,7 +101,7 @@ class Generators:
 
     def _lower(self, recording: Recording) -> Recording | NotGenerated:
         graph, settings = recording.graph, recording.settings
-        request = Request(graph, False, True, settings.cuda_graphs, self._limit_seconds)
+        request = Request(graph, False, True, self._limit_seconds)
         try:
             check_target(graph, settings.target)
             answer = self._lister(settings.target).ask(request)

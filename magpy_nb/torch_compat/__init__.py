@@ -15,6 +15,7 @@ Nothing here imports the rest of the package, but for `interrupts` and `_C`.
 # ruff: noqa: F403
 from magpy_nb.torch_compat.autograd import *
 from magpy_nb.torch_compat.backends import *
+from magpy_nb.torch_compat.cuda_graphs import *
 from magpy_nb.torch_compat.hooks import *
 from magpy_nb.torch_compat.lookup import *
 from magpy_nb.torch_compat.modelled import *

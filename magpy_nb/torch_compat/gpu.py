@@ -1,52 +1,60 @@
-"""Inductor on a GPU: Triton kernels, CUDA graphs, and what it asks about the device."""
+"""Inductor on a GPU: Triton kernels, and what it asks about the device."""
 
 from __future__ import annotations
 
-import collections
 import ctypes
+import functools
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.inductor import configured, loaded_libraries
-from magpy_nb.torch_compat.lookup import CUDA_GRAPHS, MissingError, load, torch_module
+from magpy_nb.torch_compat.inductor import loaded_libraries
+from magpy_nb.torch_compat.lookup import MissingError, load, torch_module
+
+# Loading a kernel waits for the whole device, which would spoil the capture of a CUDA graph.
+device_lock = threading.Lock()
 
 
-def load_kernel(name: str, source: str) -> Any:
-    """The worker does this first, so that the kernel's process finds the binary in the cache."""
-    # With more threads, Inductor would start a pool of processes beside the user's.
-    with configured({"compile_threads": 1}):
-        return load("_inductor.async_compile", "AsyncCompile")().triton(name, source)
+def build_kernel(name: str, source: str) -> bytes | None:
+    """With its cubin, as Inductor's own workers send one. Triton's interpreter needs none."""
+    kernel = _from_source(name, source)
+    if kernel.triton_interpret:
+        return None
+    kernel.precompile(warm_cache_only=True)
+    for result in kernel.compile_results:
+        if hasattr(result.kernel, "cubin_raw"):  # Triton's cache may be gone when it is loaded.
+            result.kernel.cubin_path = None
+    taken_out = kernel.prepare_for_pickle()
+    try:
+        return pickle.dumps(kernel)
+    finally:
+        kernel.restore_after_unpickle(taken_out)
+
+
+def load_kernel(name: str, source: str, built: bytes | None) -> Any:
+    if built is None:
+        return _from_source(name, source)
+    kernel = pickle.loads(built)
+    kernel.restore_after_unpickle(None)
+    with device_lock:
+        kernel.precompile(reload_kernel=functools.partial(_from_source, name, source))
+    return kernel
+
+
+def _from_source(name: str, source: str) -> Any:
+    load("_inductor.runtime.compile_tasks", "_set_triton_ptxas_path")()
+    return getattr(load("_inductor.codecache", "PyCodeCache.load")(source), name)
 
 
 def assemble_kernel(name: str, source: str) -> tuple[str, bytes, str]:
     """A kernel's PTX, cubin and TTGIR, as Inductor would build them for its source's GPU."""
-    kernel = getattr(load("_inductor.codecache", "PyCodeCache.load")(source), name)
+    kernel = _from_source(name, source)
     kernel.precompile(warm_cache_only=True)
     (result,) = kernel.compile_results
     return result.kernel.asm["ptx"], result.kernel.asm["cubin"], result.kernel.asm["ttgir"]
-
-
-# CUDA graphs.
-
-_TREES = "_inductor.cudagraph_trees"
-
-
-def require_cuda_graphs() -> None:
-    CUDA_GRAPHS.require()
-    for name in ("local", "mark_step_begin", "get_manager", "cudagraphify_impl"):
-        load(_TREES, name)
-
-
-def cuda_graph_trees() -> Any:
-    trees = torch_module(_TREES)
-    # Older releases set this up only for the thread that imported the module.
-    if not hasattr(trees.local, "tree_manager_containers"):
-        trees.local.tree_manager_containers = {}
-        trees.local.tree_manager_locks = collections.defaultdict(threading.Lock)
-    return trees
 
 
 # A GPU that isn't there.

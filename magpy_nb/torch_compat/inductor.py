@@ -82,7 +82,6 @@ def generate_code(
             # Without this, a graph that computes nothing would never reach code generation.
             replaced("_dynamo.utils", "count_calls", lambda _: lambda graph: 1),
             replaced("_inductor.graph", "GraphLowering.compile_to_module", lambda _: _stop),
-            _host_scalars_kept(),
             _kernels_as_strings(),
             _constants_as_numbers(),
             inductor_scheduler.second_writes_unfused(),
@@ -166,19 +165,6 @@ def lower_to_buffer(op: Any) -> None:
         return value
 
     load("_inductor.lowering", "lowerings")[op] = realized
-
-
-def _host_scalars_kept() -> AbstractContextManager[Any]:
-    """For CUDA graphs, Inductor would move 0-d inputs and results from the CPU to the GPU."""
-
-    def only_constructors(move: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
-        def move_only_constructors(graph: fx.Graph) -> None:
-            with configured({"triton.cudagraphs": False}):
-                move(graph)
-
-        return move_only_constructors
-
-    return replaced("_inductor.fx_passes.post_grad", "move_constructors_to_gpu", only_constructors)
 
 
 def _kernels_as_strings() -> AbstractContextManager[Any]:

@@ -50,7 +50,7 @@ COMPILING = Feature()  # Graphs stay uncompiled.
 SCHEDULES = Feature()  # An uncompiled graph runs as it was written.
 INDUCTOR = Feature()  # Graphs stay uncompiled under Inductor.
 HISTORY = Feature()  # Under Inductor, graphs whose results have a history stay uncompiled.
-CUDA_GRAPHS = Feature()  # With `cuda_graphs`, graphs on a GPU stay uncompiled.
+CUDA_GRAPHS = Feature()  # On a GPU, kernels are launched one by one.
 
 # Every path that `find` has been asked for.
 PATHS: list[str] = []

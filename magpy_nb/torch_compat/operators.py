@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import CUDA_GRAPHS, INDUCTOR, NUMBERS, REPLAY, find
+from magpy_nb.torch_compat.lookup import INDUCTOR, NUMBERS, REPLAY, find
 from magpy_nb.torch_compat.tensors import leaves
 
 # The native functions behind `torch.*`, `torch.nn.functional.*` and so on. A call of one whose
@@ -21,7 +21,6 @@ NATIVE_NAMESPACES: dict[str, Any] = {
 
 one_hot: Callable[..., torch.Tensor] = torch.nn.functional.one_hot
 assert_async: Callable[..., None] = find("_assert_async", INDUCTOR, NUMBERS)
-copy_each: Callable[..., None] = find("_foreach_copy_", CUDA_GRAPHS)
 assert_with_message = find("ops.aten._assert_async.msg", INDUCTOR)
 # The op that reads a tensor as a number.
 READ_SCALAR = find("ops.aten._local_scalar_dense.default", REPLAY)
@@ -98,3 +97,12 @@ def dispatching_to(mode: object) -> Iterator[None]:
         yield
     finally:
         pop_dispatch_mode(None)
+
+
+@contextlib.contextmanager
+def without_innermost_mode() -> Iterator[None]:
+    mode = pop_dispatch_mode(None)
+    try:
+        yield
+    finally:
+        push_dispatch_mode(mode)

@@ -23,6 +23,7 @@ class Traits(NamedTuple):
     depends_on_data: bool
     changes_metadata: bool
     is_composite: bool
+    has_cuda_kernel: bool
     # Through the ops that its kernel calls, which beneath a mode would skip that step.
     bumps_versions_itself: bool
 
@@ -47,6 +48,7 @@ def traits_of(op: Any) -> Traits:
         is_known
         and has_kernel_for(name, COMPOSITE_KEY)
         and not any(has_kernel_for(name, key) for key in ("CPU", "CompositeExplicitAutograd")),
+        is_known and has_kernel_for(name, "CUDA"),
         is_known and writes_a_list and not has_kernel_for(name, VERSIONING_KEY),
     )
 

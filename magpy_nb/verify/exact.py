@@ -54,10 +54,7 @@ def checked(
             wanted = _results(graph, copies, outputs)
     except Exception as error:
         raise UnsuitableInputsError from error
-    writes = [version_or_zero(copy) - version for copy, version in zip(copies, before, strict=True)]
-    for index in graph.mutated:  # A later input may have a counter where this one has none.
-        writes[index] |= copies[index].is_inference()
-    function = link(graph, schedule, [*writes, *map(version_or_zero, outputs)])
+    function = link(graph, schedule, counted_writes(graph, before, copies, outputs))
     with _on_copies(graph, inputs) as copies, blaming_the_backend():
         ours = function(*copies)
         found = None if ours is None else _results(graph, copies, ours)
@@ -67,6 +64,16 @@ def checked(
         if one.stride() != other.stride() or not are_identical(one, other):
             raise DeclinedError("its calls don't give eager's very bits")
     return function
+
+
+def counted_writes(
+    graph: Graph, before: Sequence[int], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> list[int]:
+    """How far a run has moved the version counter of each input, and then of each output."""
+    writes = [version_or_zero(one) - version for one, version in zip(inputs, before, strict=True)]
+    for index in graph.mutated:  # A later input may have a counter where this one has none.
+        writes[index] |= inputs[index].is_inference()
+    return [*writes, *map(version_or_zero, outputs)]
 
 
 @contextlib.contextmanager

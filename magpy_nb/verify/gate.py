@@ -41,10 +41,9 @@ class Gate:
         self,
         whole: Code,
         generated: Code,
-        cuda_graphs: bool,
         on_verdict: Callable[[Cause | None], None],
     ) -> None:
-        self._whole, self._generated, self._cuda_graphs = whole, generated, cuda_graphs
+        self._whole, self._generated = whole, generated
         self._on_verdict = on_verdict
         self.is_atomic: bool = getattr(whole.function, "is_atomic", False)
         # What runs in its place, once there is a verdict.
@@ -72,7 +71,7 @@ class Gate:
         is_whole = self._generated is self._whole
         with (
             contextlib.nullcontext() if is_whole else torch_compat.autocast_disabled(),
-            Rehearsal(graph, self._eager, inputs, self._cuda_graphs) as rehearsal,
+            Rehearsal(graph, self._eager, inputs) as rehearsal,
         ):
             difference = rehearsal.difference(self._generated.function)
         self._uniform_inputs, seen = uniform, rehearsal.blank_results

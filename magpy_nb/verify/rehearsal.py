@@ -40,8 +40,6 @@ from magpy_nb.verify.suspects import ROUNDING_TRIALS, Suspect, tolerance
 COPIED_BYTES = 8 << 20
 # Trials are slow, and the user waits. They end once so many in a row have not halved the suspects.
 PATIENCE = 8
-# A CUDA graph is warmed up, recorded, and only then replayed.
-CUDA_GRAPH_RUNS = 3
 
 Results = dict[Name, Tensor]
 Found = TypeVar("Found")
@@ -55,10 +53,14 @@ class Rehearsal:
     """Use it in a `with` block. It leaves no mark on the inputs, the random state or a mode."""
 
     def __init__(
-        self, graph: Graph, eager: GraphFunction, inputs: Sequence[Tensor], cuda_graphs: bool
+        self,
+        graph: Graph,
+        eager: GraphFunction,
+        inputs: Sequence[Tensor],
+        keeps_addresses: bool = False,
     ) -> None:
         self._graph, self._eager, self._live = graph, eager, inputs
-        self._cuda_graphs = cuda_graphs
+        self._keeps_addresses = keeps_addresses
         self._stash, self._undo = Stash(), contextlib.ExitStack()
         self._inputs: list[Tensor] = []
         self._freed_bytes = 0
@@ -83,26 +85,32 @@ class Rehearsal:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
 
-    def difference(self, compiled: GraphFunction) -> Difference | None:
+    def difference(self, compiled: GraphFunction, is_exact: bool = False) -> Difference | None:
         expected = self._before | self._run(self._eager, self._remember)
-        for _ in range(CUDA_GRAPH_RUNS - 1 if self._cuda_graphs else 0):
-            self._run(compiled, len)
-        found = self._run(compiled, lambda actual: self._suspects(expected, actual))
+        found = self._run(compiled, lambda actual: self._suspects(expected, actual, is_exact))
         if isinstance(found, Difference):
             return found
         return worst_of([suspect.difference() for suspect in self._beyond_rounding(found)])
 
+    def try_out(self, function: Callable[..., Found]) -> Found:
+        """Call it on the inputs, and take back what it does to them."""
+        found: list[Found] = []
+
+        def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+            found.append(function(*inputs))
+            return ()
+
+        self._run(run, len)
+        return found[0]
+
     def _prepare_inputs(self) -> None:
         graph, live = self._graph, self._live
-        # A CUDA graph is recorded for the addresses of parameters and of what it writes to.
-        copied = set() if self._cuda_graphs else smallest_inputs(live, COPIED_BYTES)
+        copied = set() if self._keeps_addresses else smallest_inputs(live, COPIED_BYTES)
         # Putting old values back would undo the writes of another process.
         copied.update(at for at in graph.mutated if _is_shared_memory(live[at]))
         self._inputs = clones(graph, live, copied)
         for index, tensor in enumerate(self._inputs):
             tensor.requires_grad_(graph.inputs[index].requires_grad)
-            if self._cuda_graphs and isinstance(live[index], torch.nn.Parameter):
-                self._inputs[index] = torch.nn.Parameter(tensor, tensor.requires_grad)
         for index in sorted(copied.union(graph.mutated)):
             self._before[Name(INPUT, index)] = self._stash.put(self._inputs[index])
 
@@ -165,7 +173,7 @@ class Rehearsal:
         return {name: self._stash.put(tensor) for name, tensor in made.items()}
 
     def _suspects(
-        self, expected: dict[Name, Stashed], actual: Results
+        self, expected: dict[Name, Stashed], actual: Results, is_all_exact: bool
     ) -> list[Suspect] | Difference:
         suspects = []
         for name, stashed in expected.items():
@@ -182,7 +190,7 @@ class Rehearsal:
                 wanted = before.to(part.device)
                 if torch.equal(wanted, part):
                     continue
-                is_exact = self._is_only_read(name)
+                is_exact = is_all_exact or self._is_only_read(name)
                 allowed = torch.tensor(0.0) if is_exact else tolerance(wanted, part.dtype)
                 if suspect := Suspect(name, wanted, part, allowed, piece):
                     if is_exact:

@@ -49,7 +49,7 @@ def plans_with_tails(monkeypatch):
     with FakeTensorMode():
         pass
 
-    def compile_here(worker, graph, cuda_graphs):
+    def compile_here(worker, graph):
         plan = split(graph, traceable_module(graph)) if graph.histories else None
         made.extend([plan] if plan else [])
         return types.SimpleNamespace(

@@ -21,7 +21,6 @@ def sine_artifact(**changes):
         source="def call(inputs): return [inputs[0].sin()]",
         library=None,
         triton_kernels={},
-        partitions={},
         constants={},
         literals=(),
         eager_calls=(),

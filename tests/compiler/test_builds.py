@@ -22,7 +22,7 @@ class ScriptedWorker:
         self.asked = queue.Queue()
         self.answers = queue.Queue()
 
-    def compile(self, graph, cuda_graphs):
+    def compile(self, graph):
         self.asked.put(graph)
         answer = self.answers.get(timeout=PATIENCE)
         if isinstance(answer, Exception):

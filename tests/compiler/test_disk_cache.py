@@ -49,8 +49,8 @@ def store(size):
     return path
 
 
-def key(graph=None, cuda_graphs=False):
-    return cache_keys.entry_key(graph or sine(), cuda_graphs, cache_keys.toolchain())
+def key(graph=None):
+    return cache_keys.entry_key(graph or sine(), cache_keys.toolchain())
 
 
 def test_a_known_graph_is_loaded_and_needs_no_compiler(compiles, monkeypatch, tmp_path):
@@ -115,7 +115,7 @@ def test_the_key_covers_the_graph_and_its_example():
 
     threads = dataclasses.replace(sine(), settings=(("number of threads", 99),))
     assert dynamic(3).key == dynamic(4).key
-    keys = [*map(key, (sine(3), sine(4), dynamic(3), dynamic(4), threads)), key(cuda_graphs=True)]
+    keys = [*map(key, (sine(3), sine(4), dynamic(3), dynamic(4), threads))]
     assert len(set(keys)) == len(keys)
 
 

@@ -92,7 +92,7 @@ NO_MEMORY = [
 @pytest.mark.parametrize("error", [*NO_MEMORY, "ValueError"])
 @pytest.mark.parametrize("kind", ["plain", "history", "variant"])
 def test_running_out_of_memory_is_no_fault(kind, error, monkeypatch):
-    def compile_here(worker, graph, cuda_graphs):
+    def compile_here(worker, graph):
         if kind == "variant" and graph.example == (3,):
             return sine_artifact(condition="n[0] == 3")
         failing = sine_artifact(source=f"import torch\ndef call(inputs): raise {error}")

@@ -1,8 +1,26 @@
 """Runs a program in eager and under Inductor, each with a random stream of its own."""
 
+import warnings
+
 import torch
 
 import magpy_nb
+from magpy_nb.verify import gate
+
+# Enough calls for two captures, the check against eager, and a launch whose inputs move.
+WARM_UP = 2 + gate.MAX_CALLS + 6
+# It gains an item at each replay of a CUDA graph, under the fixture `replays`.
+REPLAYS = []
+
+
+def waits_in(action):
+    with warnings.catch_warnings(record=True, action="always") as given:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            action()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in given)
 
 
 class Side:
@@ -48,10 +66,22 @@ class Sides:
         action(self.plain.program), action(self.jitted.program)
         return self
 
-    def expect(self, hits, compiles, breaks=0):
+    def expect(self, hits, compiles, breaks=0, uncompiled=0):
         stats = magpy_nb.stats()
         causes = [graph.cause for graph in stats._log.graphs if graph.cause]
-        assert not causes, causes
+        assert len(causes) == uncompiled, causes
         why = [miss.explanation for miss in stats._log.recent_misses], stats._log.breaks
         assert (stats.hits, stats.compiles, stats.breaks) == (hits, compiles, breaks), why
+        return self
+
+    def expect_launches(self, count, replays=None):
+        """Of the latest graph: its launches, and the CUDA graphs that one more call replays."""
+        graph = magpy_nb.stats()._log.graphs[-1]
+        assert (graph.schedules, graph.schedule_cause) == (count, None), (
+            graph.schedules,
+            graph.schedule_cause and graph.schedule_cause.detail,
+        )
+        before = len(REPLAYS)
+        self.run(1)
+        assert replays in (None, len(REPLAYS) - before), len(REPLAYS) - before
         return self

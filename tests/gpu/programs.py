@@ -24,7 +24,7 @@ def attention(device):
 
 def convolutions(device):
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 2, 1)
-    net, images = nn.Sequential(*layers).to(device).eval(), torch.randn(8, 2, 3, 8, 8).to(device)
+    net, images = nn.Sequential(*layers).to(device).eval(), torch.randn(32, 2, 3, 8, 8).to(device)
     return torch.no_grad()(lambda call: net(images[call].clone()).mean((2, 3)).log_softmax(1))
 
 

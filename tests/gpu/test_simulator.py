@@ -12,6 +12,7 @@ from gpu import simulator
 def test_on_a_simulated_gpu(tmp_path):
     folder = Path(__file__).with_name("on_device")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", folder]
+    command += ["-k", "not cudnn"]
     environment = simulator.environment(tmp_path) | {"MAGPY_TEST_DEVICE": "cuda"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]

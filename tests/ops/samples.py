@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from ops.programs import PROGRAMS
 from torch.testing._internal import common_methods_invocations as database
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 # No two large ones cancel, since the order of a sum would then decide its result.
 SPECIAL = [math.nan, math.inf, -math.inf, -0.0, 0.0, 1e30, -3e29, 1e-30, 1e-7, -2e-7]
@@ -96,6 +96,24 @@ class Call:
 
         parts = self.args, self.kwargs, self.leaves, self.seeds
         return self.function, *tree_map_only(torch.Tensor, copy, parts)
+
+
+def on_device(call, device):
+    """With its strides, and the memory around each tensor."""
+    moved = {}
+
+    def move(value):
+        if isinstance(value, str | torch.device) and str(value) == "cpu":
+            return device
+        if torch.is_tensor(value) and id(value) not in moved:
+            memory = value.untyped_storage().to(device=torch.device(device))
+            layout = value.storage_offset(), value.shape, value.stride()
+            tensor = torch.empty(0, dtype=value.dtype, device=device).set_(memory, *layout)
+            moved[id(value)] = tensor.requires_grad_(value.requires_grad)
+        return moved.get(id(value), value)
+
+    args, kwargs, leaves, seeds = tree_map(move, (call.args, call.kwargs, call.leaves, call.seeds))
+    return replace(call, args=args, kwargs=kwargs, leaves=leaves, seeds=seeds)
 
 
 def run(function, args, kwargs, leaves, seeds):

@@ -1,7 +1,7 @@
 """Hold schedules to eager's very bits, for each of PyTorch's operators in each variant.
 
 A schedule is recorded and checked on one sample. It then gets other values, which shows whatever
-it has baked in.
+it has baked in. On a GPU, it is a CUDA graph.
 """
 
 import argparse
@@ -17,14 +17,17 @@ from dataclasses import replace
 
 import torch
 from ops.comparing import outcome, run_all
-from ops.samples import OPS, VARIANTS, calls_of
+from ops.samples import OPS, VARIANTS, calls_of, on_device
 from torch.utils._pytree import tree_map_only
 
 import magpy_nb
+from magpy_nb.backends.cuda import linking
 from magpy_nb.backends.outputs import are_identical
 from magpy_nb.runtime.session import session
 
 VERDICTS = ("scheduled", "as written", "uncaptured", "wrong")
+# Its inputs are new at each run, and have to be seen to move.
+RUNS_ON_A_GPU = 8
 
 
 def shuffled(call):
@@ -77,16 +80,19 @@ def is_same(want, got):
     return len(want) == len(got) and all(map(alike, want, got))
 
 
-def verdict(call):
+def verdict(call, device):
     magpy_nb.reset()
-    fast = magpy_nb.compile(run_all, backend="eager", wait=True)
-    for _ in range(3):
-        result_of(fast, call)
+    fast, first = magpy_nb.compile(run_all, backend="eager", wait=True), on_device(call, device)
+    for _ in range(3 if device == "cpu" else RUNS_ON_A_GPU):
+        result_of(fast, first)
     graphs = session.log.graphs
     if not any(graph.schedules for graph in graphs):
         causes = [graph.schedule_cause.detail for graph in graphs if graph.schedule_cause]
         return ("as written", causes[0]) if causes else ("uncaptured", "")
     for given in call, shuffled(call), with_odd_seeds(call):
+        if device != "cpu" and isinstance(result_of(run_all, given)[0], str):
+            continue  # A GPU would assert.
+        given = on_device(given, device)
         want = result_of(run_all, given)
         # Eager itself may not repeat, as where it leaves part of a result unset.
         if not is_same(want, result_of(fast, given)) and is_same(want, result_of(run_all, given)):
@@ -102,15 +108,19 @@ def main():
     parser.add_argument("--samples", type=int, default=1, help="of each op in each variant")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="list what has no schedule")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("THIS", "OF"))
     options = parser.parse_args()
+    linking._Linker._check_gain = lambda linker: None  # Few single ops would pass.
     os.environ["MAGPY_STRICT"] = "1"
     warnings.simplefilter("ignore")
     names, generator = [n for n in OPS if re.search(options.k, n)], random.Random(options.seed)
+    names = names[slice(options.share[0], None, options.share[1])]
     counts = collections.Counter()
     for variant in options.variants:
         for name in sorted(generator.sample(names, min(options.slice or len(names), len(names)))):
             for call in itertools.islice(calls_of(name, variant, options.seed), options.samples):
-                found, detail = verdict(call)
+                found, detail = verdict(call, options.device)
                 counts[found] += 1
                 if found == "wrong" or (options.verbose and detail):
                     print(f"{found}: {call.label}: {detail[:200]}", flush=True)

@@ -60,10 +60,10 @@ class Planter:
 def planter(monkeypatch):
     planter, compile_graph, load = Planter(), Worker.compile, Artifact.load
 
-    def compile_once(worker, graph, cuda_graphs):
+    def compile_once(worker, graph):
         planter.compiles += 1
         if graph.key not in ARTIFACTS:
-            ARTIFACTS[graph.key] = compile_graph(worker, graph, cuda_graphs)
+            ARTIFACTS[graph.key] = compile_graph(worker, graph)
         return planter.edit(ARTIFACTS[graph.key], graph)
 
     def load_spoiled(artifact, graph, *rest):

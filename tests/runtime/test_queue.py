@@ -19,7 +19,7 @@ def given(monkeypatch):
     """The sizes of the graphs' inputs, in the order of their compiles."""
     sizes = []
 
-    def decline(worker, graph, cuda_graphs):
+    def decline(worker, graph):
         sizes.append(graph.inputs[0].shape[0])
         raise DeclinedError("by the test")
 

@@ -11,12 +11,11 @@ def fold_branches(steps: list[Step]) -> list[Step] | None:
     folded: list[Step] = []
     for step in steps:
         if step.kind is Kind.GUARD and step.late:
-            tensor = tested_tensor(step)
-            if tensor is None:
+            tested = tested_tensor(step)
+            if tested is None:
                 return None
-            arguments = tensor, step.args[1]
-            op = Op("branch", "expect")
-            folded.append(TensorStep(op, arguments, {}, tensor.grad_enabled, tensor.origin))
+            tensor, op = tested[0], Op("branch", "expect")
+            folded.append(TensorStep(op, tested, {}, tensor.grad_enabled, tensor.origin))
         folded.append(step)
     return folded
 

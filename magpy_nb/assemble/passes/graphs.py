@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -81,8 +82,10 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
 
 
 def _vector(numbers: list[Step], dtype: torch.dtype, tensors: dict[Step, torch.Tensor]) -> Step:
-    values = Step(Kind.HOST, _C.make_list, tuple(numbers))
-    step = Step(Kind.HOST, _C.call_with_keywords, (torch.tensor, ("dtype",), values, dtype))
+    """`torch.tensor` would take four times as long."""
+    code = "d" if dtype is torch.float64 else "q"
+    values = Step(Kind.HOST, array, (code, Step(Kind.HOST, _C.make_list, tuple(numbers))))
+    step = Step(Kind.HOST, _C.call_with_keywords, (torch.frombuffer, ("dtype",), values, dtype))
     tensors[step] = torch.ones(len(numbers), dtype=dtype)
     step.spec = TensorSpec.of(tensors[step])
     return step

@@ -1,5 +1,9 @@
 """What a graph on an NVIDIA GPU needs besides the lowering that all graphs get.
 
-`cuda_graphs` replays the launches of its Triton code. To show that code on any machine, `retarget`
-moves a graph to a GPU that `absent` makes up, and `engine` runs its backward pass.
+A schedule, of eager's kernels or of `generated` ones, is launched as CUDA graphs: `stages` says
+which calls those can hold, `pool` records them, and `linking` makes a native function of it all.
+That function serves the inputs whose key in `addresses` is the same.
+
+To show Triton code on any machine, `retarget` moves a graph to a GPU that `absent` makes up, and
+`engine` runs its backward pass.
 """

@@ -11,7 +11,7 @@ import torch
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.ir import numbers, torch_settings
-from magpy_nb.ir.graph import STORAGE_OPS, Graph, Node, Ref, refs_in
+from magpy_nb.ir.graph import RECURRENT_OPS, STORAGE_OPS, Graph, Node, Ref, refs_in
 
 # A run copies what it writes to, and the check holds results twice. Past this, kernels take so long
 # that there is little to gain.
@@ -36,11 +36,33 @@ _DERIVING_NUMBERS = ("pow", "lerp")
 
 
 def check_graph(graph: Graph) -> None:
+    """Of a schedule of eager's kernels."""
+    check_any_schedule(graph)
+    is_on_cpu = graph.gpu is None
+    # A block that began before the graph keeps casts of its parameters, which no schedule sees.
+    has_casts = is_on_cpu or any(spec.requires_grad for spec in graph.inputs)
+    if has_casts and torch_settings.has_autocast(graph.settings):
+        raise DeclinedError("it runs under autocast")
+    for node in graph.nodes:
+        name = node.op.name.removesuffix("_")
+        is_hazard = name in _CHANGED_BY_RECORDING or node.op.name in STORAGE_OPS
+        if (is_on_cpu and node.op.namespace == "mode") or is_hazard:
+            raise DeclinedError(f"it holds {node.op.name}")
+        if node.op.namespace == "linalg" and not name.endswith("norm"):
+            raise DeclinedError(f"it holds {name}")
+        if name == "cross_entropy_loss" and len(node.args) > 5 and node.args[2] and node.args[5]:
+            raise DeclinedError("it holds a cross entropy with both weights and smoothing")
+
+
+def check_any_schedule(graph: Graph) -> None:
     torch_compat.COMPILING.require()
     torch_compat.SCHEDULES.require()
+    if graph.gpu is not None:
+        torch_compat.CUDA_GRAPHS.require()
     specs = *graph.inputs, *graph.output_specs
-    if graph.gpu is not None or any(spec.device.type != "cpu" for spec in specs):
-        raise DeclinedError("it is not on the CPU")
+    devices = {(graph.gpu or torch.device("cpu")).type, *(spec.device.type for spec in specs)}
+    if not devices <= {"cpu", "cuda"}:
+        raise DeclinedError("it is on neither the CPU nor a CUDA device")
     if any(spec.requires_grad for spec in graph.output_specs):
         raise DeclinedError("autograd must see its ops")
     if graph.overlapping:
@@ -50,17 +72,17 @@ def check_graph(graph: Graph) -> None:
             raise DeclinedError("it writes to a tensor with gaps, which a backup would copy too")
     if graph.has_sizes_from_data:
         raise DeclinedError("a size depends on the values in a tensor")
-    if torch_settings.has_autocast(graph.settings):
-        raise DeclinedError("it runs under autocast")
+    check_recurrent_dropout(graph)
+
+
+def check_recurrent_dropout(graph: Graph) -> None:
+    """cuDNN draws its masks from a state of its own, which no trial run could put back."""
     for node in graph.nodes:
-        name = node.op.name.removesuffix("_")
-        is_hazard = name in _CHANGED_BY_RECORDING or node.op.name in STORAGE_OPS
-        if node.op.namespace == "mode" or is_hazard:
-            raise DeclinedError(f"it holds {node.op.name}")
-        if node.op.namespace == "linalg" and not name.endswith("norm"):
-            raise DeclinedError(f"it holds {name}")
-        if name == "cross_entropy_loss" and len(node.args) > 5 and node.args[2] and node.args[5]:
-            raise DeclinedError("it holds a cross entropy with both weights and smoothing")
+        if graph.gpu and node.op.name in RECURRENT_OPS:
+            at = next(at for at, one in enumerate(node.args) if type(one) is bool)  # has_biases
+            layers, dropout, is_training = node.args[at + 1 : at + 4]
+            if layers > 1 and dropout and is_training:
+                raise DeclinedError("it holds a recurrent layer with dropout")
 
 
 def check_node(node: Node, operands: Sequence[Any]) -> None:
@@ -79,6 +101,10 @@ def check_call(op: Any, args: Sequence[Any], is_differentiated: bool) -> None:
         tensors = torch_compat.leaves(args[_CHANGED_GRADIENTS[name]])
         if any(getattr(tensor, "requires_grad", False) for tensor in tensors):
             raise DeclinedError(f"it holds the gradient of {torch_compat.op_family(op)}")
+
+
+def is_attention(op: Any) -> bool:
+    return op is not None and "attention" in op.name()
 
 
 def check_copies(size: int) -> None:

@@ -6,7 +6,6 @@ the results of ops that can't be given their memory are tensors in registers.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,28 +14,28 @@ from torch import Tensor
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.backends.eager.arithmetic import Arithmetic, as_loop
+from magpy_nb.backends.eager.operands import Operands
 from magpy_nb.backends.eager.planning import Planner, arena, last_uses, live_calls
 from magpy_nb.backends.eager.steps import Register, StepWriter
 from magpy_nb.ir.graph import Graph
-from magpy_nb.ir.schedule import Call, Number, Schedule, View
-from magpy_nb.ir.specs import TensorSpec
+from magpy_nb.ir.schedule import Call, Schedule, View
 
 # Gives None, and does nothing, while another thread has the arena.
 Linked = Callable[..., tuple[Tensor, ...] | None]
 
 _BASE = torch_compat.TensorBase
-_CPU = torch.device("cpu")
 
 
 def link(graph: Graph, schedule: Schedule, writes: Sequence[int]) -> Linked:
-    """If it raises, no input has changed.
+    """If it raises, no input has changed. `writes` are as `Operands.finish` takes them."""
+    return below_autograd(_Linker(graph, schedule).link(writes))
 
-    `writes` has how far eager moves the version counter of each input, and then of each output.
-    """
-    native, below_autograd = _Linker(graph, schedule).link(writes).run, torch_compat.below_autograd
+
+def below_autograd(program: _C.Schedule) -> Linked:
+    native, switch = program.run, torch_compat.below_autograd
 
     def run(*inputs: Tensor) -> tuple[Tensor, ...] | None:
-        with below_autograd():
+        with switch():
             outputs: tuple[Tensor, ...] | None = native(*inputs)
         return outputs
 
@@ -50,12 +49,10 @@ class _Linker:
         self._outputs = {view.buffer for view in schedule.outputs}
         # Each buffer is in one of these: at a byte of the arena, or in a register.
         self._starts: dict[int, int] = {}
-        self._registers = dict(enumerate(self._steps.inputs))
+        self._operands = Operands(self._steps, schedule, self._arena_view)
+        self._registers = self._operands.registers
         self._addresses: dict[int, Register] = {}
-        self._views: dict[View, Register] = {}
         self._arena_views: dict[tuple[Any, ...], Tensor] = {}
-        self._vectors: dict[int, Register] = {}
-        self._numbers: dict[Number, Register] = {}
 
     def link(self, writes: Sequence[int]) -> _C.Schedule:
         steps, calls = self._steps, live_calls(self._schedule)
@@ -66,19 +63,14 @@ class _Linker:
             for buffer in ended:
                 if buffer in self._starts:
                     self._planner.give_back(self._starts[buffer], self._buffers[buffer].size)
-        outputs = [self._tensor(view) for view in self._schedule.outputs]
-        counted = zip((*steps.inputs, *outputs), writes, strict=True)
-        if written := [tensor for tensor, count in counted for _ in range(count)]:
-            steps.call(torch_compat.bump_versions, steps.call(_C.make_list, *written))
-        steps.call(_C.make_tuple, *outputs)
+        self._operands.finish(list(map(self._operands.tensor, self._schedule.outputs)), writes)
         first_undo = len(steps)
         for copy, address, size in backups:
             steps.call(_C.copy_memory, address, copy, size)
-        return steps.finish(first_write, first_undo)
+        return steps.finish(first_write, first_undo, polled=first_undo - 1)
 
     def _back_up(self, index: int) -> tuple[int, Register | int, int]:
-        whole = self._buffers[index].whole
-        size = TensorSpec(whole.shape, whole.stride, whole.dtype, _CPU, False).extent
+        size = self._buffers[index].whole.extent
         start = self._planner.take(size)
         assert start is not None, "what a graph may write to is less than the arena"
         backup = arena().data_ptr() + start, self._address(index), size
@@ -90,17 +82,8 @@ class _Linker:
         if (arithmetic := as_loop(call, result)) is not None:
             self._add_loop(arithmetic, is_new=result is not None)
             return
-        args = map(self._operand, call.args)
-        kwargs = {name: self._operand(value) for name, value in call.kwargs.items()}
-        if call.with_out is not None and result is not None and self._place(result.buffer):
-            self._steps.call(call.with_out, *args, **kwargs, out=self._tensor(result))
-            return
-        made = self._steps.call(call.function, *args, **kwargs)
-        for buffer, path in call.results:
-            self._registers[buffer] = made
-            for position in path:
-                part = self._steps.call(operator.getitem, self._registers[buffer], position)
-                self._registers[buffer] = part
+        is_placed = call.with_out is not None and result is not None and self._place(result.buffer)
+        self._operands.call(call, result if is_placed else None)
 
     def _add_loop(self, arithmetic: Arithmetic, is_new: bool) -> None:
         loop, target, sources = arithmetic
@@ -110,7 +93,8 @@ class _Linker:
                 torch.empty_strided, *layout, dtype=target.dtype
             )
         given = target, *sources
-        operands = [self._address(x.buffer) if type(x) is View else self._operand(x) for x in given]
+        operand = self._operands.operand
+        operands = [self._address(x.buffer) if type(x) is View else operand(x) for x in given]
         self._steps.call(loop, *operands)
         buffers = (view.buffer for view in given if type(view) is View)
         self._steps.hold(self._registers[one] for one in buffers if one in self._registers)
@@ -122,27 +106,6 @@ class _Linker:
             self._starts[buffer] = start
         return start is not None
 
-    def _operand(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is View:
-            return self._tensor(value)
-        if kind is Number:
-            return self._number(value)
-        if kind is not list and kind is not tuple:
-            return value
-        items = [self._operand(item) for item in value]
-        is_constant = not any(type(item) is Register for item in items)
-        return items if is_constant else self._steps.call(_C.make_list, *items)
-
-    def _number(self, number: Number) -> Register:
-        if number.vector not in self._vectors:
-            vector = self._registers[number.vector]
-            self._vectors[number.vector] = self._steps.call(_BASE.tolist, vector)
-        if number not in self._numbers:
-            vector = self._vectors[number.vector]
-            self._numbers[number] = self._steps.call(_C.item_at, vector, number.position)
-        return self._numbers[number]
-
     def _address(self, buffer: int) -> Register | int:
         if buffer in self._starts:
             return arena().data_ptr() + self._starts[buffer]
@@ -150,22 +113,10 @@ class _Linker:
             self._addresses[buffer] = self._steps.call(_BASE.data_ptr, self._registers[buffer])
         return self._addresses[buffer]
 
-    def _tensor(self, view: View) -> Register | Tensor:
-        if view.buffer in self._starts:
-            return self._arena_view(view)
-        whole = self._registers[view.buffer]
-        if view == self._buffers[view.buffer].whole:
-            return whole
-        if view not in self._views:
-            arguments: list[Any] = [whole, view.shape, view.stride]
-            if view.offset:
-                start = self._steps.call(_BASE.storage_offset, whole)
-                arguments.append(self._steps.call(operator.add, start, view.offset))
-            self._views[view] = self._steps.call(_BASE.as_strided, *arguments)
-        return self._views[view]
-
-    def _arena_view(self, view: View) -> Tensor:
+    def _arena_view(self, view: View) -> Tensor | None:
         """On a storage of its buffer's size, so that an op which resizes it raises."""
+        if view.buffer not in self._starts:
+            return None
         start, size = self._starts[view.buffer], self._buffers[view.buffer].size
         key = start, size, *view[1:]
         if key not in self._arena_views:

@@ -1,43 +1,26 @@
-"""Runs a graph under a dispatch mode, and notes the calls that reach a kernel."""
+"""Runs a graph's nodes on a tape, which gives the schedule of eager's kernels."""
 
 from __future__ import annotations
 
-import math
-import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from magpy_nb import _C, torch_compat
-from magpy_nb.backends.declined import DeclinedError
-from magpy_nb.backends.eager import bindings, hazards
+from magpy_nb import _C
+from magpy_nb.backends.eager import hazards
+from magpy_nb.backends.eager.tape import TO_LIST, StandIns, Tape, on_own_storage
 from magpy_nb.ir import branches
-from magpy_nb.ir.graph import PART, Graph, Node, Op, Ref, refs_in
-from magpy_nb.ir.schedule import Buffer, Call, Number, Schedule, View
+from magpy_nb.ir.graph import PART, Graph, Op, Ref, refs_in
+from magpy_nb.ir.schedule import Call, Schedule
 
 _EXPECT = Op("branch", "expect")
-_TO_LIST = Op("method", "tolist")
-_CLONE = torch.ops.aten.clone.default
-# Views that are taken in place. Other ops that change a tensor's layout also change its memory.
-_RELABELLING = frozenset("squeeze unsqueeze t transpose as_strided detach".split())
-# Stand-ins for changing integers start here, where few sizes and options are.
-_ODD_INTEGER = 10_459
-
-
-class ChangedAnswerError(Exception):
-    """A test of values inside an op has come out otherwise than when it was recorded."""
-
-
-class _StandIns(list[float]):
-    """Odd values for a vector of changing numbers, by which they are known again in a call."""
 
 
 def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
     """It writes to the inputs, draws random numbers and changes grad mode, as the graph does."""
-    values: dict[int, Any] = dict(enumerate(map(_on_own_storage, inputs)))
-    tape = _Tape(list(values.values()))
+    values: dict[int, Any] = dict(enumerate(map(on_own_storage, inputs)))
+    tape = Tape(list(values.values()), graph.gpu)
     first, used = len(inputs), [list(refs_in((node.args, node.kwargs))) for node in graph.nodes]
     last_use = {ref.index: at for at, refs in enumerate(used) for ref in refs}
     last_use |= {ref.index: -1 for ref in graph.outputs}
@@ -45,35 +28,24 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
     for at, node in enumerate(graph.nodes):
         _C.poll_interrupt()
         args = _resolved(node.args, values)
-        if node.op == _TO_LIST and node.args[0].index in graph.numbers:
+        if node.op == TO_LIST and node.args[0].index in graph.numbers:
             values[first + at] = tape.stand_ins(node.args[0].index, args[0].tolist())
         elif node.op == _EXPECT:
-            tape.note(Call(branches.expect, args, {}))
+            tape.note(Call(branches.expect, args, {}, needs_host=True))
         elif node.op == PART and type(args[0]) is not Tensor:
             values[first + at] = args[0][args[1]]
-            if type(args[0]) is _StandIns:
+            if type(args[0]) is StandIns:
                 numbers.add(first + at)
         else:
             kwargs = {name: _resolved(value, values) for name, value in node.kwargs.items()}
-            hazards.check_node(node, [values[ref.index] for ref in used[at]])
+            if graph.gpu is None:
+                hazards.check_node(node, [values[ref.index] for ref in used[at]])
             given = [values[ref.index] for ref in used[at] if ref.index in numbers]
             values[first + at] = tape.run(node, args, kwargs, given)
         for index in (first + at, *(ref.index for ref in used[at])):
             if last_use.get(index, at) == at:
                 values.pop(index, None)
-    outputs = [tape.view_of(values[ref.index]) for ref in graph.outputs]
-    return Schedule(tape.buffers, tape.calls, outputs)
-
-
-def _on_own_storage(tensor: Tensor) -> Tensor:
-    """Inputs that share a storage now need not do so in a later run."""
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        alias = tensor.new_empty(0)
-        alias.set_(
-            tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
-        torch_compat.set_lazy_bits(alias, tensor.is_conj(), tensor.is_neg())
-        return alias.requires_grad_(tensor.requires_grad)
+    return tape.finish([values[ref.index] for ref in graph.outputs])
 
 
 def _resolved(value: Any, values: dict[int, Any]) -> Any:
@@ -85,159 +57,3 @@ def _resolved(value: Any, values: dict[int, Any]) -> Any:
     if kind is slice:
         return slice(*_resolved((value.start, value.stop, value.step), values))
     return value
-
-
-class _Tape:
-    """A dispatch mode. It holds no tensor of the run, so memory is freed as in eager."""
-
-    supports_higher_order_operators = False
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.buffers: list[Buffer] = []
-        self.calls: list[Call] = []
-        # For each storage: its buffer, and the offset in bytes of the tensor that brought it.
-        self._known: dict[weakref.ref[torch.UntypedStorage], tuple[int, int]] = {}
-        self._numbers: dict[float, Number] = {}
-        # Of the node at hand: the changing numbers that it may use, and those that it has.
-        self._usable: Collection[float] = ()
-        self._met_numbers: set[float] = set()
-        self._has_literal = self._is_differentiated = False
-        for tensor in inputs:
-            self._add_buffer(tensor)
-
-    def stand_ins(self, vector: int, numbers: list[float]) -> _StandIns:
-        chosen = _StandIns()
-        for position, number in enumerate(numbers):
-            nudge = (position + 1) * math.pi / 3000
-            near = number * (1 + nudge) if number and math.isfinite(number) else nudge
-            chosen.append(_ODD_INTEGER + position if type(number) is int else near)
-            if chosen[-1] in self._numbers:
-                raise DeclinedError("two changing numbers can't be told apart")
-            self._numbers[chosen[-1]] = Number(vector, position)
-        return chosen
-
-    def run(self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]) -> Any:
-        """`given` are the changing numbers among its arguments."""
-        is_pass = node.op.namespace == "autograd"
-        self._usable = {one for one in self._numbers if type(one) is float} if is_pass else given
-        self._met_numbers, self._has_literal = set(), False
-        self._is_differentiated = node.grad_enabled or is_pass
-        if given:
-            plain = (
-                one for one in torch_compat.leaves((args, kwargs)) if type(one) in (int, float)
-            )
-            if sum(one in given for one in plain) > len(given):
-                raise DeclinedError("a changing number can't be told from a constant")
-        torch_compat.set_grad_enabled(node.grad_enabled)
-        with torch_compat.dispatching_to(self):
-            result = node.op.resolve()(*args, **kwargs)
-        results = torch_compat.leaves(result) if given and node.grad_enabled else ()
-        has_history = any(getattr(one, "requires_grad", False) for one in results)
-        if set(given) - self._met_numbers or (has_history and hazards.hides_numbers(node, given)):
-            raise DeclinedError(f"{node.op.name} computes with a changing number")
-        if node.op == _TO_LIST or (self._has_literal and hazards.may_read_values(node)):
-            raise DeclinedError(f"{node.op.name} reads a tensor's values")
-        return result
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, traits = kwargs or {}, torch_compat.traits_of(op)
-        if traits.is_composite:  # Under inference mode, these arrive whole.
-            with torch_compat.dispatching_to(self):
-                return torch_compat.composite_of(op)(*args, **kwargs)
-        native = torch_compat.native_of(op)
-        if traits.changes_metadata and torch_compat.op_family(op) not in _RELABELLING:
-            raise DeclinedError(f"it holds {op.name()}")
-        hazards.check_call(op, args, self._is_differentiated)
-        call = self._described(Call(native, args, kwargs, op))
-        result = native(*args, **kwargs)
-        if type(result) is bool:
-            self.calls.append(Call(_answer_check(native, result), call.args, call.kwargs))
-            self.calls[-1].operands = call.operands
-            return result
-        if traits.depends_on_data and not torch_compat.is_integer_index(op, args):
-            raise DeclinedError(f"{op.name()} depends on the values in a tensor")
-        for position, name in () if traits.changes_metadata else traits.written:
-            before = call.args[position] if position < len(args) else call.kwargs.get(name)
-            after = args[position] if position < len(args) else kwargs.get(name)
-            if self._operand(after, []) != before:
-                raise DeclinedError(f"{op.name()} resizes a tensor")
-        self._add_results(call, result, ())
-        is_view = not (call.results or traits.written or traits.is_random or result is None)
-        if not (is_view or traits.changes_metadata):
-            bindings.bind(call, args, kwargs, result)
-            self.calls.append(call)
-        return result
-
-    def note(self, call: Call) -> None:
-        self.calls.append(self._described(call))
-
-    def view_of(self, tensor: Tensor) -> View:
-        buffer, start = self._known.get(_storage_of(tensor)) or self._add_literal(tensor)
-        offset, rest = divmod(_start_of(tensor) - start, tensor.itemsize)
-        if rest or tensor.dtype is not self.buffers[buffer].whole.dtype:
-            raise DeclinedError("it views a tensor as another type")
-        return View(buffer, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
-
-    def _described(self, call: Call) -> Call:
-        call.args = self._operand(call.args, call.operands)
-        call.kwargs = {name: self._operand(one, call.operands) for name, one in call.kwargs.items()}
-        return call
-
-    def _operand(self, value: Any, views: list[View]) -> Any:
-        kind = type(value)
-        if isinstance(value, Tensor):
-            views.append(self.view_of(value))
-            return views[-1]
-        if kind is list or kind is tuple:
-            return kind([self._operand(item, views) for item in value])
-        if (kind is float or kind is int) and value in self._usable:
-            self._met_numbers.add(value)
-            return self._numbers[value]
-        return value
-
-    def _add_results(self, call: Call, result: Any, path: tuple[int, ...]) -> None:
-        if isinstance(result, Tensor):
-            if _storage_of(result) not in self._known:
-                call.results.append((self._add_buffer(result), path))
-                hazards.check_copies(self.buffers[-1].size)
-        elif isinstance(result, tuple | list):
-            for position, item in enumerate(result):
-                self._add_results(call, item, (*path, position))
-        elif result is not None:
-            raise DeclinedError(f"{call.op.name()} reads a tensor's values")
-
-    def _add_buffer(self, tensor: Tensor) -> int:
-        index, storage = len(self.buffers), _storage_of(tensor)
-        self._known[storage] = index, _start_of(tensor)
-        whole = View(index, 0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
-        self.buffers.append(Buffer(whole, tensor.untyped_storage().nbytes()))
-        return index
-
-    def _add_literal(self, tensor: Tensor) -> tuple[int, int]:
-        """For a tensor that no op has made, such as `torch.tensor([1, 2])`."""
-        if not tensor.is_contiguous() or tensor.untyped_storage().nbytes() != tensor.nbytes:
-            raise DeclinedError("an op uses a tensor from elsewhere")
-        self._has_literal, buffer = True, self._add_buffer(tensor)
-        self.calls.append(Call(torch.clone, (tensor.clone(),), {}, _CLONE, [(buffer, ())], True))
-        return buffer, 0
-
-
-def _answer_check(function: Callable[..., bool], recorded: bool) -> Callable[..., None]:
-    def check(*args: Any, **kwargs: Any) -> None:
-        if function(*args, **kwargs) is not recorded:
-            raise ChangedAnswerError
-
-    return check
-
-
-def _start_of(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize
-
-
-def _storage_of(tensor: Tensor) -> weakref.ref[torch.UntypedStorage]:
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_cpu
-    if not is_plain or tensor.is_conj() or tensor.is_neg() or torch_compat.is_zero_tensor(tensor):
-        raise DeclinedError("it holds a tensor that is more than its memory")
-    return weakref.ref(tensor.untyped_storage())

@@ -28,6 +28,7 @@ class StepWriter:
         # The operands of each, with the callable first, and the names of its keywords.
         self._steps: list[tuple[list[Any], tuple[str, ...]]] = []
         self._held: list[tuple[Register, int]] = []
+        self._kept: list[object] = []
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -40,9 +41,16 @@ class StepWriter:
         """Keep them through the latest step, which uses their memory by its address."""
         self._held += [(register, len(self._steps) - 1) for register in registers]
 
-    def finish(self, first_write: int, first_undo: int) -> _C.Schedule:
-        """The result is that of the step before `first_undo`."""
-        constants: dict[int, Any] = {}
+    def keep(self, *objects: object) -> None:
+        """For as long as the program lives, since its steps use their memory."""
+        self._kept += objects
+
+    def finish(self, first_write: int, first_undo: int, polled: int) -> _C.Schedule:
+        """The result is that of the step before `first_undo`.
+
+        An interrupt may end the run before each of the first `polled` steps.
+        """
+        constants: dict[int, Any] = {id(self._kept): self._kept}
         last_use = list(range(len(self._steps)))
         for at, (operands, keywords) in enumerate(self._steps):
             for operand in (*operands, keywords):
@@ -72,5 +80,6 @@ class StepWriter:
             words.extend((first_result + at, named, len(operands), len(frees[at])))
             words.extend([*map(place, operands), *frees[at]])
         starts.append(len(words))
-        counts, sections = (len(self.inputs), len(self)), (starts[first_write], starts[first_undo])
+        counts = len(self.inputs), len(self)
+        sections = starts[first_write], starts[first_undo], starts[polled]
         return _C.Schedule(tuple(constants.values()), *counts, words.tobytes(), *sections)

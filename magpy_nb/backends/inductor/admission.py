@@ -8,12 +8,15 @@ import sys
 
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
-from magpy_nb.ir.graph import STORAGE_OPS, Graph
+from magpy_nb.ir.graph import RECURRENT_OPS, STORAGE_OPS, Graph
 from magpy_nb.ir.reasons import Reason
 
 
 def admit(graph: Graph) -> None:
     check_graph(graph)
+    # Fake tensors can't enter cuDNN, and without it such a layer is a loop of many small kernels.
+    if dict(graph.settings).get("cudnn") and any(n.op.name in RECURRENT_OPS for n in graph.nodes):
+        raise DeclinedError(reason=Reason.CUDNN)
     # Triton needs one too, for its launchers, so this holds for every device.
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     if shutil.which(compiler) is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import importlib.machinery
 import importlib.util
 import shutil
 import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ import torch
 from magpy_nb import torch_compat
 from magpy_nb.backends import run_log
 from magpy_nb.backends.autograd.plan import Plan
-from magpy_nb.backends.cuda.cuda_graphs import Call, Recordings, Signature
+from magpy_nb.backends.cuda.generated import on_tape
 from magpy_nb.backends.declined import DeclinedError
+from magpy_nb.backends.eager.tape import Tape, on_own_storage
 from magpy_nb.backends.fx_module import GraphFunction
 from magpy_nb.backends.inductor.eager_call import EagerCall, require
 from magpy_nb.backends.inductor.folders import scratch_folders
@@ -26,7 +28,11 @@ from magpy_nb.backends.outputs import conforming, copy_with_strides, overwrite
 from magpy_nb.backends.parts import parts_of
 from magpy_nb.ir import sizes, torch_settings
 from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.schedule import Schedule
 from magpy_nb.torch_compat.gpu import load_kernel
+
+# Inductor's entry point. It empties the list that it is given.
+Call = Callable[[list[Any]], Sequence[Any]]
 
 # Triton kernels are specialised for pointers that are multiples of this.
 ALIGNMENT = 16
@@ -47,9 +53,8 @@ class Artifact:
     source: str
     # An extension module with the C++ kernels that `call` uses, if there are any.
     library: bytes | None
-    # By name: the source of each Triton kernel, and the functions that can be CUDA graphs.
+    # The source of each Triton kernel, by name.
     triton_kernels: dict[str, str]
-    partitions: dict[str, Signature]
     constants: dict[str, torch.Tensor]
     # What `call` takes after the graph's inputs.
     literals: tuple[torch.Tensor, ...]
@@ -67,6 +72,8 @@ class Artifact:
     condition: str = "True"
     # The kernels that `library` was built from, for people to read.
     cpp_kernels: tuple[str, ...] = ()
+    # What `build_kernel` has made of each Triton kernel, so that loading compiles nothing.
+    built_kernels: dict[str, bytes | None] = field(default_factory=dict)
 
     def size_test(self) -> Callable[[Sequence[int]], bool]:
         def fits(numbers: Sequence[int]) -> bool:
@@ -82,11 +89,7 @@ class Artifact:
     ) -> GraphFunction:
         """Safe on any thread: this runs no tensor op and changes no setting."""
         module = self._import()
-        call: Call = Recordings(module, self.partitions, graph) if self.partitions else module.call
-        if graph.gpu is not None:
-            call = with_aligned_inputs(call, graph.mutated)
-        if torch_settings.has_autocast(graph.settings):
-            call = _without_autocast(call)
+        call = _as_called(module.call, graph)
         count, literals, bumps = len(graph.outputs), self.literals, self.version_bumps
         at_risk = self.written_early
         parts = parts_of(self.source, self.cpp_kernels, self.triton_kernels)
@@ -132,7 +135,26 @@ class Artifact:
             return results
 
         run.is_atomic = True  # type: ignore[attr-defined]
+        run.record = functools.partial(self._record, module, graph)  # type: ignore[attr-defined]
         return run
+
+    def _record(self, module: Any, graph: Graph, inputs: Sequence[torch.Tensor]) -> Schedule:
+        """It writes to the inputs and draws random numbers, as the code does."""
+        aliases = list(map(on_own_storage, inputs))
+        tape, constants = Tape(aliases, graph.gpu), (*self.constants.values(), *self.literals)
+        for constant in constants:
+            tape.add_constant(constant)
+        call = _as_called(
+            on_tape(module.call, tape, self.triton_kernels, self.written_early), graph
+        )
+        function = conforming(
+            lambda *given: call([*given, *self.literals])[: len(graph.outputs)],
+            graph.output_specs,
+            constants,
+        )
+        with torch_compat.below_autograd(), torch_compat.dispatching_to(tape):
+            outputs = function(*aliases)
+        return tape.finish(outputs)
 
     def _import(self) -> Any:
         module: Any = types.ModuleType("magpy_compiled")
@@ -141,9 +163,15 @@ class Artifact:
         if self.library is not None:
             module.kernels = _library(self.library)
         for name, source in self.triton_kernels.items():
-            setattr(module, name, load_kernel(name, source))
+            setattr(module, name, load_kernel(name, source, self.built_kernels[name]))
         exec(compile(self.source, "<compiled graph>", "exec"), vars(module))
         return module
+
+
+def _as_called(call: Call, graph: Graph) -> Call:
+    if graph.gpu is not None:
+        call = with_aligned_inputs(call, graph.mutated)
+    return _without_autocast(call) if torch_settings.has_autocast(graph.settings) else call
 
 
 def _is_bare(call: Any) -> bool:

@@ -18,9 +18,7 @@ from magpy_nb.torch_compat.inductor_scheduler import Task
 # As generated code spells it.
 COMMIT_OP = "torch.ops.magpy_nb.commit.default"
 
-torch.library.define(
-    "magpy_nb::commit", "(Tensor[] flags) -> Tensor", tags=[torch.Tag.cudagraph_unsafe]
-)
+torch.library.define("magpy_nb::commit", "(Tensor[] flags) -> Tensor")
 
 
 def _fake_commit(flags: list[Tensor]) -> Tensor:

@@ -19,7 +19,6 @@ from magpy_nb.backends.inductor.artifact import Artifact
 from magpy_nb.backends.inductor.commit import add_commit, tasks_after_commit
 from magpy_nb.backends.inductor.eager_call import EagerCall
 from magpy_nb.backends.inductor.formulas import FORMULAS
-from magpy_nb.backends.inductor.passes import nodes
 from magpy_nb.backends.inductor.passes.broadcasts import (
     store_broadcast_masks,
     store_broadcast_operands,
@@ -67,7 +66,7 @@ from magpy_nb.ir.memory import megabytes
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.requirements import is_torch_untested
 from magpy_nb.torch_compat import inductor, inductor_cpp
-from magpy_nb.torch_compat.gpu import require_cuda_graphs
+from magpy_nb.torch_compat.gpu import build_kernel
 
 # Inductor reads its settings once.
 TOOLCHAIN = cache_keys.toolchain()
@@ -107,14 +106,6 @@ GPU_OPTIONS: dict[str, Any] = {
     "dynamic_scale_rblock": False,
     "deterministic": True,
 }
-CUDA_GRAPH_OPTIONS: dict[str, Any] = {
-    "graph_partition": True,
-    "triton.cudagraphs": True,
-    # Otherwise each partition that makes a part of the result would allocate it anew.
-    "force_pointwise_cat": True,
-    # The order of the tasks has to stay the one that `commit` chose.
-    "triton.reorder_for_reducing_graph_partitions": False,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,28 +121,29 @@ class Lowered:
     footprint: footprint.Footprint
 
 
-def compile_graph(graph: Graph, folder: Path, cuda_graphs: bool = False) -> Artifact:
+def compile_graph(graph: Graph, folder: Path) -> Artifact:
     if graph.histories:
-        return _compile_with_history(graph, folder, cuda_graphs)
+        return _compile_with_history(graph, folder)
     if graph.mutated and is_torch_untested() and (fault := _fault_in_writes(folder)):
         raise DeclinedError(f"with torch {torch.__version__}, {fault}")
-    return _compile(graph, folder, cuda_graphs)
+    return _compile(graph, folder)
 
 
 @functools.cache
 def _fault_in_writes(folder: Path) -> str | None:
-    return try_out_writes(lambda graph: _compile(graph, folder, cuda_graphs=False).load(graph))
+    return try_out_writes(lambda graph: _compile(graph, folder).load(graph))
 
 
-def _compile(graph: Graph, folder: Path, cuda_graphs: bool) -> Artifact:
-    lowered = lower(graph, cuda_graphs)
+def _compile(graph: Graph, folder: Path) -> Artifact:
+    lowered = lower(graph)
     wrapper = lowered.wrapper
     with inductor.configured(OPTIONS):
+        with blaming_the_backend():
+            built = {name: build_kernel(name, one) for name, one in wrapper.triton_kernels.items()}
         artifact = Artifact(
             source=wrapper.source,
             library=kernels.build_library(wrapper.kernels, folder) if wrapper.kernels else None,
             triton_kernels=wrapper.triton_kernels,
-            partitions=wrapper.partitions,
             constants=lowered.code.constants,
             literals=lowered.literals,
             eager_calls=lowered.eager_calls,
@@ -161,19 +153,20 @@ def _compile(graph: Graph, folder: Path, cuda_graphs: bool) -> Artifact:
             torch_version=str(torch.__version__),
             condition=lowered.condition,
             cpp_kernels=tuple(wrapper.kernels),
+            built_kernels=built,
         )
         with blaming_the_backend():
-            artifact.load(graph)  # builds any Triton kernels, so the kernel finds them cached
+            artifact.load(graph)
     return artifact
 
 
-def _compile_with_history(graph: Graph, folder: Path, cuda_graphs: bool) -> Artifact:
+def _compile_with_history(graph: Graph, folder: Path) -> Artifact:
     recorded = traceable_module(graph)
     with settings.applied(graph.settings):
         # Only the ops as they were written tell a write through `.data` from any other.
         version_bumps = trace(graph, recorded, Symbols(graph)).version_bumps
     plan = split(graph, recorded)
-    artifact = compile_graph(plan.forward, folder, cuda_graphs)
+    artifact = compile_graph(plan.forward, folder)
     condition = f"({plan.condition}) and ({artifact.condition})"
     return replace(artifact, version_bumps=version_bumps, plan=plan, condition=condition)
 
@@ -190,13 +183,13 @@ def traceable_module(graph: Graph, steps: Steps = UNWATCHED) -> fx.GraphModule:
 
 
 @declining_unknown_sizes()
-def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> Lowered:
-    lowered, allowances = _lower(graph, cuda_graphs, steps, limit=None), 1
+def lower(graph: Graph, steps: Steps = UNWATCHED) -> Lowered:
+    lowered, allowances = _lower(graph, steps, limit=None), 1
     allowance = lowered.footprint.allowance()
     if lowered.footprint.excess() > allowance:
         steps.start_again()
         # Eager's peak is taken at its lowest, so the last resort may have twice the allowance.
-        lowered, allowances = _lower(graph, cuda_graphs, steps, limit=allowance // 2), 2
+        lowered, allowances = _lower(graph, steps, limit=allowance // 2), 2
         if (excess := lowered.footprint.excess()) > allowances * allowance:
             raise DeclinedError(f"its code would need {megabytes(excess)} more memory than eager")
     scale = lowered.footprint.largest_scale(allowances) if graph.is_dynamic else None
@@ -206,7 +199,7 @@ def lower(graph: Graph, cuda_graphs: bool = False, steps: Steps = UNWATCHED) -> 
     return replace(lowered, condition=f"({lowered.condition}) and {bound}")
 
 
-def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> Lowered:
+def _lower(graph: Graph, steps: Steps, limit: int | None) -> Lowered:
     """With a `limit`, fusing holds back the freeing of no more than so many bytes."""
     recorded, symbols = traceable_module(graph, steps), Symbols(graph)
     with settings.applied(graph.settings):
@@ -257,11 +250,6 @@ def _lower(graph: Graph, cuda_graphs: bool, steps: Steps, limit: int | None) -> 
     options = OPTIONS | (GPU_OPTIONS if graph.gpu else {})
     if limit is not None:  # It would move all else past the calls of eager's kernels.
         options["reorder_for_locality"] = False
-    # Work on a second GPU would run while a graph is recorded, and never in its replays.
-    gpus = {fake.device for node in aten.nodes for fake in nodes.tensors_of(node) if fake.is_cuda}
-    if cuda_graphs and len(gpus) == 1:
-        require_cuda_graphs()
-        options |= CUDA_GRAPH_OPTIONS
     with (
         settings.applied(settings.without_autocast(graph.settings)),
         inductor.configured(options | {"post_grad_custom_post_pass": finish}),

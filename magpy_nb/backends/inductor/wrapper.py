@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from magpy_nb.backends.cuda.cuda_graphs import Signature
 from magpy_nb.backends.inductor import loop_tuning
 from magpy_nb.backends.inductor.commit import COMMIT_OP
 from magpy_nb.backends.inductor.eager_call import EagerCall
-from magpy_nb.backends.inductor.passes.eager_ops import OPAQUE_OPS
+from magpy_nb.backends.inductor.passes.eager_ops import OPAQUE_OP
 from magpy_nb.backends.inductor.polls import add_polls
 from magpy_nb.backends.inductor.products import product_kernels
 from magpy_nb.backends.inductor.shared_products import shared_kernels
@@ -36,8 +35,6 @@ class Wrapper:
     # The C++ of `kernels.kernel_0`, `kernels.kernel_1` and so on.
     kernels: tuple[str, ...]
     triton_kernels: dict[str, str]
-    # The functions that can be CUDA graphs.
-    partitions: dict[str, Signature]
 
 
 def trim(
@@ -49,45 +46,19 @@ def trim(
     defined = set().union(*(_sets_up(one) for one in module.body if isinstance(one, ast.Assign)))
     helpers = ast.parse(inductor.HELPERS).body
     module.body[:0] = [helper for helper in helpers if not _sets_up(helper) & defined]
-    call = _bare_call(module)
+    call = _call_in(module)
     module.body = _needed_by_call(module.body, supplied={*code.constants, *rewriter.triton_kernels})
-    functions = {one.name: one for one in module.body if isinstance(one, ast.FunctionDef)}
-    parts = {name: one for name, one in functions.items() if name.startswith("partition_")}
-    _allocate_before_commit(call.body, parts)
+    _allocate_before_commit(call.body)
     _compute_sizes_once(call)
     add_polls(module, call, eager_calls)
-    inputs = {name: index for index, name in enumerate(_unpacked(call))}
-    partitions = {name: _signature(part, inputs) for name, part in parts.items()}
-    kernels = tuple(rewriter.kernels)
-    return Wrapper(ast.unparse(module), kernels, rewriter.triton_kernels, partitions)
+    return Wrapper(ast.unparse(module), tuple(rewriter.kernels), rewriter.triton_kernels)
 
 
-def _bare_call(module: ast.Module) -> ast.FunctionDef:
-    """With partitions, Inductor writes it as a method."""
-    for position, statement in enumerate(module.body):
-        match statement:
-            case ast.FunctionDef(name="call"):
-                return statement
-            case ast.ClassDef(name="Runner", body=[*_, ast.FunctionDef(name="call") as call]):
-                del call.args.args[0]
-                module.body[position:] = [call]
-                return call
+def _call_in(module: ast.Module) -> ast.FunctionDef:
+    for statement in module.body:
+        if isinstance(statement, ast.FunctionDef) and statement.name == "call":
+            return statement
     raise ValueError("Inductor's module has no `call`")
-
-
-def _signature(part: ast.FunctionDef, inputs: Mapping[str, int]) -> Signature:
-    match part.body[-1]:
-        case ast.Return(ast.Tuple(results)):
-            return Signature(tuple(map(inputs.get, _unpacked(part))), len(results))
-    raise ValueError("a partition returns no tuple")
-
-
-def _unpacked(function: ast.FunctionDef) -> list[str]:
-    """The names that it gives to the items of its one argument."""
-    match function.body[0]:
-        case ast.Assign(targets=[ast.Tuple(names)], value=ast.Name("args")):
-            return list(map(ast.unparse, names))
-    return []
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -112,11 +83,6 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Call(ast.Name("copy_if_misaligned"), [ast.Name(name)]):
                 if INPUT_NAME.fullmatch(name):  # The artifact has aligned those.
                     return []
-        return self.generic_visit(node)
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        if ast.unparse(node.value) == "self.partitions":
-            return _expression(f"partition_{ast.unparse(node.slice)}")
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -152,7 +118,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         text = ast.unparse(node)
-        if text in OPAQUE_OPS:
+        if text == OPAQUE_OP:
             return _expression("eager_call")
         if text == COMMIT_OP:
             return _expression("commit")
@@ -163,7 +129,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.stmt]:
         match node.value:
-            case ast.Call(ast.Name(name), [*_, ast.Constant(op)]) if op in (*OPAQUE_OPS, COMMIT_OP):
+            case ast.Call(ast.Name(name), [*_, ast.Constant(op)]) if op in (OPAQUE_OP, COMMIT_OP):
                 if name.startswith("assert_"):  # We check what our own ops return.
                     return []
             case ast.Call(ast.Name("assert_tensor_metadata"), [_, _, _, _, *_] as args):
@@ -190,7 +156,7 @@ def _expression(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
 
-def _allocate_before_commit(body: list[ast.stmt], parts: Mapping[str, ast.FunctionDef]) -> None:
+def _allocate_before_commit(body: list[ast.stmt]) -> None:
     """Running out of memory is a failure like any other, so it may not follow a write."""
     for position, statement in enumerate(body):
         if "commit" not in _names_in(statement):
@@ -199,19 +165,9 @@ def _allocate_before_commit(body: list[ast.stmt], parts: Mapping[str, ast.Functi
         body[position + 1 :] = []
         allocations = _take_allocations(later)
         if isinstance(statement, ast.With):
-            _allocate_before_commit(statement.body, parts)
-        for name in parts.keys() & set().union(*map(_names_in, later)):
-            _allocate_first(parts[name].body)
+            _allocate_before_commit(statement.body)
         body[position:] = [*allocations, statement, *later]
         return
-
-
-def _allocate_first(body: list[ast.stmt]) -> None:
-    """A partition keeps its allocations, since a CUDA graph needs them at the same addresses."""
-    first = next((at for at, one in enumerate(body) if isinstance(one, ast.With)), len(body))
-    rest = body[first:]
-    allocations = _take_allocations(rest)
-    body[first:] = [*allocations, *rest]
 
 
 def _take_allocations(body: list[ast.stmt]) -> list[ast.stmt]:

@@ -45,7 +45,7 @@ class Recorder(Reader):
         handled has_backward host_copies inputs_must_be_distinct known_subclasses lasting_guards
         links memory must_be_distinct numbers obligations op_observer open_paths outputs
         released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
-        work_seconds written written_fields written_results
+        work_seconds written written_fields written_results counter_reads
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -73,6 +73,7 @@ class Recorder(Reader):
         self.unaliased: dict[Step, Span] = {}
         self.unaliased_groups: dict[frozenset[Step], None] = {}
         self.host_copies: dict[Step, HostCopy | None] = {}
+        self.counter_reads: dict[tuple[Step, int], Step] = {}
         # Of old gradients that were dropped before the first op, and of each leaf's since then.
         self.released_bytes = 0
         self.cleared_bytes: dict[Tensor, int] = {}

@@ -95,12 +95,15 @@ def read_counter(r: Recorder, tensor: Step, value: Any) -> Step | None:
         return None
     if _whole(value) is None or read_early(r, tensor) is None:
         return None
-    first = Step(Kind.HOST, _BASE.item, (tensor,))
-    if tensor.spec.dtype.is_floating_point:
-        r.guard(float.is_integer, first)
-    r.guard(operator.le, 0, first)
-    r.guard(operator.lt, first, _EXACT_BELOW - copy.offset)
-    return Step(Kind.HOST, operator.add, (first, copy.offset))
+    if (tensor, copy.offset) not in r.counter_reads:
+        first = Step(Kind.HOST, _BASE.item, (tensor,))
+        if tensor.spec.dtype.is_floating_point:
+            r.guard(float.is_integer, first)
+        r.guard(operator.le, 0, first)
+        r.guard(operator.lt, first, _EXACT_BELOW - copy.offset)
+        total = Step(Kind.HOST, operator.add, (first, copy.offset))
+        r.put(r.counter_reads, (tensor, copy.offset), total)
+    return r.counter_reads[tensor, copy.offset]
 
 
 def read_early(r: Recorder, tensor: Step) -> Step | None:

@@ -23,7 +23,7 @@ from magpy_nb.torch_compat import tuning_hooks
 
 # The same for all sides, so that a target with state is compared at the same step. A backward
 # graph of ours is compiled later than its forward graph, and is then timed against eager.
-WARM_UP_CALLS, WARM_UP_CALLS_WITH_BACKWARD = 4, 12
+WARM_UP_CALLS, LONG_WARM_UP_CALLS = 4, 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,16 +70,21 @@ class Runner:
         if case.threads is not None:
             self._lasting.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(case.threads)
+        has_cuda_graphs = job.side.arguments.get("cuda_graphs")
         if workload.device.type == "cuda":
             torch.cuda.synchronize(workload.device)
             self._lasting.enter_context(torch.cuda.device(workload.device))
-            self._lasting.enter_context(torch.cuda.stream(_own_stream(case.device)))
+            # Our own CUDA graphs are for the default stream.
+            stream = torch.cuda.default_stream() if has_cuda_graphs else _own_stream(case.device)
+            self._lasting.enter_context(torch.cuda.stream(stream))
         self._call = workload.bind(self._wrap(workload.target))
 
         tuning = None if job.choices is None else Tuning(job.choices)
         with self._hooks(tuning):
             start = time.perf_counter()
-            for _ in range(WARM_UP_CALLS_WITH_BACKWARD if case.backward else WARM_UP_CALLS):
+            for _ in range(
+                LONG_WARM_UP_CALLS if case.backward or has_cuda_graphs else WARM_UP_CALLS
+            ):
                 self._call()
                 magpy_nb.wait()
             seconds = time.perf_counter() - start

@@ -190,15 +190,14 @@ class _Check:
         graph, inputs = self._graph, comparison.fresh_inputs()
         if free_numbers_reader(graph)(*inputs) != graph.example:
             self._graph = graph = _at_sizes_of(graph, comparison)
-        cuda_graphs = self._recording.settings.cuda_graphs
         try:
-            build = self._referee.compile(graph, inputs, cuda_graphs)
+            build = self._referee.compile(graph, inputs)
         except NotCompiledError as error:
             if error.is_failure or not graph.free_numbers:
                 raise
             # As the JIT does with a backend that takes no symbolic sizes.
             self._graph = variants.with_fixed_sizes(graph)
-            build = self._referee.compile(self._graph, comparison.fresh_inputs(), cuda_graphs)
+            build = self._referee.compile(self._graph, comparison.fresh_inputs())
         self._build = build
         self._finding.compile_seconds = None if build.is_from_disk else build.seconds
         return build
@@ -214,13 +213,13 @@ class _Check:
         finding, recording, inputs = self._finding, self._recording, comparison.inputs
         finding.verdict, finding.detail = WRONG, str(difference)
         finding.largest_difference = difference.largest
-        cuda_graphs, graph = recording.settings.cuda_graphs, self._graph
+        graph = self._graph
         if graph.is_dynamic:
             graph = _at_sizes_of(graph, comparison)
 
         def write(shown: Graph, *lines: str) -> None:
             title = f"A wrong answer of {self._request.backend_name}, in {recording.place}."
-            options = {"seed": seed, "cuda_graphs": cuda_graphs}
+            options = {"seed": seed, "cuda_graphs": recording.settings.cuda_graphs}
             path = write_script(
                 self._request, recording.name, [title, *lines], shown, inputs, **options
             )
@@ -228,7 +227,7 @@ class _Check:
 
         def compare(beginning: Graph) -> Difference | None:
             self._begin("looking for it")
-            return self._referee.compile_and_compare(beginning, inputs, seed, cuda_graphs)
+            return self._referee.compile_and_compare(beginning, inputs, seed)
 
         self._begin("writing a script")
         write(graph, str(difference))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from magpy_nb.backends import settings
-from magpy_nb.backends.choice import Backend, resolve_backend
+from magpy_nb.backends.choice import resolve_backend
 from magpy_nb.backends.declined import summary
 from magpy_nb.backends.fx_module import uncompiled
 from magpy_nb.builds.compiler import Build, Compiler
@@ -71,12 +71,10 @@ class Referee:
             request.rtol, request.atol, _checked(metric.load_function()) if metric else None
         )
 
-    def compile(self, graph: Graph, inputs: Sequence[Tensor], cuda_graphs: bool = False) -> Build:
+    def compile(self, graph: Graph, inputs: Sequence[Tensor]) -> Build:
         """Raises `NotCompiledError`."""
-        is_wanted = cuda_graphs and self.backend.is_inductor and graph.gpu is not None
-        backend = Backend("inductor", cuda_graphs=True) if is_wanted else self.backend
         with torch.set_grad_enabled(graph.grad_enabled):
-            build = self.compiler.request(graph, backend, inputs, lambda _: None)
+            build = self.compiler.request(graph, self.backend, inputs, lambda _: None)
         self.compiler.later_builds.clear()
         self.compiler.wait(build)
         if build.cause is not None:
@@ -112,10 +110,10 @@ class Referee:
         return str(errors[0]) if errors else ""
 
     def compile_and_compare(
-        self, graph: Graph, inputs: Sequence[Tensor], seed: int, cuda_graphs: bool
+        self, graph: Graph, inputs: Sequence[Tensor], seed: int
     ) -> Difference | None:
         comparison, _ = self.baseline(graph, inputs, seed)
-        build = self.compile(graph, comparison.fresh_inputs(), cuda_graphs)
+        build = self.compile(graph, comparison.fresh_inputs())
         return self.difference(comparison, build)
 
 

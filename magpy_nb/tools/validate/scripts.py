@@ -92,6 +92,7 @@ def _literal(value: object) -> str:
 def reproduce(
     content: dict[str, Any], inputs: str | Path, seed: int, cuda_graphs: bool, **options: Any
 ) -> int:
+    """`cuda_graphs` only tells a reader how the graph was run. Its code is the same either way."""
     os.environ["MAGPY_STRICT"] = "1"
     graph, referee = graphs.decode(content), Referee(Request(**options))
     data = inputs.read_bytes() if isinstance(inputs, Path) else base64.b64decode(inputs)
@@ -100,7 +101,7 @@ def reproduce(
         tensor.requires_grad_(spec.requires_grad)
     try:
         with as_captured(graph):
-            difference = referee.compile_and_compare(graph, tensors, seed, cuda_graphs)
+            difference = referee.compile_and_compare(graph, tensors, seed)
     finally:
         referee.compiler.close()
     print("pass" if difference is None else f"wrong answer: {difference}")

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from gpu.comparing import REPLAYS
 
 
 @pytest.fixture
@@ -19,3 +20,10 @@ def gpu(device):
     if device.type != "cuda":
         pytest.skip("this is about CUDA itself")
     return device
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: REPLAYS.append(replay(self)))
+    return REPLAYS

@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 import pytest
+import torch
 
 for needed in ("cloudpickle", "pandas", "yaml"):
     pytest.importorskip(needed)
@@ -19,6 +20,13 @@ def wave(x):
 def waiting(x):
     return x * x.sum().item()
 """
+
+
+@pytest.fixture(autouse=True)
+def stream_kept(gpu):
+    """Sides that share this process leave their streams in any order."""
+    with torch.cuda.stream(torch.cuda.current_stream(gpu)):
+        yield
 
 
 def text(gpu, target, ours="{backend: eager}"):
@@ -41,6 +49,14 @@ def test_timers(target, more, timer, fallback, gpu, tmp_path):
     assert (column(outcome, "timer"), column(outcome, "fallback")) == ([timer] * 2, [fallback] * 2)
     assert outcome.rows[1]["ran_as"] == ("partly compiled" if target == "waiting" else "compiled")
     assert ("Fell back to events" in outcome.text) == bool(fallback)
+
+
+def test_a_side_with_cuda_graphs_replays_them(gpu, tmp_path, replays):
+    before, ours = len(replays), "{backend: eager, cuda_graphs: true}"
+    source = "def waves(x):\n    return x.sin().cos().exp() * 2"
+    outcome = run(tmp_path, text(gpu, "waves", ours), source=source)
+    assert column(outcome, "fallback") == ["magpy replays CUDA graphs of its own"] * 2, outcome
+    assert len(replays) > before
 
 
 def test_one_failed_recording_puts_all_sides_on_events(gpu, tmp_path, monkeypatch):

@@ -1,36 +1,17 @@
-"""What only a GPU has: streams, several devices, waits for the device, and CUDA graphs."""
+"""What only a GPU has: streams, several devices, and waits for the device."""
 
-import contextlib
 import functools
-import threading
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu import programs
-from gpu.comparing import Sides
-from torch import nn
+from gpu.comparing import WARM_UP, Sides, waits_in
 
 import magpy_nb
-from magpy_nb.backends.cuda import cuda_graphs
 from magpy_nb.backends.inductor.artifact import Artifact
 from magpy_nb.runtime.session import session
-from magpy_nb.verify import gate
 from magpy_nb.verify.rounding import other_rounding
-
-# Enough calls for the captures, and for the check against eager, which waits for the device.
-WARM_UP = 2 + gate.MAX_CALLS
-
-
-def waits_in(action):
-    with warnings.catch_warnings(record=True, action="always") as given:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            action()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in given)
 
 
 def doubling(device):
@@ -38,23 +19,34 @@ def doubling(device):
     return lambda call: (x @ x).sin() * 2
 
 
-def test_a_step_waits_once_and_inference_never(gpu):
-    for make, waits in (programs.Training, 1), (doubling, 0):
-        side = Sides(make, gpu).run(WARM_UP).jitted
-        assert waits_in(lambda: side.step(WARM_UP)) == waits
+@pytest.mark.parametrize("cuda_graphs", [False, None])
+def test_neither_a_step_nor_inference_waits(gpu, cuda_graphs):
+    for make in programs.Training, doubling:
+        side = Sides(make, gpu, cuda_graphs=cuda_graphs).run(WARM_UP).jitted
+        assert waits_in(lambda: side.step(WARM_UP)) == 0
 
 
-def test_freeing_old_gradients_costs_no_further_wait(gpu, monkeypatch):
+def test_an_index_that_rounding_could_move_is_tested_before_any_write(gpu):
+    def make(device):
+        table, places = torch.rand(4).to(device), torch.rand(8).to(device)
+        return lambda call: table[(places * 4).long()] * 2
+
+    side = Sides(make, gpu).run(WARM_UP).expect(WARM_UP - 1, compiles=1).jitted
+    assert waits_in(lambda: side.step(WARM_UP)) == 1
+
+
+def test_freeing_old_gradients_costs_no_wait(gpu, monkeypatch):
     monkeypatch.setattr("magpy_nb.capture.models.torch.autograd.EARLY_RELEASE_BYTES", 1)
     side = Sides(programs.Training, gpu).run(WARM_UP).expect(hits=WARM_UP - 2, compiles=2).jitted
     assert "cleared" in repr(session.graphs.distinct()[-1].graph.nodes)
-    assert waits_in(lambda: side.step(WARM_UP)) == 1
+    assert waits_in(lambda: side.step(WARM_UP)) == 0
 
 
 def test_choosing_the_faster_way_never_waits(gpu):
     step = magpy_nb.compile(doubling(gpu))
     step(0), step(0), magpy_nb.wait()
-    step(0)  # The check against eager has to read results.
+    for call in range(WARM_UP):  # The checks have to read results.
+        step(call)
     assert waits_in(lambda: [step(0) for _ in range(100)]) == 0
     assert magpy_nb.stats().compiles == 1 and magpy_nb.stats().hits > 2
 
@@ -120,61 +112,16 @@ def test_under_the_users_own_capture_code_is_plain_python(gpu):
     assert magpy_nb.stats().hits == 1
 
 
-@contextlib.contextmanager
-def counting_replays(monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
-        yield replays
-
-
-def test_a_training_step_is_two_cuda_graphs(gpu, monkeypatch):
-    sides = Sides(programs.Training, gpu, cuda_graphs=True).run(5)
-    with counting_replays(monkeypatch) as replays:
-        sides.run(3)
-    assert len(replays) == 2 * 3  # before the test of the flag, and after it
-
-
-def test_cuda_graphs_follow_the_parameters(gpu, monkeypatch):
-    class Layer:
-        def __init__(self, device):
-            self.layer, self.x = nn.Linear(4, 4).to(device), torch.randn(2, 4).to(device)
-
-        @torch.no_grad()
-        def __call__(self, call):
-            return self.layer(self.x).tanh()
-
-    def replace_weight(program):
-        program.old = program.layer.weight
-        program.layer.weight = nn.Parameter(program.old.detach() + 1)
-
-    sides = Sides(Layer, gpu, cuda_graphs=True).run(4)
-    with counting_replays(monkeypatch) as replays:
-        sides.change(lambda program: program.layer.weight.data.mul_(2)).run(1)
-        sides.change(replace_weight).run(3)
-        sides.change(lambda program: setattr(program, "x", program.x * 3)).run(1)
-    assert len(replays) >= 4
-    sides.expect(hits=8, compiles=1)
-
-
-@pytest.mark.parametrize("with_graphs", [False, True], ids=["launches", "cuda graphs"])
-def test_wrong_code_is_dropped_before_it_is_used(gpu, monkeypatch, dropped, with_graphs):
-    """With CUDA graphs, only the replay is wrong, and not the warm-up or the recording."""
-    load, runs = Artifact.load, []
+def test_wrong_code_is_dropped_before_it_is_used(gpu, monkeypatch, dropped):
+    load = Artifact.load
 
     def load_wrong_code(*arguments):
-        def wrong(*inputs):
-            runs.append(None)
-            return tuple(
-                one + (len(runs) >= (3 if with_graphs else 1)) for one in function(*inputs)
-            )
-
         function = load(*arguments)
-        return wrong
+        return lambda *inputs: tuple(one + 1 for one in function(*inputs))
 
     monkeypatch.setattr(Artifact, "load", load_wrong_code)
     x = torch.rand(5).to(gpu)
-    step = magpy_nb.compile(lambda x: x.sin(), wait=True, cuda_graphs=with_graphs)
+    step = magpy_nb.compile(lambda x: x.sin(), wait=True)
     assert all(torch.equal(step(x), x.sin()) for _ in range(4))
     assert "output 0 (sin) is off by 1" in dropped.pop().message
 
@@ -183,21 +130,6 @@ def test_noise_that_takes_an_index_out_of_range_raises_on_the_host(gpu):
     table, places = torch.rand(4).to(gpu), torch.full((64,), 3.9999998).to(gpu)
     with other_rounding(0), pytest.raises(IndexError):
         table[(places * 1).long()]
-
-
-def test_cuda_graphs_on_another_thread(gpu):
-    sides, failures = Sides(doubling, gpu, cuda_graphs=True).run(4), []
-
-    def elsewhere():
-        try:
-            sides.run(4)
-        except Exception as error:
-            failures.append(error)
-
-    thread = threading.Thread(target=elsewhere)
-    thread.start(), thread.join()
-    assert failures == []
-    sides.run(1).expect(hits=8, compiles=1)
 
 
 @pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
@@ -212,12 +144,12 @@ def test_a_default_tensor_type_is_followed(gpu):
     assert magpy_nb.stats().hits == 1
 
 
-def test_scalars_on_the_host_stay_there_under_cuda_graphs(gpu):
+def test_scalars_on_the_host_stay_there(gpu):
     def make(device):
         x, scale = torch.randn(4).to(device), torch.ones(())
         return lambda call: (x * (scale.mul_(0.9) + 1).exp(), scale * 3)
 
-    side = Sides(make, gpu, cuda_graphs=True).run(5).expect(hits=4, compiles=1).jitted
+    side = Sides(make, gpu).run(WARM_UP).expect(WARM_UP - 1, compiles=1).jitted
     assert waits_in(lambda: side.step(5)) == 0
 
 
@@ -229,29 +161,3 @@ def test_an_upload_that_does_not_block_has_a_source_of_its_own(gpu):
 
     Sides(make, gpu).run(3).expect(hits=2, compiles=1)
     assert "pinned" not in magpy_nb.graphs()[0].source()
-
-
-def test_recordings_are_bounded_where_addresses_keep_changing(gpu, monkeypatch, unchecked):
-    monkeypatch.setattr(cuda_graphs, "MAX_RECORDINGS", 4)
-    step = magpy_nb.compile(lambda x: x.div_(2).sin(), wait=True, cuda_graphs=True)
-    batches = [torch.ones(4, device=gpu) for _ in range(12)]
-    with counting_replays(monkeypatch) as replays:
-        results = list(map(step, batches))
-    torch.testing.assert_close(torch.stack(results), torch.stack(batches).sin())
-    assert torch.stack(batches).unique().tolist() == [0.5]
-    assert 0 < len(replays) <= 4 and magpy_nb.stats().hits == 11
-
-
-def test_running_out_of_memory_in_a_warm_up_spoils_no_other_graph(
-    gpu, monkeypatch, tmp_path, unchecked
-):
-    def fail(partition, arguments):
-        raise torch.OutOfMemoryError
-
-    with monkeypatch.context() as patch:
-        patch.setattr(cuda_graphs._Partition, "_record", fail)
-        Sides(doubling, gpu, cuda_graphs=True).run(3)
-    assert "ran out of memory" in magpy_nb.stats().to_frame("graphs")["reason"][0]
-    magpy_nb.reset()
-    monkeypatch.setenv("MAGPY_CACHE_DIR", str(tmp_path))  # or it would be loaded, not compiled
-    Sides(doubling, gpu, cuda_graphs=True).run(5).expect(hits=4, compiles=1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu import programs
-from gpu.comparing import Sides
+from gpu.comparing import WARM_UP, Sides
 from models.families import FAMILIES, build, inputs
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -16,7 +16,7 @@ import magpy_nb
 from magpy_nb.backends.inductor.eager_call import BadDataError
 from magpy_nb.runtime.session import session
 
-either_way = pytest.mark.parametrize("cuda_graphs", [False, True], ids=["launches", "cuda graphs"])
+either_way = pytest.mark.parametrize("cuda_graphs", [False, None], ids=["launches", "cuda graphs"])
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,10 @@ def test_inference(program, device, cuda_graphs):
 
 @either_way
 def test_training(device, cuda_graphs):
-    Sides(programs.Training, device, cuda_graphs=cuda_graphs).run(7).expect(hits=5, compiles=2)
+    sides = Sides(programs.Training, device, cuda_graphs=cuda_graphs).run(WARM_UP)
+    sides.expect(hits=WARM_UP - 2, compiles=2)
+    if device.type == "cuda" and cuda_graphs is None:
+        sides.expect_launches(1, replays=1)
 
 
 @either_way
@@ -88,7 +91,7 @@ def test_a_gradient_scaler_skips_a_step(device):
     sides.change(lambda program: program.x.fill_(1)).run(2)
     assert sides.jitted.program.scaler.get_scale() == 4
     stats = magpy_nb.stats()
-    assert stats.hits >= 4 and stats.breaks == (device.type == "cuda")
+    assert stats.hits >= 4 and stats.breaks == 0
 
 
 @either_way

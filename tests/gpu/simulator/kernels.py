@@ -206,7 +206,14 @@ def narrowing(op):
     return lambda seed, out, dim, dtype: op(seed, out, dim, out.dtype).to(dtype)
 
 
+def assertion(flag, *message):
+    """Within a capture, what is in memory means nothing."""
+    if not captured_graph.value and not flag:
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+
 SUBSTITUTES = {
+    aten._assert_async.msg: assertion,
     ATTENTION: attention,
     ATTENTION_BACKWARD: attention_backward,
     **{op.default: widening(op) for op in (aten._softmax, aten._log_softmax)},

@@ -19,6 +19,7 @@ static cudaStream_t capturing_stream;
 /* Read or set from Python. */
 uintptr_t captured_graph;
 cudaError_t (*replay)(uintptr_t graph);
+long graph_launches, copies, waits;
 
 static void *new_handle(void) { return (void *)__sync_add_and_fetch(&last_handle, 0x100); }
 
@@ -39,7 +40,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
     *properties = (struct cudaDeviceProp){
         .name = "simulated", .major = 9, .multiProcessorCount = 132, .totalGlobalMem = 1L << 34,
         .warpSize = 32, .regsPerMultiprocessor = 65536, .maxThreadsPerMultiProcessor = 2048,
-        .maxThreadsPerBlock = 1024, .l2CacheSize = 50 << 20, .sharedMemPerBlock = 48 << 10};
+        .maxThreadsPerBlock = 1024, .maxGridSize = {INT32_MAX, 65535, 65535},
+        .maxThreadsDim = {1024, 1024, 64}, .l2CacheSize = 50 << 20, .sharedMemPerBlock = 48 << 10};
     return 0;
 }
 
@@ -52,14 +54,23 @@ static int is_starved(void) {
 cudaError_t cudaMalloc(void **memory, size_t size) {
     return is_starved() || posix_memalign(memory, 512, size) ? cudaErrorMemoryAllocation : 0;
 }
+
+/* Torch caches pinned memory, so there are few blocks. */
+#define MAX_PINNED 4096
+static struct { char *start; size_t size; } pinned[MAX_PINNED];
+static int pinned_count;
+
 cudaError_t cudaHostAlloc(void **memory, size_t size, unsigned flags) {
-    return cudaMalloc(memory, size);
+    if (pinned_count == MAX_PINNED || cudaMalloc(memory, size)) return cudaErrorMemoryAllocation;
+    pinned[pinned_count].start = *memory, pinned[pinned_count++].size = size;
+    return 0;
 }
 cudaError_t cudaFree(void *memory) { free(memory); return 0; }
-cudaError_t cudaFreeHost(void *memory) { free(memory); return 0; }
+cudaError_t cudaFreeHost(void *memory) { return 0; } /* or its address would still pass for pinned */
 cudaError_t cudaMemGetInfo(size_t *unused, size_t *total) { *unused = *total = 1L << 34; return 0; }
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
+    copies += !captured_graph;
     memmove(to, from, size);
     return 0;
 }
@@ -69,10 +80,14 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t strea
 }
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const void *pointer) {
     *found = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered};
+    for (int i = 0; i < pinned_count; i++) {
+        if ((size_t)((char *)pointer - pinned[i].start) < pinned[i].size) found->type = cudaMemoryTypeHost;
+    }
     return 0;
 }
 
 static cudaError_t synchronise(void) {
+    waits++;
     return captured_graph ? cudaErrorStreamCaptureUnsupported : 0;
 }
 cudaError_t cudaDeviceSynchronize(void) { return synchronise(); }
@@ -133,9 +148,11 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t
     return 0;
 }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
-    return replay((uintptr_t)runnable);
+    graph_launches++;
+    return replay ? replay((uintptr_t)runnable) : 0;
 }
 
+#ifndef STUB_DRIVER
 /* A native kernel that kernels.py has not replaced must not pass for having run. */
 static __thread cudaError_t last_error;
 int launch(void) __asm__("__cudaPushCallConfiguration");
@@ -146,6 +163,7 @@ cudaError_t cudaGetLastError(void) {
     last_error = 0;
     return error;
 }
+#endif
 
 SUCCEEDS(cudaEventQuery)
 SUCCEEDS(cudaStreamQuery)
@@ -160,3 +178,7 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
     return 0;
 }
 int cuCtxGetCurrent(void **context) { *context = &last_handle; return 0; }
+
+#ifdef STUB_DRIVER
+#include "stub_driver.c"
+#endif

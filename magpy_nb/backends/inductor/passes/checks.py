@@ -5,12 +5,16 @@ some of Inductor's decompositions check nothing. So bad indices and divisors are
 harmless ones, and a flag among the outputs says whether that happened.
 
 A check may be stricter than eager's, which costs an uncompiled run. It is never looser.
+
+Reading a GPU's flag waits for the device. Where a false one can only mean that eager's own kernel
+would assert, the device asserts on it instead.
 """
 
 from __future__ import annotations
 
 import enum
 import operator
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,6 +34,16 @@ INDICES_CHECKED = "magpy indices checked"
 # Set in the `meta` of a node that holds the outcome of the checks so far, to the latest's kind.
 FLAG = "magpy flag"
 INDEX_DTYPES = (torch.int32, torch.int64)
+OUT_OF_RANGE = "an index is out of range"
+# On a GPU, eager's kernels for these assert on the very indices that our checks refuse.
+_ASSERTING = frozenset(
+    """
+    embedding embedding_dense_backward nll_loss_forward nll_loss_backward index gather scatter
+    scatter_add
+    """.split()
+)
+# Their integers are positions, so no rounding takes them out of range.
+_CHOOSING = frozenset("argmax argmin max min topk sort multinomial".split())
 
 
 class Check(enum.Enum):
@@ -51,13 +65,63 @@ def _assert_classes(input: Tensor, num_classes: int = -1) -> None:
 
 def fold_checks_into_flags(graph: fx.Graph) -> int:
     """Append one flag to the outputs for each device with checks. Returns how many."""
-    checks = _Checks(graph)
+    checks, to_read = _Checks(graph), set[torch.device]()
     for node in nodes.aten_calls(graph):
         rule = RULES.get(nodes.family(node))
         if rule is not None:
+            before, is_fatal = dict(checks.flags), _fails_as_in_eager(node)
             rule(checks, node, nodes.arguments(node))
+            if not is_fatal:
+                to_read.update(
+                    one for one in checks.flags if checks.flags[one] is not before.get(one)
+                )
+    for device in [one for one in checks.flags if one not in to_read]:
+        _assert_on_device(graph, checks.flags.pop(device))
     nodes.append_outputs(graph, list(checks.flags.values()))
     return len(checks.flags)
+
+
+def _fails_as_in_eager(node: fx.Node) -> bool:
+    if nodes.family(node) not in _ASSERTING or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+        return False  # With that setting, the user wants eager's error at its own line.
+    tensors = [one for each in (node, *node.all_input_nodes) for one in nodes.tensors_of(each)]
+    if not all(tensor.is_cuda and holds(tensor.numel() > 0) for tensor in tensors):
+        return False
+    given = nodes.arguments(node)
+    indices = torch_compat.leaves([given.get(name) for name in ("index", "indices", "target")])
+    return not _depends_on_floats([index for index in indices if index is not None])
+
+
+def _depends_on_floats(indices: list[fx.Node]) -> bool:
+    """Fused code rounds otherwise, so such an index might be out of range only there."""
+    seen = set(indices)
+    while indices:
+        node = indices.pop()
+        if nodes.is_aten_call(node) and nodes.family(node) in _CHOOSING and _gives_positions(node):
+            continue
+        if any(tensor.is_floating_point() for tensor in nodes.tensors_of(node)):
+            return True
+        indices += (source for source in node.all_input_nodes if source not in seen)
+        seen.update(node.all_input_nodes)
+    return False
+
+
+def _gives_positions(node: fx.Node) -> bool:
+    """`max` of integers gives values too, which may have been made from floats."""
+    return any(one.is_floating_point() for one in nodes.tensors_of(node.all_input_nodes[0]))
+
+
+def _assert_on_device(graph: fx.Graph, flag: fx.Node) -> None:
+    for node in graph.nodes:
+        if nodes.is_aten_call(node) and nodes.family(node) == "release":
+            flags = [
+                one
+                for one in nodes.arguments(node)["flags"]
+                if value_of(one).device != value_of(flag).device
+            ]
+            nodes.set_argument(node, "flags", flags)
+    with graph.inserting_after(flag):
+        nodes.call(graph, torch_compat.assert_with_message, flag, OUT_OF_RANGE)
 
 
 class _Checks:

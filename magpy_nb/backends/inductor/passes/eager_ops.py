@@ -24,8 +24,8 @@ from magpy_nb.backends.outputs import empty_like_spec
 from magpy_nb.ir.graph import Ref
 from magpy_nb.ir.specs import TensorSpec
 
-# As generated code spells them. Only the second may be recorded in a CUDA graph.
-OPAQUE_OPS = ("torch.ops.magpy_nb.eager_call.default", "torch.ops.magpy_nb.eager_draw.default")
+# As generated code spells it.
+OPAQUE_OP = "torch.ops.magpy_nb.eager_call.default"
 
 # ATen's names for arguments that hold positions in another tensor.
 POSITIONS = frozenset(
@@ -36,11 +36,6 @@ FALLIBLE = frozenset(
     {"cholesky", "cholesky_inverse", "histc", "histogram", "masked_scatter", "segment_reduce"}
 )
 INFALLIBLE_LINALG = frozenset({"linalg_vector_norm", "linalg_cross"})
-# On a GPU, these launch kernels and never wait for them. Attention is left out: where it keeps
-# its seed depends on whether it is being recorded, so both of its passes have to be alike.
-PLAIN_DRAWS = frozenset(
-    "bernoulli exponential native_dropout rand rand_like randint randn randn_like uniform".split()
-)
 
 NUMBER_TYPES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -54,10 +49,11 @@ def _fake_eager_call(
     return [torch.empty_like(token), *map(empty_like_spec, _calls[number].specs_at(sizes)[1])]
 
 
-for _name, _tags in ("eager_call", [torch.Tag.cudagraph_unsafe]), ("eager_draw", []):
-    _schema = "(int number, Tensor[] tensors, SymInt[] sizes, Tensor token) -> Tensor[]"
-    torch.library.define(f"magpy_nb::{_name}", _schema, tags=_tags)
-    torch.library.register_fake(f"magpy_nb::{_name}", _fake_eager_call)
+torch.library.define(
+    "magpy_nb::eager_call",
+    "(int number, Tensor[] tensors, SymInt[] sizes, Tensor token) -> Tensor[]",
+)
+torch.library.register_fake("magpy_nb::eager_call", _fake_eager_call)
 
 
 def leave_ops_to_eager(graph: fx.Graph, gpu: torch.device | None) -> tuple[EagerCall, ...]:
@@ -164,12 +160,9 @@ def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], l
     _calls.append(
         EagerCall(name, args, dict(kwargs), specs, tuple(new), written, results, len(symbolic))
     )
-    is_on_gpu = all(spec.device.type == "cuda" for spec in (*specs, *results))
-    is_plain = is_on_gpu and nodes.family(node) in PLAIN_DRAWS
-    op = torch.ops.magpy_nb.eager_draw if is_plain else torch.ops.magpy_nb.eager_call
 
     def opaque(token: Tensor, sizes: list[Any], *tensors: Tensor) -> tuple[Tensor, Any]:
-        token, *outputs = op(number, tensors, sizes, token)
+        token, *outputs = torch.ops.magpy_nb.eager_call(number, tensors, sizes, token)
         for index, contents in zip(written, outputs[len(new) :], strict=True):
             tensors[index].copy_(contents)
         remaining = iter(outputs)

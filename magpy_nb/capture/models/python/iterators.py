@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -257,6 +258,8 @@ def _sum(r: Recorder, iterable: Shadow, /, start: Any = None, *, _tail: bool) ->
         if isinstance(item, Plain) and isinstance(total, Plain):
             numbers.append(item)
             continue
+        if len(numbers) == 1 and start is None and item is None and total.step is None:
+            return host.compute(r, operator.add, [total, numbers[0]])  # `tested_tensor` knows this.
         if numbers:
             total, numbers = host.compute(r, sum, [new_sequence(tuple, numbers), total]), []
         if item is None:
