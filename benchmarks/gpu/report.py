@@ -29,6 +29,7 @@ from cells import EAGER, ENGINES, PEERS, TRAINING
 from models.families import FULL_SIZE
 
 TESTS = Path(__file__).parents[2] / "tests/gpu/on_device"
+CORES = len(os.sched_getaffinity(0))
 PARTS = ("tests", "sittings", "steady")
 # Of the whole time: the most that the tests may take, each sitting's work, and the steady timings.
 TESTS_SHARE, SITTING_SHARE, TIMING_SHARE = 0.25, 1 / 44, 0.13
@@ -79,19 +80,27 @@ class Report:
         self.write("|---" * len(columns) + "|")
 
     def run_tests(self) -> None:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
-        if importlib.util.find_spec("xdist"):
-            command += ["--numprocesses", str(max((os.cpu_count() or 1) * 3 // 4, 1))]
-        environment = os.environ | {"MAGPY_TEST_DEVICE": str(self._device), "OMP_NUM_THREADS": "1"}
-        tests = subprocess.Popen(
-            [*command, TESTS], env=environment, stdout=subprocess.PIPE, text=True
-        )
-        try:
-            output, _ = tests.communicate(timeout=TESTS_SHARE * self._seconds)
-        except subprocess.TimeoutExpired:
-            tests.send_signal(signal.SIGINT)  # It then reports on those that have run.
-            output = f"{tests.communicate()[0].rstrip()}, and no time for the rest"
-        lines = output.splitlines()
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        if importlib.util.find_spec("xdist"):  # Each of its processes has a compile worker.
+            command += ["--numprocesses", str(max(min(CORES, 16) * 3 // 4, 1))]
+        settings = {
+            "MAGPY_TEST_DEVICE": str(self._device),
+            "OMP_NUM_THREADS": "1",
+            "COLUMNS": "200",
+        }
+        log = Path(self._file.name).with_suffix(".log")
+        with log.open("w", encoding="utf-8") as file:
+            tests = subprocess.Popen([*command, TESTS], env=os.environ | settings, stdout=file)
+            # After an interrupt, pytest reports on the tests that have run.
+            for ending, seconds in (
+                (signal.SIGINT, TESTS_SHARE * self._seconds),
+                (signal.SIGKILL, 10),
+            ):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    tests.wait(seconds)
+                tests.send_signal(ending)
+        lines = log.read_text(encoding="utf-8").splitlines() or ["none has run"]
+        lines[-1] += ", and no time for the rest" * (tests.wait() not in (0, 1))
         failures = [f"- {line}" for line in lines if line.startswith(("FAILED", "ERROR"))]
         self.write("", f"Tests: {lines[-1]}.", *failures)
         self.has_failed |= bool(failures) or tests.returncode not in (0, 2)
@@ -123,17 +132,20 @@ class Report:
             child.answer(ready_by + TIMING_SHARE * self._seconds / 5)
         self.write_header("Steady speed", "", "eager, ms", *list(ENGINES)[1:])
         rows: dict[str, steady.Row] = {}
+        remarks: dict[str, list[str]] = {}
         for name, child in children.items():
             answer = child.ask(None, self._deadline)
             while answer is not None:
-                row, times = (name, {EAGER: LOST}) if answer == LOST else answer
+                row, times, notes = (name, {EAGER: LOST}, {}) if answer == LOST else answer
+                for engine, note in notes.items():
+                    remarks.setdefault(note, []).append(f"{row} ({engine})")
                 rows[row], eager = times, times[EAGER]
                 gains = [_gain(times, engine) or "" for engine in list(ENGINES)[1:]]
                 self.write_row(row, 1000 * eager if isinstance(eager, float) else "", *gains)
                 answer = None if answer == LOST else child.answer(self._deadline)
             child.close()
         self._write_means(rows)
-        self._write_gaps(rows)
+        self._write_remarks(rows, remarks)
 
     def _write_means(self, rows: dict[str, steady.Row]) -> None:
         """Over the rows that every engine has, so that they compare."""
@@ -145,14 +157,13 @@ class Report:
                 title = f"**Geometric mean, {label}** ({len(whole)} full rows)"
                 self.write_row(title, "", *map(statistics.geometric_mean, gains))
 
-    def _write_gaps(self, rows: dict[str, steady.Row]) -> None:
-        gaps: dict[str, list[str]] = {}
+    def _write_remarks(self, rows: dict[str, steady.Row], remarks: dict[str, list[str]]) -> None:
         for row, times in rows.items():
             for engine, why in times.items():
                 if isinstance(why, str):
-                    gaps.setdefault(why, []).append(f"{row} ({engine})")
+                    remarks.setdefault(why, []).append(f"{row} ({engine})")
                     self.has_failed |= engine not in PEERS and why != steady.NO_TIME
-        self.write("", *(f"- {why}: {', '.join(places)}" for why, places in gaps.items()))
+        self.write("", *(f"- {why}: {', '.join(places)}" for why, places in remarks.items()))
 
 
 def _gain(times: steady.Row, engine: str) -> float:
@@ -182,7 +193,7 @@ def main() -> int:
         report = Report(file, options.device, options.seconds)
         card = torch.cuda.get_device_name(options.device) if is_gpu else "No GPU"
         versions = f"torch {torch.__version__} and Python {platform.python_version()}"
-        report.write(f"{card}, with {os.cpu_count()} CPU cores, {versions}.")
+        report.write(f"{card}, with {CORES} CPU cores, {versions}.")
         if "tests" in options.parts:
             report.run_tests()
         if "sittings" in options.parts and (names := [n for n in options.only if n in TRAINING]):

@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import math
+import re
 import signal
 import statistics
 import time
@@ -45,6 +47,7 @@ def serve(name: str, device: torch.device, ready_by: float, tuning: Any, pipe: C
     _tune_under(tuning)
     rows: dict[str, Row] = {}
     ready: dict[str, dict[str, Run]] = {}
+    notes: dict[str, dict[str, str]] = {}
     wanted: dict[str, torch.Tensor] = {}
     with contextlib.redirect_stdout(io.StringIO()):
         runs = list(_runs(name, device))
@@ -54,7 +57,10 @@ def serve(name: str, device: torch.device, ready_by: float, tuning: Any, pipe: C
             for row, engine, make in runs:
                 try:
                     run, count = make(), WARM_RUNS if name in TRAINING else WARM_CALLS
+                    graphs = len(magpy_nb.stats()._log.graphs)
                     result = _warm_up(run, engine, count)
+                    if note := _shortfall(magpy_nb.stats()._log.graphs[graphs:]):
+                        notes.setdefault(row, {})[engine] = note
                     _check(result, wanted.setdefault(row, result))
                     ready.setdefault(row, {})[engine] = run
                 except Exception as error:
@@ -62,7 +68,7 @@ def serve(name: str, device: torch.device, ready_by: float, tuning: Any, pipe: C
         pipe.send(None)
         pipe.recv()
         for row, times in rows.items():
-            pipe.send((row, times | _timed(ready.get(row, {}), device)))
+            pipe.send((row, times | _timed(ready.get(row, {}), device), notes.get(row, {})))
     pipe.send(None)
 
 
@@ -99,6 +105,13 @@ def _warm_up(run: Run, engine: str, times: int) -> torch.Tensor:
     return torch.as_tensor(tree_leaves(result)[0]).detach().float().clone()
 
 
+def _shortfall(graphs: list[Any]) -> str:
+    """Why the latest graph has no compiled code, or no CUDA graph."""
+    if not graphs or not (cause := graphs[-1].cause or graphs[-1].schedule_cause):
+        return ""
+    return cause.message if graphs[-1].cause else re.sub(r"[\d,]+ MB of", "too much", cause.detail)
+
+
 def _check(got: torch.Tensor, eager: torch.Tensor) -> None:
     if not float((got - eager).abs().max()) <= 0.05 * float(eager.abs().max()) + 0.01:
         raise ValueError("its result is not eager's")
@@ -108,8 +121,14 @@ def _timed(runs: dict[str, Run], device: torch.device) -> Row:
     if EAGER not in runs:
         return {}
     repeats = math.ceil(ROUND_SECONDS / seconds_of(runs[EAGER], 1, device))
-    rounds = [[seconds_of(run, repeats, device) for run in runs.values()] for _ in range(ROUNDS)]
-    return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    times: dict[str, list[float]] = {engine: [] for engine in runs}
+    errors: Row = {}
+    for _, engine in itertools.product(range(ROUNDS), runs):
+        try:
+            times[engine].append(seconds_of(runs[engine], repeats, device))
+        except Exception as error:
+            errors[engine] = repr(error)[:200]
+    return {engine: errors.get(engine) or statistics.median(times[engine]) for engine in runs}
 
 
 def seconds_of(run: Run, repeats: int, device: torch.device) -> float:

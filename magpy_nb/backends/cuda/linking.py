@@ -129,7 +129,8 @@ class _Linker:
         self._operands.finish(outputs, writes)
         first_undo = len(steps)
         self._copy(list(map(_reversed, backups)))
-        steps.keep(places.owned, schedule.constants)
+        literals = [call.args for call in self._calls]
+        steps.keep(places.owned, schedule.constants, literals)
         return steps.finish(first_write, first_undo, polled=0)
 
     def _copy_out(self, results: dict[View, Register], copies_in: Sequence[_Copy]) -> None:
@@ -158,7 +159,10 @@ class _Linker:
         need = peak + results * (1 + frees_gradients)
         need += sum(self._buffers[at].whole.extent for at in copied)
         limit, pool = 2 * allowance(peak), self._pool
-        if is_bounded and (need > limit or (pool.size > limit and peak > pool.largest_need)):
+        would_grow = peak > max(pool.largest_need, pool.size // 2)  # Its blocks may not fit.
+        if is_bounded and pool.size > limit and would_grow:
+            raise DeclinedError(f"CUDA graphs already keep {megabytes(pool.size)} of memory")
+        if is_bounded and need > limit:
             raise DeclinedError(f"a CUDA graph would keep {megabytes(need)} of memory")
         return peak
 

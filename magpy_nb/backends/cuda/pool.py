@@ -25,23 +25,22 @@ class Pool:
         # Torch hands its streams out in turn, and cuBLAS keeps scratch memory for each. Few others
         # ask for this priority.
         self._stream = torch.cuda.Stream(gpu, priority=-1)  # type: ignore[no-untyped-call]
-        self._handle = torch.cuda.graph_pool_handle()
         self.size = 0  # in bytes, without cuBLAS's
         self.largest_need = 0
         # Torch frees a pool with its last graph, though cuBLAS's scratch memory may lie in it.
-        self._anchor = self.record(lambda: torch.zeros(1, device=gpu))
+        self._kept: list[torch.cuda.CUDAGraph] = []
+        with self._capturing():
+            self._open()
 
     def record(self, launch: Callable[[], object]) -> Callable[[], None]:
         """Returns the replay. If `launch` would wait for the device, it raises instead."""
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._gpu)
-        self._stream.wait_stream(current)  # Beginning a capture resets the generator's counters.
-        with device_lock, torch.cuda.stream(self._stream), _undisturbed():
-            graph.capture_begin(self._handle, capture_error_mode="thread_local")
+        graph = torch.cuda.CUDAGraph()
+        with self._capturing():
+            self._begin(graph)
             try:
                 launch()
             finally:
                 self._end(graph)
-        current.wait_stream(self._stream)
         return graph.replay
 
     @contextlib.contextmanager
@@ -56,17 +55,35 @@ class Pool:
     def _unused_bytes(self) -> int:
         return torch.cuda.memory_reserved(self._gpu) - torch.cuda.memory_allocated(self._gpu)
 
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[None]:
+        current = torch.cuda.current_stream(self._gpu)
+        self._stream.wait_stream(current)  # Beginning a capture resets the generator's counters.
+        try:
+            with device_lock, torch.cuda.stream(self._stream), _undisturbed():
+                yield
+        finally:
+            current.wait_stream(self._stream)
+
+    def _open(self) -> None:
+        self._handle = torch.cuda.graph_pool_handle()
+        self._kept.append(anchor := torch.cuda.CUDAGraph())
+        self._begin(anchor)
+        anchor.capture_end()
+
+    def _begin(self, graph: torch.cuda.CUDAGraph) -> None:
+        graph.capture_begin(self._handle, capture_error_mode="thread_local")
+
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             graph.capture_end()
         except RuntimeError as error:
-            # A library has done what no capture allows. Torch then leaves its allocator and its
-            # generator as if the capture went on, and only a whole new one resets the latter.
+            # A library has done what no capture allows. Torch's allocators and its generator may
+            # then act as if the capture went on. A whole one, in a new pool, resets the generator.
+            self._kept.append(graph)
             with contextlib.suppress(RuntimeError):
                 torch_compat.end_allocating_to_pool(self._gpu.index, self._handle)
-            empty = torch.cuda.CUDAGraph()
-            empty.capture_begin(capture_error_mode="thread_local")
-            empty.capture_end()
+            self._open()
             raise DeclinedError(f"CUDA can't record it ({summary(error)})") from error
 
 

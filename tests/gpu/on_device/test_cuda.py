@@ -35,6 +35,18 @@ def test_an_index_that_rounding_could_move_is_tested_before_any_write(gpu):
     assert waits_in(lambda: side.step(WARM_UP)) == 1
 
 
+def test_an_index_that_the_cpu_refuses_first_never_reaches_the_gpu(gpu):
+    table, rows = torch.rand(4), torch.tensor([1, 2])
+    on_gpu = table.to(gpu)
+    step = magpy_nb.compile(lambda: (table[rows], on_gpu[rows.to(gpu)]), wait=True)
+    for _ in range(WARM_UP):
+        step()
+    rows[1] = 4
+    with pytest.raises(IndexError):
+        step()
+    assert magpy_nb.stats().hits == WARM_UP - 1 and on_gpu.sum().item() > 0
+
+
 def test_freeing_old_gradients_costs_no_wait(gpu, monkeypatch):
     monkeypatch.setattr("magpy_nb.capture.models.torch.autograd.EARLY_RELEASE_BYTES", 1)
     side = Sides(programs.Training, gpu).run(WARM_UP).expect(hits=WARM_UP - 2, compiles=2).jitted

@@ -140,6 +140,24 @@ def test_a_launch_follows_the_parameters_and_the_data(gpu, backend):
     sides.expect_launches(3, replays=1)
 
 
+@either_tier
+def test_a_launch_keeps_its_literals(gpu, backend):
+    def make(device):
+        x = torch.randn(3, 3).to(device)
+
+        def step(call):
+            h = x[:, [2, 0, 1]] @ x * torch.tensor([1.0, 2.0, 3.0], device=device)
+            return (h @ x @ x).sin() + x.new_tensor(3.0)
+
+        return step
+
+    sides = Sides(make, gpu, backend=backend).run(WARM_UP)
+    gc.collect()
+    others = [torch.ones(3, dtype=torch.int64, device=gpu) for _ in range(200)]
+    sides.expect_launches(1, replays=1)
+    assert all(one.sum() == 3 for one in others)
+
+
 def test_a_launch_keeps_no_tensor_of_the_users(gpu):
     sides = exactly(Layer, gpu).expect_launches(1)
     storage = weakref.ref(sides.jitted.program.layer.weight.untyped_storage())
@@ -262,7 +280,7 @@ def test_a_capture_that_fails_spoils_nothing(gpu, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(memory.Places, "launch", with_a_wait)
         exactly(Descent, gpu)
-    assert reason()
+    assert reason().startswith("CUDA can't record it")
     magpy_nb.reset()
     exactly(Descent, gpu).expect_launches(1)
 

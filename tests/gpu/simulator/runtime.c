@@ -15,6 +15,7 @@
 static __thread int current_device;
 static uintptr_t last_handle = 0x100;
 static cudaStream_t capturing_stream;
+static int is_capture_spoilt;
 
 /* Read or set from Python. */
 uintptr_t captured_graph;
@@ -87,7 +88,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const 
 }
 
 static cudaError_t synchronise(void) {
-    waits++;
+    waits++, is_capture_spoilt = captured_graph != 0;
     return captured_graph ? cudaErrorStreamCaptureUnsupported : 0;
 }
 cudaError_t cudaDeviceSynchronize(void) { return synchronise(); }
@@ -122,8 +123,10 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     return 0;
 }
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
-    *graph = (cudaGraph_t)captured_graph, captured_graph = 0;
-    return 0;
+    int was_spoilt = is_capture_spoilt;
+    *graph = was_spoilt ? NULL : (cudaGraph_t)captured_graph;
+    captured_graph = is_capture_spoilt = 0;
+    return was_spoilt ? cudaErrorStreamCaptureInvalidated : 0;
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
     *status = captured_graph && stream == capturing_stream;

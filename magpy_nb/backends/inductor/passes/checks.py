@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, fx
 
 from magpy_nb import torch_compat
+from magpy_nb.backends import number_ops
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.backends.inductor.passes import nodes
 from magpy_nb.backends.inductor.passes.nodes import value_of
@@ -65,17 +66,18 @@ def _assert_classes(input: Tensor, num_classes: int = -1) -> None:
 
 def fold_checks_into_flags(graph: fx.Graph) -> int:
     """Append one flag to the outputs for each device with checks. Returns how many."""
-    checks, to_read = _Checks(graph), set[torch.device]()
+    checks, must_wait = _Checks(graph), False
     for node in nodes.aten_calls(graph):
         rule = RULES.get(nodes.family(node))
         if rule is not None:
-            before, is_fatal = dict(checks.flags), _fails_as_in_eager(node)
-            rule(checks, node, nodes.arguments(node))
-            if not is_fatal:
-                to_read.update(
-                    one for one in checks.flags if checks.flags[one] is not before.get(one)
-                )
-    for device in [one for one in checks.flags if one not in to_read]:
+            given, before = nodes.arguments(node), dict(checks.flags)
+            # With any other check, eager might stop before it reaches the index.
+            is_harmless = (
+                _fails_as_in_eager(node) or given.get("assert_msg") == number_ops.OUT_OF_RANGE
+            )
+            rule(checks, node, given)
+            must_wait |= not is_harmless and checks.flags != before
+    for device in [one for one in checks.flags if one.type == "cuda" and not must_wait]:
         _assert_on_device(graph, checks.flags.pop(device))
     nodes.append_outputs(graph, list(checks.flags.values()))
     return len(checks.flags)
