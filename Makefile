@@ -64,6 +64,7 @@ TORCH_3.12 := 2.13
 TORCH_3.13 := 2.11
 TORCH_3.14 := 2.15
 TESTS_2.11 := $(addprefix tests/compiler/test_,atomic.py hooks.py) tests/runtime/test_schedules.py \
+	tests/gpu/test_host.py \
 	tests/cases/test_cases.py::test_inductors_code_is_right_without_the_check_before_use
 # Only the oldest torch and the newest get this one, which starts a process for each name.
 NO_NAME := tests/native/test_torch_compat.py::test_a_missing_name_costs_only_its_features

@@ -63,8 +63,7 @@ def compile(
             (False). By default they become so at the third shape.
         verify: Hold each run of compiled code against an uncompiled run on clones. A graph that
             differs gives a `RuntimeWarning`, and runs uncompiled from that call on. Implies `wait`.
-        cuda_graphs: Launch a GPU's kernels as CUDA graphs whatever memory that takes (True), or
-            never (False). By default, that is done where it takes little.
+        cuda_graphs: Launch a GPU's kernels as CUDA graphs. It needs the inductor or eager backend.
 
     Raises:
         ValueError: The backend is unknown, is gone from this torch, or can't do CUDA graphs.

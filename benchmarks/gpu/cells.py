@@ -13,6 +13,10 @@ from unittest import mock
 import torch
 
 import magpy_nb
+from magpy_nb.backends import choice
+
+# What is measured is the default to come: CUDA graphs, within the bound on memory.
+choice.CUDA_GRAPHS_BY_DEFAULT = True
 
 Run = Callable[[], Any]
 Engine = Callable[[Any], Any]

@@ -11,6 +11,8 @@ import torch
 from magpy_nb import torch_compat
 
 BUILT_IN = ("inductor", "eager", "script")
+# This waits for `make test-gpu` to pass on a real GPU. Those tests turn it on.
+CUDA_GRAPHS_BY_DEFAULT = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -18,7 +20,7 @@ class Backend:
     name: str
     # The user's `(fx.GraphModule, example_inputs) -> callable`, unless it was chosen by name.
     function: Callable[..., Any] | None = None
-    # Whether a GPU's kernels are launched as CUDA graphs. With None, if that takes little memory.
+    # True lifts the bound on their memory, and None leaves the choice to the default.
     cuda_graphs: bool | None = None
 
     @property
@@ -32,6 +34,10 @@ class Backend:
     @property
     def is_own(self) -> bool:
         return self.is_inductor or self.is_eager
+
+    @property
+    def has_cuda_graphs(self) -> bool:
+        return CUDA_GRAPHS_BY_DEFAULT if self.cuda_graphs is None else self.cuda_graphs
 
     def _identity(self) -> object:
         # Not the callable's own `==`: it may be unhashable, or equal to another that differs.

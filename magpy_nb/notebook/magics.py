@@ -54,7 +54,7 @@ class MagpyMagics(Magics):
     cuda_graphs = Bool(
         None,
         allow_none=True,
-        help="Use CUDA graphs whatever memory they take (True), or never (False).",
+        help="Launch a GPU's kernels as CUDA graphs.",
     ).tag(config=True)
 
     def __init__(self, shell: InteractiveShell) -> None:
@@ -86,7 +86,7 @@ class MagpyMagics(Magics):
         --dynamic       make sizes symbolic from the first run, and not from the third shape
         --verify        also run each graph uncompiled, on clones, and say where the two differ;
                         a graph that differs is no longer used; implies --wait
-        --cuda-graphs   use CUDA graphs on a GPU, whatever memory they take
+        --cuda-graphs   launch a GPU's kernels as CUDA graphs
 
         Set defaults with %config MagpyMagics. See also %magpy and %magpy_stats.
         """

@@ -91,7 +91,7 @@ class SharedGraph:
 
     def _admits_schedules(self, check: Callable[[Graph], None]) -> bool:
         try:
-            if self.backend.cuda_graphs is False:
+            if self.graph.gpu is not None and not self.backend.has_cuda_graphs:
                 raise DeclinedError("CUDA graphs are off")
             check(self.graph)
         except (DeclinedError, torch_compat.MissingError) as error:

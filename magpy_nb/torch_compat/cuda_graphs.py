@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import CUDA_GRAPHS, find
+from magpy_nb.torch_compat.lookup import CUDA_GRAPHS, Missing, find
 
 copy_each: Callable[..., None] = find("_foreach_copy_", CUDA_GRAPHS)
 # Takes sizes, strides and a type. It passes the dispatcher by, and so takes half the time.
 empty_on_gpu = find("_C._dynamo.guards._empty_strided_cuda", CUDA_GRAPHS)
-# The default stream is 0.
-current_raw_stream: Callable[[int], int] = find("_C._cuda_getCurrentRawStream", CUDA_GRAPHS)
-end_allocating_to_pool: Callable[[int, Any], None] = find("_C._cuda_endAllocateToPool", CUDA_GRAPHS)
+# Only a build for CUDA has these two. The default stream is 0.
+_find_for_cuda: Any = find if torch.version.cuda else lambda path, _: Missing(path)
+current_raw_stream: Callable[[int], int] = _find_for_cuda(
+    "_C._cuda_getCurrentRawStream", CUDA_GRAPHS
+)
+end_allocating_to_pool = _find_for_cuda("_C._cuda_endAllocateToPool", CUDA_GRAPHS)
 
 _storage_at = find("_C._construct_storage_from_data_pointer", CUDA_GRAPHS)
 _is_cudnn_deterministic = find("_C._get_cudnn_deterministic", CUDA_GRAPHS)

@@ -174,7 +174,7 @@ DAMAGE = {
     "open to others": lambda path: path.chmod(0o666),
     "a link": link,
     "a pipe": lambda path: (path.unlink(), os.mkfifo(path)),
-    "unloadable": lambda path: Entry(sine(), False).write(sine_artifact(library=b"no library")),
+    "unloadable": lambda path: Entry(sine()).write(sine_artifact(library=b"no library")),
 }
 
 
@@ -307,7 +307,7 @@ def test_clear_removes_only_entries():
 
 
 def test_a_reader_finds_an_entry_whole_while_it_is_written_again():
-    entry, artifact = Entry(sine(), False), sine_artifact(library=bytes(1 << 20))
+    entry, artifact = Entry(sine()), sine_artifact(library=bytes(1 << 20))
     entry.write(artifact)
     with ThreadPoolExecutor(2) as pool:
         writes = [pool.submit(entry.write, artifact) for _ in range(40)]
@@ -322,7 +322,7 @@ def test_kernels_share_it_while_they_evict_and_clear(monkeypatch):
 
     def work(clears):
         for size in list(graphs) * 15:
-            entry, artifact = Entry(graphs[size], False), sine_artifact(version_bumps=(size,))
+            entry, artifact = Entry(graphs[size]), sine_artifact(version_bumps=(size,))
             entry.write(artifact)
             assert entry.read() in (None, artifact) and entry.problem == ""
             assert disk_cache.usage().problem == ""

@@ -40,14 +40,14 @@ def little_slack(monkeypatch):
 @pytest.mark.parametrize("function", [summed, masked])
 def test_an_unrolled_loop_frees_each_turn(function, little_slack):
     graph, size = large(function), 200_000
-    fused = lowering._lower(graph, False, lowering.UNWATCHED, limit=None)
+    fused = lowering._lower(graph, lowering.UNWATCHED, limit=None)
     assert fused.footprint.excess() > 2 * size
     assert lowering.lower(graph).footprint.excess() <= size
 
 
 def test_code_that_fits_is_fused_as_usual():
     graph = large(summed)
-    fused = lowering._lower(graph, False, lowering.UNWATCHED, limit=None)
+    fused = lowering._lower(graph, lowering.UNWATCHED, limit=None)
     assert lowering.lower(graph).wrapper.source == fused.wrapper.source
 
 

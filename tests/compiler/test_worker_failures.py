@@ -85,7 +85,7 @@ def test_the_pause_before_a_restart_doubles_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(worker._closed, "wait", pauses.append)
     for _ in range(7):
         with pytest.raises(DeclinedError, match="can't start"):
-            worker.compile(sine(), False)
+            worker.compile(sine())
     assert pauses == [0, 0.5, 1, 2, 4, 8, 8]
 
 

@@ -82,7 +82,8 @@ def is_same(want, got):
 
 def verdict(call, device):
     magpy_nb.reset()
-    fast, first = magpy_nb.compile(run_all, backend="eager", wait=True), on_device(call, device)
+    fast = magpy_nb.compile(run_all, backend="eager", wait=True, cuda_graphs=True)
+    first = on_device(call, device)
     for _ in range(3 if device == "cpu" else RUNS_ON_A_GPU):
         result_of(fast, first)
     graphs = session.log.graphs

@@ -10,8 +10,6 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.backends.eager.hazards import is_attention
@@ -20,7 +18,7 @@ from magpy_nb.ir.schedule import Call, Schedule
 
 Stage = Call | list[Call]
 
-_UPLOADS = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
+_COPIES = ("aten::copy_", "aten::_to_copy")
 # In place and on floats, these fail only for a number that overflows.
 _ARITHMETIC = frozenset("add sub mul div addcmul addcdiv lerp".split())
 _GENERATORS = -1  # among buffers, so that draws keep their order
@@ -72,7 +70,7 @@ def attention_seeds(schedule: Schedule) -> set[int]:
 
 
 def is_upload(call: Call, schedule: Schedule) -> bool:
-    if call.op not in _UPLOADS:
+    if call.op is None or call.op.name() not in _COPIES:
         return False
     target = call.results[0][0] if call.results else call.operands[0].buffer
     source = call.operands[-1].buffer

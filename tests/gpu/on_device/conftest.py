@@ -6,6 +6,8 @@ import pytest
 import torch
 from gpu.comparing import REPLAYS
 
+from magpy_nb.backends import choice
+
 
 @pytest.fixture
 def device():
@@ -20,6 +22,11 @@ def gpu(device):
     if device.type != "cuda":
         pytest.skip("this is about CUDA itself")
     return device
+
+
+@pytest.fixture(autouse=True)
+def cuda_graphs_by_default(monkeypatch):
+    monkeypatch.setattr(choice, "CUDA_GRAPHS_BY_DEFAULT", True)
 
 
 @pytest.fixture(autouse=True)

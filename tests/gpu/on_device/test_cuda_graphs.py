@@ -14,6 +14,7 @@ from gpu.comparing import WARM_UP, Sides, waits_in
 from torch import nn
 
 import magpy_nb
+from magpy_nb.backends import choice
 from magpy_nb.backends.cuda import linking, memory
 from magpy_nb.ir import memory as promise
 from magpy_nb.ir.reasons import Reason
@@ -301,9 +302,11 @@ def test_only_the_flag_lets_a_launch_take_much_memory(gpu, monkeypatch):
     exactly(Layer, gpu, cuda_graphs=True).expect_launches(1, replays=1)
 
 
-def test_cuda_graphs_can_be_turned_off(gpu, replays):
+@pytest.mark.parametrize(("default", "flag"), [(True, False), (False, None)])
+def test_cuda_graphs_can_be_off(gpu, replays, monkeypatch, default, flag):
+    monkeypatch.setattr(choice, "CUDA_GRAPHS_BY_DEFAULT", default)
     before = len(replays)
-    exactly(Layer, gpu, cuda_graphs=False).expect(WARM_UP - 1, compiles=1)
+    exactly(Layer, gpu, cuda_graphs=flag).expect(WARM_UP - 1, compiles=1)
     assert (len(replays), reason()) == (before, "CUDA graphs are off")
 
 

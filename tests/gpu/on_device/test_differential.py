@@ -175,18 +175,22 @@ RECURRENT = {"built_in_lstm", "decoder_step"}
 COMPILED = set() if IS_SIMULATED else {"resnet", "bert", "llama", *RECURRENT}
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - (RECURRENT if IS_SIMULATED else set())))
+@pytest.mark.parametrize("name", sorted(FAMILIES))
 @torch.no_grad()
-def test_a_model_family_is_one_graph(name, device):
+def test_a_model_family_is_one_graph(name, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", not (IS_SIMULATED and name in RECURRENT))
     model, backend = build(name).to(device), "inductor" if name in COMPILED else "eager"
     compiled = magpy_nb.compile(model, backend=backend, wait=True)
-    for _ in range(3):
+    calls = WARM_UP if backend == "inductor" else 7  # The last ones replay a CUDA graph.
+    for _ in range(calls):
         given = {key: tensor.to(device) for key, tensor in inputs(name).items()}
         got, wanted = (tree_leaves(one(**given)) for one in (compiled, model))
         got, wanted = ([*filter(torch.is_tensor, one)] for one in (got, wanted))
         torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
     stats = magpy_nb.stats()
-    assert (stats.hits, stats.graphs, stats.breaks) == (2, 1, 0), stats._log.breaks
+    assert (stats.hits, stats.graphs, stats.breaks) == (calls - 1, 1, 0), stats._log.breaks
+    (graph,) = stats._log.graphs
+    assert graph.schedules or device.type == "cpu", graph.schedule_cause
 
 
 @pytest.mark.parametrize("name", "SGD Adam AdamW Adagrad Adamax NAdam RAdam RMSprop".split())

@@ -198,6 +198,27 @@ def attention_backward(seed, query, key, value, bias, *rest, scale=None):
     return *gradients, None
 
 
+def lstm_cell(input_gates, hidden_gates, cell, *biases):
+    """This and the next leave out what a backward pass would need."""
+    gates = sum((bias for bias in biases if bias is not None), input_gates + hidden_gates)
+    entry, forget, candidate, exit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + entry.sigmoid() * candidate.tanh()
+    return exit.sigmoid() * cell.tanh(), cell, torch.zeros_like(gates)
+
+
+def gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=None):
+    if input_bias is not None:
+        input_gates, hidden_gates = input_gates + input_bias, hidden_gates + hidden_bias
+    (reset, update, new), (reset_h, update_h, new_h) = (
+        input_gates.chunk(3, 1),
+        hidden_gates.chunk(3, 1),
+    )
+    new = (new + (reset + reset_h).sigmoid() * new_h).tanh()
+    return new + (update + update_h).sigmoid() * (hidden - new), hidden.new_zeros(
+        hidden.shape[0], 5 * hidden.shape[1]
+    )
+
+
 def widening(op):
     return lambda input, dim, to_float: op(input.float() if to_float else input, dim, False)
 
@@ -214,6 +235,8 @@ def assertion(flag, *message):
 
 SUBSTITUTES = {
     aten._assert_async.msg: assertion,
+    aten._thnn_fused_lstm_cell.default: lstm_cell,
+    aten._thnn_fused_gru_cell.default: gru_cell,
     ATTENTION: attention,
     ATTENTION_BACKWARD: attention_backward,
     **{op.default: widening(op) for op in (aten._softmax, aten._log_softmax)},
