@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Sequence
 
-import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from magpy_nb import torch_compat
 from magpy_nb.backends.eager.hazards import MAX_COPIED_BYTES
@@ -17,6 +17,7 @@ from magpy_nb.ir.specs import TensorSpec
 MOVES_BEFORE_COPYING = 2
 # cuBLAS chooses its kernels by an address's factors up to this, and each rounds in its own way.
 ALIGNMENT = 256
+MAX_MODELS = 256
 
 _address = torch_compat.TensorBase.data_ptr
 
@@ -29,13 +30,12 @@ class Addresses:
         self._steady = [at for at, spec in enumerate(graph.inputs) if spec.device.type == "cuda"]
         self._pick = _picker(self._steady)
         self._moves = [0] * len(graph.inputs)
-        # Those of the latest call, and of the one before it.
-        self._latest = self._earlier = list[int]()
+        # The addresses at each model's latest miss, by those of its parameters.
+        self._latest: dict[tuple[int, ...], list[int]] = {}
 
     def key(self, inputs: Sequence[Tensor]) -> Hashable | None:
         """None if no launch may serve them."""
         addresses = list(map(_address, inputs))
-        self._earlier, self._latest = self._latest, addresses
         if torch_compat.current_raw_stream(self._device):
             return None
         if self._is_exact and any(
@@ -45,11 +45,15 @@ class Addresses:
         return self._pick(addresses), torch_compat.unguarded_gpu_settings()
 
     def note_miss(self, inputs: Sequence[Tensor]) -> bool:
-        """For the latest call. Returns whether keys have got another meaning."""
-        earlier, latest = self._earlier or self._latest, self._latest
-        moved = [at for at in self._steady if earlier[at] != latest[at]]
-        if any(isinstance(inputs[at], torch.nn.Parameter) for at in moved):
-            return False  # It is another model, and brings its own buffers.
+        """Returns whether keys have got another meaning. Each model brings its own buffers."""
+        addresses = list(map(_address, inputs))
+        model = tuple(
+            at for at, one in zip(addresses, inputs, strict=True) if isinstance(one, Parameter)
+        )
+        if len(self._latest) >= MAX_MODELS:
+            self._latest.clear()
+        earlier, self._latest[model] = self._latest.get(model, addresses), addresses
+        moved = [at for at in self._steady if earlier[at] != addresses[at]]
         restless = set()
         for at in moved:
             self._moves[at] += 1

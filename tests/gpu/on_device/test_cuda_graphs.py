@@ -141,6 +141,15 @@ def test_a_launch_follows_the_parameters_and_the_data(gpu, backend):
     sides.expect_launches(3, replays=1)
 
 
+def test_models_that_take_turns_each_get_a_launch(gpu):
+    def make(device):
+        nets = [nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device) for _ in "ab"]
+        batches = [torch.randn(2, 4).to(device) for _ in range(2 * WARM_UP)]
+        return torch.no_grad()(lambda call: nets[call % 2](batches[call]).sin())
+
+    exactly(make, gpu).expect_launches(2, replays=1)
+
+
 @either_tier
 def test_a_launch_keeps_its_literals(gpu, backend):
     def make(device):
