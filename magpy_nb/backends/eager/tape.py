@@ -115,7 +115,8 @@ class Tape:
         call = self._described(Call(native, args, kwargs, op, is_random=traits.is_random))
         result = native(*args, **kwargs)
         if type(result) is bool:
-            call.function, call.op, call.needs_host = _answer_check(native, result), None, True
+            test = torch_compat.TensorBase.item if op is torch_compat.READ_SCALAR else native
+            call.function, call.op, call.needs_host = _answer_check(test, result), None, True
             self.calls.append(call)
             return result
         if traits.depends_on_data and not torch_compat.is_integer_index(op, args):
