@@ -92,6 +92,10 @@ class Backoff:
         self._next_hooked += min(3 * self._next_hooked, MAX_UNHOOKED_TURNS)
         return False
 
+    def excuse(self) -> None:
+        """The turn that it let through is timed as plain Python, so nothing can come of it."""
+        self._next_hooked = self._turns + 1
+
 
 class Trial:
     """For one record, or for the turns that none fits. `turn` counts the region's turns."""

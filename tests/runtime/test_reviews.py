@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from magpy_nb.policy.account import SHARE, STAKE_SECONDS
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import LEAD, Trial, Way
 from magpy_nb.runtime import graphs
-from magpy_nb.runtime.points import Point
+from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.session import session
 
 DOUBLE = "def run():\n return x * 2"
@@ -208,6 +209,27 @@ def test_a_call_in_which_nothing_hits_is_hooked_ever_less_while_in_debt(clock, m
     assert hooked == [True, False, False, True]
     session._driver.account.note_idleness(10, clock.now)
     assert run(_C.is_installed)[1]
+
+
+def test_a_timed_plain_turn_does_not_cost_the_loop_inside_its_hits(costs, clock, monkeypatch):
+    monkeypatch.setattr(Point, "note_futile_stop", lambda *_, **__: None)
+    costs[4] = FAST
+    names = define("def run():\n os.getpid()\n return inner()\ndef inner(): return x * 2")
+    run, account = magpy_nb.compile(names["run"], backend="eager"), session._driver.account
+    run()
+    points = session._driver.points._points.values()
+    (outer,) = (point for point in points if point.is_entry and point.log.origin.function == "run")
+    outer.records, outer.is_dormant, ways = [], False, iter([Way.TIMED_PLAIN])
+    monkeypatch.setattr(Points, "may_capture", lambda _, point, __: point is not outer)
+    monkeypatch.setattr(outer.trial, "choose", lambda *_: next(ways, Way.JIT))
+    monkeypatch.setattr(account, "has_spare", lambda now: False)
+    hits = []
+    for turn in range(8):
+        outer.next_review = 0 if turn == 4 else math.inf
+        before = counts()["hits"]
+        run()
+        hits.append(counts()["hits"] - before)
+    assert hits[3:] == [1, 0, 1, 1, 1]
 
 
 def test_code_whose_points_have_been_swept_gets_no_second_stake(clock):
