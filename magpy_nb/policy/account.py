@@ -29,6 +29,9 @@ class Account:
         """A cost is negative."""
         self._balance = self.balance(now) + seconds
 
+    def is_solvent(self, now: float) -> bool:
+        return self.balance(now) >= 0.0
+
     def seconds_in_debt(self, now: float) -> float:
         """How long its share of the time takes to repay what it owes."""
         return max(-self.balance(now), 0.0) / self._share
@@ -43,7 +46,7 @@ class SessionAccount(Account):
         self._on_debt = on_debt
         on_debt(0.0)
         # Running totals. A hit only adds to the first, which the balance catches up with.
-        self.saved_seconds = self.one_off_seconds = 0.0
+        self.saved_seconds = self.one_off_seconds = self.idle_seconds = 0.0
         # How often something has happened after which a loser may win, and how often that was new
         # code of the user's.
         self.news = self.renewals = 0
@@ -70,13 +73,11 @@ class SessionAccount(Account):
         """Half of the stake is kept for code that has proved hot, since set-up code comes first."""
         return self.balance(now) >= self._stake / 2
 
-    def is_solvent(self, now: float) -> bool:
-        return self.balance(now) >= 0.0
-
     def affords_capture(self, is_hot: bool, now: float) -> bool:
         return self.is_solvent(now) if is_hot else self.has_spare(now)
 
     def note_idleness(self, seconds: float, now: float) -> None:
+        self.idle_seconds += seconds
         self.add(seconds, now)
         if seconds >= self._stake:  # The user has had time to change something.
             self.note_news()
@@ -89,3 +90,22 @@ class SessionAccount(Account):
         self.add(self._stake - self.balance(now), now)
         self.renewals += 1
         self.note_news()
+
+
+class RegionAccount(Account):
+    """Pays for one region's captures a second time, so that no other's savings go on them."""
+
+    def __init__(self, session: SessionAccount, now: float) -> None:
+        super().__init__(STAKE_SECONDS, SHARE, now)
+        self.saved_seconds = 0.0
+        self._session = session
+        self._counted_income, self._renewals = session.idle_seconds, session.renewals
+
+    def balance(self, now: float) -> float:
+        session = self._session
+        income = session.idle_seconds + SAVINGS_SHARE * self.saved_seconds
+        self._balance += income - self._counted_income
+        self._counted_income = income
+        if session.renewals != self._renewals:
+            self._balance, self._renewals = self._stake, session.renewals
+        return super().balance(now)

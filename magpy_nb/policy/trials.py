@@ -50,12 +50,14 @@ class Round:
         self.means: dict[Way, list[float]] = {Way.TIMED_JIT: [], Way.TIMED_PLAIN: []}
         self.turns = dict.fromkeys(self.means, 0)
         self.claimed_seconds = 0.0  # in the latest burst
+        self.claims: list[float] = []  # of each turn under the JIT
         self._burst: list[float] = []
 
     def add(self, seconds: float, saved: float = 0.0) -> bool:
         """Returns whether the turn has ended a burst."""
         burst, way = self._burst, self.way
         self.claimed_seconds = saved + (self.claimed_seconds if burst else 0.0)
+        self.claims += [saved] * (way is Way.TIMED_JIT)
         burst.append(seconds)
         if len(burst) < BURST_TURNS and sum(burst) < BURST_SECONDS:
             return False
@@ -103,6 +105,8 @@ class Trial:
     def __init__(self, do_sizes_vary: bool = False) -> None:
         self._do_sizes_vary = do_sizes_vary
         self.verdict: Verdict | None = None
+        # What a turn saves beyond the claims of the regions inside it, which count by themselves.
+        self.saving = 0.0
         self._round = Round(self._do_sizes_vary)
         self._due_turn, self._due_time = 0, 0.0
         self._repeats = self._spoilt_turns = 0
@@ -141,6 +145,8 @@ class Trial:
         jit, plain, is_loss = verdict
         is_repeat = self.verdict is not None and self.verdict.is_loss == is_loss
         self.verdict, self._repeats = verdict, self._repeats + 1 if is_repeat else 0
+        inside = max(statistics.median(self._round.claims) - self.saving, 0.0)
+        self.saving = 0.0 if is_loss else max(plain - jit - inside, 0.0)
         turns = self._round.turns[Way.TIMED_JIT if is_loss else Way.TIMED_PLAIN]
         wait = turns * max(abs(jit - plain) / account.SHARE, jit + plain) * 2**self._repeats
         if is_loss:

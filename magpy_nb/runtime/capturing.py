@@ -79,7 +79,9 @@ class Capture:
         """For its time so far. The regions that its run calls must not spend that again."""
         seconds = self._monitor.seconds - self.waited_seconds
         if seconds > self._charged_seconds:
-            self.graphs.account.charge(seconds - self._charged_seconds, time.perf_counter())
+            now = time.perf_counter()
+            self.graphs.account.charge(seconds - self._charged_seconds, now)
+            self.point.account.add(self._charged_seconds - seconds, now)
             self._charged_seconds = seconds
 
     @contextlib.contextmanager
@@ -104,7 +106,7 @@ class Capture:
         self.charge()
         # A hot turn may well start with a cut, as at a call of `time.time()`.
         has_barely_begun = not self.kept and self._monitor.seconds < FREE_SECONDS
-        is_affordable = points.affords_capture(self._is_hot, self.options)
+        is_affordable = points.affords_capture(self.point, self._is_hot, self.options)
         is_affordable |= self._is_hot and has_barely_begun
         self._ran_out |= not is_affordable
         if is_wanted and is_affordable:

@@ -166,11 +166,10 @@ class Driver:
             log.hits += 1
             self.log.hits += 1
         runner.hits += 1
-        if runner.baseline is not None:
-            self.account.saved_seconds += runner.baseline.credit(log, seconds)
-        elif (verdict := runner.trial.verdict) is not None and not verdict.is_loss:
-            # The record covers only part of its turn, so this is too rough for the statistics.
-            self.account.saved_seconds += verdict.plain - verdict.jit
+        # A record that covers only part of its turn has too rough a saving for the statistics.
+        saved = runner.baseline.credit(log, seconds) if runner.baseline else runner.trial.saving
+        self.account.saved_seconds += saved
+        point.account.saved_seconds += saved
         if point.records and record is not point.records[0]:
             point.promote(record)
         if not runner.hits % HITS_PER_CAPTURE:

@@ -18,7 +18,7 @@ from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind
-from magpy_nb.policy.account import Account, SessionAccount
+from magpy_nb.policy.account import Account, RegionAccount, SessionAccount
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import WARM_UP_TURNS, Backoff, Trial
 from magpy_nb.report.events import EventLog, RegionLog
@@ -50,7 +50,12 @@ class Point:
     """The start of a region, or the place where a trace of one goes on after a cut."""
 
     def __init__(
-        self, frames: list[Suspended], option_bits: int, log: RegionLog | None, feedback: Feedback
+        self,
+        frames: list[Suspended],
+        option_bits: int,
+        log: RegionLog | None,
+        feedback: Feedback,
+        account: RegionAccount,
     ) -> None:
         innermost = frames[-1]
         self.routine: Routine = _C.site_of(innermost[CODE]).routine
@@ -65,7 +70,7 @@ class Point:
         self.starts_region = self.is_entry or self.is_loop
         kind = "loop" if self.is_loop else "statements" if self.routine.is_cell else "call"
         self.log = log or RegionLog(kind, origin_of(innermost[CODE], self.index))
-        self.feedback = feedback
+        self.feedback, self.account = feedback, account
         self.records: list[Record] = []  # the most recently used first
         self.empty: list[EmptyRun] = []
         self.empty_runs = self.empty_instructions = 0
@@ -169,7 +174,9 @@ class Points:
         key = _key(frames, option_bits)
         point = self._points.get(key)
         if point is None and len(frames) == 1:
-            start, point = perf_counter(), Point(frames, option_bits, None, self._new_feedback())
+            start = perf_counter()
+            account = RegionAccount(self._account, start)
+            point = Point(frames, option_bits, None, self._new_feedback(), account)
             self._account.charge_since(start, perf_counter())  # That has decoded its code.
             if point.is_entry and _C.is_outermost():
                 self._note_new_code(point)
@@ -180,7 +187,9 @@ class Points:
         """It is not known to `find` until `register` is called."""
         key = _key(frames, origin.option_bits)
         known = self._points.get(key)
-        return known or Point(frames, origin.option_bits, origin.log, self._new_feedback())
+        return known or Point(
+            frames, origin.option_bits, origin.log, self._new_feedback(), origin.account
+        )
 
     def register(self, point: Point) -> Point:
         """The point that stands for its place, from now on. Its region joins the statistics."""
@@ -221,18 +230,19 @@ class Points:
         quota, now = point.quota, perf_counter()
         if quota.gives_way(now) and not (options.wait or options.fullgraph):
             return False
-        if self.affords_capture(quota.is_hot, options):
+        if self.affords_capture(point, quota.is_hot, options):
             return True
         return point.starts_region and quota.may_borrow(point.is_loop, now)
 
     def has_quota(self, point: Point) -> bool:
         return point.quota.allows(self._account.renewals, perf_counter())
 
-    def affords_capture(self, is_hot: bool, options: Options) -> bool:
+    def affords_capture(self, point: Point, is_hot: bool, options: Options) -> bool:
         """Under `fullgraph`, only a capture can say whether to raise."""
         if options.wait or options.fullgraph:
             return True
-        return self._account.affords_capture(is_hot, perf_counter())
+        now = perf_counter()
+        return self._account.affords_capture(is_hot, now) and point.account.is_solvent(now)
 
     def begin_cell(self) -> None:
         self._has_cell_renewed = False

@@ -2,7 +2,14 @@
 
 import pytest
 
-from magpy_nb.policy.account import SAVINGS_SHARE, SHARE, STAKE_SECONDS, Account, SessionAccount
+from magpy_nb.policy.account import (
+    SAVINGS_SHARE,
+    SHARE,
+    STAKE_SECONDS,
+    Account,
+    RegionAccount,
+    SessionAccount,
+)
 from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Cover, Quota
 
 
@@ -143,3 +150,21 @@ def test_a_debt_lasts_until_the_share_has_repaid_it():
     account = Account(stake=1, share=0.1, now=0)
     account.add(-3, 0)
     assert account.seconds_in_debt(0) == 20 and account.seconds_in_debt(21) == 0
+
+
+def test_a_region_can_not_spend_what_the_one_inside_it_saves():
+    session = SessionAccount(0)
+    outer, inner = RegionAccount(session, 0), RegionAccount(session, 0)
+    for account in session, outer, inner:
+        account.add(-2 * STAKE_SECONDS, 0)
+    session.saved_seconds = inner.saved_seconds = 10
+    assert [account.is_solvent(1) for account in (session, outer, inner)] == [True, False, True]
+
+
+@pytest.mark.parametrize("gift", [lambda one: one.note_idleness(5, 1), lambda one: one.renew(1)])
+def test_idleness_and_new_code_fill_each_regions_account(gift):
+    session = SessionAccount(0)
+    region = RegionAccount(session, 0)
+    region.add(-2 * STAKE_SECONDS, 0)
+    gift(session)
+    assert region.balance(1) == STAKE_SECONDS

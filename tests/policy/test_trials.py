@@ -106,3 +106,14 @@ def test_a_librarys_own_code_is_hooked_ever_less_until_something_hits():
     backoff = Backoff()
     assert [turn for turn in range(1, 100) if not backoff.skips(0)] == [1, 4, 16, 48, 80]
     assert not any(backoff.skips(hits) for hits in range(1, 100))
+
+
+def test_a_turn_claims_only_what_the_regions_inside_it_have_not():
+    trial, savings = Trial(), []
+    for turn in range(10_000, 200_000, 100):
+        way = trial.choose(turn, 0, 0.0)
+        if way is Way.TIMED_JIT:
+            trial.note(way, 0.006, 0.003 + trial.saving, turn, 0.0)
+        elif way is Way.TIMED_PLAIN and trial.note(way, 0.010, 0.0, turn, 0.0):
+            savings.append(round(trial.saving, 6))
+    assert len(savings) > 1 and set(savings) == {0.001}
