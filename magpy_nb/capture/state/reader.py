@@ -47,7 +47,7 @@ class Reader(Journal):
     __slots__ = """
         entry_grad_mode frame grad_mode inputs instructions last_operation feedback model_parts
         operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
-        written_inputs
+        written_inputs has_number_branch
     """.split()
     frame: Frame  # the one that is running
 
@@ -67,6 +67,8 @@ class Reader(Journal):
         self.last_operation = 0  # the number of steps, just after it
         self.instructions = 0
         self.uses_gpu = False
+        # Whether there is a late guard that the graph can't test, and so runs on past.
+        self.has_number_branch = False
         # The first branch on a result of the graph, if no tensor op has followed it.
         self.trailing_branch: Checkpoint | None = None
         # For each branch on a result: its last outcome, how often that has changed, and when.
@@ -147,8 +149,10 @@ class Reader(Journal):
             self._before_late_guard(step.note)
             self._count_reversal(step)
             # An op that eager would have branched away from may assert, which ends a GPU's work.
-            if tested_tensor(step) is None and self.uses_gpu:
-                raise Cut(Reason.NUMBER_FROM_TENSOR, "a branch")
+            if tested_tensor(step) is None:
+                if self.uses_gpu:
+                    raise Cut(Reason.NUMBER_FROM_TENSOR, "a branch")
+                self.assign(self, "has_number_branch", True)
         self.steps.append(step)
 
     def _before_late_guard(self, place: tuple[Any, int]) -> None:

@@ -40,6 +40,8 @@ def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
     if REBOUND in value.fields:
         _take_new_data(r, value)
     tensor = value.tensor
+    if r.has_number_branch and not tensor.is_cpu:  # An op on it might assert.
+        raise Cut(Reason.NUMBER_FROM_TENSOR, "a branch")
     if not value.is_guarded:
         value.is_guarded, value.cls = True, Plain(type(tensor))
         value.node.spec = spec = layouts.choose_spec(r, value)

@@ -112,6 +112,21 @@ def test_no_op_runs_that_eager_branches_away_from(gpu, backend, test):
     torch.cuda.synchronize()
 
 
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("rows", ["on_gpu", "on_cpu.to(table.device)"])
+def test_no_op_runs_past_a_branch_on_a_number_of_the_cpus(gpu, backend, rows):
+    names = {"x": torch.rand(3), "table": torch.rand(4).to(gpu), "on_cpu": torch.tensor([1, 2])}
+    names["on_gpu"] = names["on_cpu"].to(gpu)
+    exec(f"def run(): return table[{rows}] if (x * 2).sum().item() > 0 else x + 1", names)
+    step = magpy_nb.compile(names["run"], backend=backend, wait=True)
+    assert [len(step()) for _ in range(3)] == [2] * 3
+    graphs = [{node.op.name for node in one.graph.nodes} for one in session.graphs.distinct()]
+    assert not any({"sum", "__getitem__"} <= ops for ops in graphs) and len(graphs) == 2
+    names["x"].neg_(), names["on_cpu"].fill_(9), names["on_gpu"].fill_(9)
+    assert torch.equal(step(), names["x"] + 1) and magpy_nb.stats().hits >= 2
+    torch.cuda.synchronize()
+
+
 def test_under_the_users_own_capture_code_is_plain_python(gpu):
     table, tokens = torch.randn(5, 2).to(gpu), torch.tensor([1, 4]).to(gpu)
     step = magpy_nb.compile(lambda: F.embedding(tokens, table) * 2, wait=True)

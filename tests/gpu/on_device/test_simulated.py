@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import torch
+from compiler.stand_ins import eventually
 from gpu.comparing import Sides
 
 import magpy_nb
+from magpy_nb.builds import client
 from magpy_nb.runtime.session import session
 
 kernels = sys.modules.get("simulated_kernels")
@@ -49,3 +51,20 @@ def test_a_worker_without_gpu_memory_says_so(gpu, monkeypatch):
     stats = magpy_nb.stats()
     assert (stats.hits, stats.compiles) == (2, 0)
     assert set(stats.to_frame("graphs")["reason"]) == {"the compile worker got no GPU memory"}
+
+
+def test_an_idle_worker_exits_and_the_next_graph_gets_another(gpu, monkeypatch, tmp_path):
+    script, source = tmp_path / "worker.py", client.WORKER_SCRIPT.read_text()
+    script.write_text(source.replace("patience = IDLE_SECONDS_ON_A_GPU", "patience = 0.1"))
+    monkeypatch.setattr(client, "WORKER_SCRIPT", script)
+    session.close()
+    try:
+        for compiles, size in enumerate((3, 4), 1):
+            step = magpy_nb.compile(lambda x: x.sin() * 2, wait=True, dynamic=False)
+            step(torch.rand(size).to(gpu))
+            worker = session.graphs.compiler._threads.worker._process
+            eventually(lambda: not worker.is_running)
+            assert magpy_nb.stats().compiles == compiles
+    finally:
+        session.close()
+    assert not magpy_nb.stats().to_frame("graphs")["retries"].any()
