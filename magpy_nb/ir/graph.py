@@ -50,6 +50,7 @@ class Op:
 
 # Picks one of a call's several results.
 PART = Op("operator", "getitem")
+GETITEM = Op("method", "__getitem__")
 # Their results depend on how tensors lie in storage, which a backend is free to change.
 STORAGE_OPS = frozenset(
     {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_", "resize_"}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from magpy_nb.backends.cuda.linking import Launch, link
 from magpy_nb.backends.cuda.pool import may_disturb_a_thread
-from magpy_nb.backends.declined import DeclinedError, blaming_the_backend, is_out_of_memory
+from magpy_nb.backends.declined import DeclinedError, blaming_the_backend, is_out_of_memory, summary
 from magpy_nb.backends.fx_module import GraphFunction
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.memory import allowance, megabytes
@@ -80,6 +80,8 @@ def _rehearsing(
         if isinstance(error.__cause__, DeclinedError | UnsuitableInputsError):
             raise error.__cause__ from None
         raise UnsuitableInputsError from error.__cause__
+    except NotImplementedError as error:  # Torch can't compare every type.
+        raise DeclinedError(summary(error)) from error
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, OSError):
             raise UnsuitableInputsError from error

@@ -85,5 +85,6 @@ def test_where_a_copy_would_show_it_stays_a_view(body):
 
 def test_one_that_seeds_a_gradient_stays_a_view():
     body = "s, made = at[0] * 1, data[:, 0] * 2; y = net.bias.expand(4) + 1"
-    Pair(f"{SETUP}    {body}; g = torch.autograd.grad(y, y, made[s : s + 4]); return g").run(3)
+    source = f"{SETUP}    {body}; g = torch.autograd.grad(y, y, made[s : s + 4]); return g"
+    Pair(source).run(3).expect(hits=2)
     assert graphs()[0][0]

@@ -29,7 +29,7 @@ from magpy_nb.capture.tensors import layouts, nodes, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.operator_table import Operator
 from magpy_nb.capture.values.stores import constant, items_of
-from magpy_nb.ir.graph import NAMESPACES, Op
+from magpy_nb.ir.graph import GETITEM, NAMESPACES, Op
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.ir.steps import Kind, Step
@@ -52,7 +52,6 @@ _FIXED_QUERIES = frozenset(
 _VIEW_FIELDS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _SHARING_MEMORY = ("detach", "view_as", "requires_grad_")
 _SLOTS = ("__getitem__", "__setitem__", "__len__")
-_GETITEM = Op("method", "__getitem__")
 GRAD = _C.class_entry(torch_compat.TensorBase, "grad")
 _DATA = _C.class_entry(torch_compat.TensorBase, "data")
 
@@ -180,7 +179,7 @@ def call(
         raise Cut(Reason.TENSOR_OP, "pin_memory()")
     if name == "equal" and len(args) == 2 and not kwargs:
         return _are_equal(r, *args)
-    if op in (_GETITEM, nodes.SETITEM) and tail and _is_moving_window(r, *args[:2]):
+    if op in (GETITEM, nodes.SETITEM) and tail and _is_moving_window(r, *args[:2]):
         return (yield from _through_window(r, *args))
     return (yield from nodes.record(r, op, args, kwargs, tail))
 
@@ -307,7 +306,7 @@ def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) 
     assert isinstance(tensor, Tensor)
     tensor_values.refuse_rebound(tensor)
     real_index, operand = host.Operands(r)(index)
-    step = Step(Kind.HOST, _GETITEM.resolve(), (tensor.step, operand))
+    step = Step(Kind.HOST, GETITEM.resolve(), (tensor.step, operand))
     r.guard(_C.is_falsy, Step(Kind.HOST, _C.field, (tensor.step, _REQUIRES_GRAD)))
     r.steps.append(step)
     if not value:

@@ -8,10 +8,9 @@ import torch
 
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Tensor
-from magpy_nb.ir.graph import Op
+from magpy_nb.ir.graph import GETITEM, Op
 from magpy_nb.ir.steps import Step, TensorStep
 
-_GETITEM = Op("method", "__getitem__")
 _SIGNS = {Op("operator", "add"): 1, Op("operator", "sub"): -1}
 
 
@@ -19,7 +18,7 @@ def length_of(
     r: Recorder, node: TensorStep, operands: list[tuple[Tensor, torch.Tensor]]
 ) -> int | None:
     """For an op that has just run. None unless a copy of those rows could stand in for it."""
-    if node.function != _GETITEM or type(bounds := node.args[1]) is not slice or node.varies:
+    if node.function != GETITEM or type(bounds := node.args[1]) is not slice or node.varies:
         return None
     if len(operands) != 3 or bounds.step is not None:
         return None
