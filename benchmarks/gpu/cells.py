@@ -67,3 +67,8 @@ def _marking_steps(wrap: Engine) -> Engine:
 
 def model_run(model: torch.nn.Module, inputs: dict[str, torch.Tensor], wrap: Engine) -> Run:
     return torch.no_grad()(functools.partial(wrap(model), **inputs))
+
+
+def make_current(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)

@@ -19,6 +19,7 @@ def serve(name: str, device: torch.device, is_ours: bool, pipe: Connection) -> N
     """It is sent the seconds that eager is to run for, or the runs that ours is to make."""
     with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stdout(io.StringIO()):
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, MAGPY_CACHE_DIR=cache)
+        cells.make_current(device)
         wrap = magpy_nb.compile if is_ours else cells.ENGINES[cells.EAGER]
         run, times = cells.training_run(name, device, wrap), list[float]()
         pipe.send(None)

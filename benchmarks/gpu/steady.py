@@ -26,6 +26,7 @@ from models.families import FULL_SIZE
 from torch.utils._pytree import tree_leaves
 
 import magpy_nb
+from magpy_nb.ir.reasons import Reason
 
 BATCHES = (1, 16)
 # A model's calls are single steps, and a CUDA graph comes only after the check of its code.
@@ -44,6 +45,7 @@ class OutOfTime(BaseException):
 def serve(name: str, device: torch.device, ready_by: float, tuning: Any, pipe: Connection) -> None:
     """It says when it is ready, waits for its turn, and then sends each row."""
     torch.manual_seed(0)
+    cells.make_current(device)
     _tune_under(tuning)
     rows: dict[str, Row] = {}
     ready: dict[str, dict[str, Run]] = {}
@@ -106,7 +108,10 @@ def _warm_up(run: Run, engine: str, times: int) -> torch.Tensor:
 
 
 def _shortfall(graphs: list[Any]) -> str:
-    """Why the latest graph has no compiled code, or no CUDA graph."""
+    """Why the latest graph has no CUDA graph, or is left to cuDNN. Any other lack of code fails."""
+    for graph in graphs:
+        if graph.cause is not None and graph.cause.reason is not Reason.CUDNN:
+            raise ValueError(f"a graph runs uncompiled: {graph.cause.message}")
     if not graphs or not (cause := graphs[-1].cause or graphs[-1].schedule_cause):
         return ""
     return cause.message if graphs[-1].cause else re.sub(r"[\d,]+ MB of", "too much", cause.detail)

@@ -74,6 +74,15 @@ class Sides:
         assert (stats.hits, stats.compiles, stats.breaks) == (hits, compiles, breaks), why
         return self
 
+    def launch(self, cuda_graphs):
+        """Go on until a CUDA graph serves the calls, where there is to be one."""
+        if self.plain.device.type == "cuda" and cuda_graphs is not False:
+            self.run(WARM_UP)
+            before = len(REPLAYS)
+            self.run(1)
+            assert len(REPLAYS) > before, magpy_nb.stats()._log.graphs[-1].schedule_cause
+        return self
+
     def expect_launches(self, count, replays=None):
         """Of the latest graph: its launches, and the CUDA graphs that one more call replays."""
         graph = magpy_nb.stats()._log.graphs[-1]

@@ -110,13 +110,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="list what has no schedule")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("THIS", "OF"))
     options = parser.parse_args()
     linking._Linker._check_gain = lambda linker: None  # Few single ops would pass.
     os.environ["MAGPY_STRICT"] = "1"
     warnings.simplefilter("ignore")
     names, generator = [n for n in OPS if re.search(options.k, n)], random.Random(options.seed)
-    names = names[slice(options.share[0], None, options.share[1])]
     counts = collections.Counter()
     for variant in options.variants:
         for name in sorted(generator.sample(names, min(options.slice or len(names), len(names)))):

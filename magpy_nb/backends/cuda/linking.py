@@ -202,8 +202,7 @@ class _Linker:
         return self._steps.call(_BASE.new_empty_strided, like, view.shape, view.stride)
 
     def _backup(self, index: int) -> _Copy:
-        whole, _, device = self._buffers[index]
-        backup = torch.empty_strided(whole.shape, whole.stride, dtype=whole.dtype, device=device)
+        whole, backup = self._buffers[index].whole, self._places.empty(index)
         self._places.owned.append(backup)
         return _Copy(backup, self._operands.tensor(whole), whole)
 

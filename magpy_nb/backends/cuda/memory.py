@@ -37,7 +37,7 @@ class Places:
 
     def make_home(self, buffer: int) -> Tensor:
         """For a buffer that is filled before a CUDA graph, and read within it."""
-        self.owned.append(self._empty(buffer))
+        self.owned.append(self.empty(buffer))
         self.put(buffer, self.owned[-1])
         return self.whole(buffer)
 
@@ -58,7 +58,7 @@ class Places:
         """Within a capture, so that its results lie in the pool."""
         for view in call.operands:
             if view.buffer not in self._places:
-                self._use(view.buffer, self._empty(view.buffer))
+                self._use(view.buffer, self.empty(view.buffer))
         kwargs = {name: self._operand(value) for name, value in call.kwargs.items()}
         made = call.function(*map(self._operand, call.args), **kwargs)
         for buffer, path in call.results:
@@ -80,7 +80,7 @@ class Places:
         self._in_use[buffer] = tensor
         self.put(buffer, tensor)
 
-    def _empty(self, buffer: int) -> Tensor:
+    def empty(self, buffer: int) -> Tensor:
         whole, _, device = self._buffers[buffer]
         return torch.empty_strided(whole.shape, whole.stride, dtype=whole.dtype, device=device)
 

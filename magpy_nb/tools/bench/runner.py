@@ -22,7 +22,7 @@ from magpy_nb.tools.targets import Target
 from magpy_nb.torch_compat import tuning_hooks
 
 # The same for all sides, so that a target with state is compared at the same step. A backward
-# graph of ours is compiled later than its forward graph, and is then timed against eager.
+# graph of ours is compiled later than its forward graph, and a CUDA graph is recorded later still.
 WARM_UP_CALLS, LONG_WARM_UP_CALLS = 4, 12
 
 
@@ -70,8 +70,9 @@ class Runner:
         if case.threads is not None:
             self._lasting.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(case.threads)
-        has_cuda_graphs = job.side.arguments.get("cuda_graphs")
-        if workload.device.type == "cuda":
+        is_on_gpu = workload.device.type == "cuda"
+        if is_on_gpu:
+            has_cuda_graphs = job.side.arguments.get("cuda_graphs")
             torch.cuda.synchronize(workload.device)
             self._lasting.enter_context(torch.cuda.device(workload.device))
             # Our own CUDA graphs are for the default stream.
@@ -82,9 +83,7 @@ class Runner:
         tuning = None if job.choices is None else Tuning(job.choices)
         with self._hooks(tuning):
             start = time.perf_counter()
-            for _ in range(
-                LONG_WARM_UP_CALLS if case.backward or has_cuda_graphs else WARM_UP_CALLS
-            ):
+            for _ in range(LONG_WARM_UP_CALLS if case.backward or is_on_gpu else WARM_UP_CALLS):
                 self._call()
                 magpy_nb.wait()
             seconds = time.perf_counter() - start

@@ -23,7 +23,10 @@ def doubling(device):
 def test_neither_a_step_nor_inference_waits(gpu, cuda_graphs):
     for make in programs.Training, doubling:
         side = Sides(make, gpu, cuda_graphs=cuda_graphs).run(WARM_UP).jitted
+        hits = magpy_nb.stats().hits
         assert waits_in(lambda: side.step(WARM_UP)) == 0
+        assert magpy_nb.stats().hits == hits + 1
+    assert (magpy_nb.stats().compiles, magpy_nb.stats().breaks) == (3, 0)
 
 
 def test_an_index_that_rounding_could_move_is_tested_before_any_write(gpu):

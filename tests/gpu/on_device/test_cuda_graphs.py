@@ -18,6 +18,7 @@ from magpy_nb.backends import choice
 from magpy_nb.backends.cuda import linking, memory
 from magpy_nb.ir import memory as promise
 from magpy_nb.ir.reasons import Reason
+from magpy_nb.runtime import scheduled
 
 either_tier = pytest.mark.parametrize("backend", ["eager", "inductor"])
 
@@ -354,3 +355,16 @@ def test_a_launch_made_under_inference_mode_leaves_the_generator_usable(gpu):
     with torch.inference_mode():
         exactly(make, gpu).expect_launches(1, replays=1)
     exactly(make, gpu).expect_launches(1, replays=1)
+
+
+@pytest.mark.parametrize("limit", ["MAX_KEYS", "SLACK_BYTES"])
+def test_the_launches_of_replaced_models_are_let_go(gpu, monkeypatch, limit):
+    def make(device):
+        nets = [
+            nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device) for _ in "abc"
+        ]
+        batches = [torch.randn(2, 4).to(device) for _ in range(3 * WARM_UP)]
+        return torch.no_grad()(lambda call: nets[call >= WARM_UP](batches[call]).sin())
+
+    monkeypatch.setattr(scheduled, limit, 1)
+    exactly(make, gpu).run(WARM_UP).expect_launches(1, replays=1)

@@ -28,7 +28,8 @@ def exact_convolutions(monkeypatch):
 @pytest.mark.parametrize("program", [programs.attention, programs.convolutions])
 def test_inference(program, device, cuda_graphs):
     misses = 1 + (program is programs.convolutions)  # Its offset into the images starts constant.
-    Sides(program, device, cuda_graphs=cuda_graphs).run(6).expect(6 - misses, compiles=misses)
+    sides = Sides(program, device, cuda_graphs=cuda_graphs).run(6)
+    sides.expect(6 - misses, compiles=misses).launch(cuda_graphs)
 
 
 @either_way
@@ -39,16 +40,17 @@ def test_training(device, cuda_graphs):
         sides.expect_launches(1, replays=1)
 
 
-@either_way
-def test_dynamic_batch(device, cuda_graphs):
-    sides = Sides(programs.dynamic_batch, device, dynamic=True, cuda_graphs=cuda_graphs)
+def test_dynamic_batch(device):
+    sides = Sides(programs.dynamic_batch, device, dynamic=True)
     sides.run(8).expect(hits=6, compiles=1)  # The index into the list starts constant.
 
 
 @either_way
 def test_a_wrong_branch_writes_nothing(device, cuda_graphs):
     sides = Sides(programs.Rollback, device, cuda_graphs=cuda_graphs).run(5).expect(4, compiles=1)
-    sides.change(lambda program: program.table[5].fill_(torch.inf)).run(2).expect(5, compiles=2)
+    hits = sides.launch(cuda_graphs).calls - 1
+    sides.change(lambda program: program.table[5].fill_(torch.inf)).run(2)
+    sides.expect(hits + 1, compiles=2)
 
 
 @either_way
@@ -94,8 +96,7 @@ def test_a_gradient_scaler_skips_a_step(device):
     assert stats.hits >= 4 and stats.breaks == 0
 
 
-@either_way
-def test_work_on_the_host_and_the_device(device, cuda_graphs):
+def test_work_on_the_host_and_the_device(device):
     def make(device):
         weight, count = torch.randn(4, 4).to(device), torch.zeros(())
 
@@ -107,7 +108,7 @@ def test_work_on_the_host_and_the_device(device, cuda_graphs):
 
         return step
 
-    Sides(make, device, cuda_graphs=cuda_graphs).run(7).expect(hits=5, compiles=2)
+    Sides(make, device).run(7).expect(hits=5, compiles=2)
 
 
 @either_way
@@ -142,7 +143,8 @@ def test_parts_of_a_result_that_are_made_around_other_work(device, cuda_graphs):
 
         return step
 
-    Sides(make, device, cuda_graphs=cuda_graphs).run(6).expect(hits=5, compiles=1)
+    sides = Sides(make, device, cuda_graphs=cuda_graphs).run(6)
+    sides.expect(hits=5, compiles=1).launch(cuda_graphs)
 
 
 @either_way
