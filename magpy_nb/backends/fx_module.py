@@ -13,7 +13,7 @@ from torch import fx
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.backends import number_ops
-from magpy_nb.ir.graph import Graph, Node, Op, Ref
+from magpy_nb.ir.graph import DEFINE, Graph, Node, Op, Ref, Subgraph
 
 GraphFunction = Callable[..., tuple[torch.Tensor, ...]]
 
@@ -146,6 +146,8 @@ def to_module(graph: Graph) -> fx.GraphModule:
         if not operands.isdisjoint(vectors):
             call = target.call_function(operator.getitem, (lists, vectors.index(args[0])))
             unpacked.add(call)
+        elif node.op == DEFINE:
+            call = target.call_function(_definer(node.args[0]), args[1:])
         elif operands & numbers:
             call = target.call_function(number_ops.taking_numbers(node.op), args, kwargs)
         else:
@@ -224,6 +226,19 @@ def _add_call(
         # FX would print `(-2) ** x` as `-2 ** x`.
         return target.call_method("__rpow__", args[::-1])
     return target.call_function(_printable(op), args, kwargs)
+
+
+def _definer(subgraph: Subgraph) -> Callable[..., None]:
+    """FX takes no function as an argument, so this one holds the subgraph."""
+
+    def call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], numbers: list[Any]) -> Any:
+        function = number_ops.taking_numbers(node.op) if numbers else node.op.resolve()
+        return function(*args, **kwargs)
+
+    def define_backward(*args: Any) -> None:
+        DEFINE.resolve()(functools.partial(subgraph, caller=call), *args)
+
+    return define_backward
 
 
 @functools.cache

@@ -81,6 +81,8 @@ def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
     namespaces = {node.op.namespace for node in graph.nodes}
     if "autograd" in namespaces:
         raise DeclinedError("TorchScript can't trace a backward pass")
+    if "function" in namespaces:
+        raise DeclinedError("TorchScript can't trace a custom Function")
     if "mode" in namespaces:
         raise DeclinedError("TorchScript can't switch autocast")
     if any(node.op.name.startswith("_fused") for node in graph.nodes):

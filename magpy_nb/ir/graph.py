@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from magpy_nb import torch_compat
-from magpy_nb.ir import branches, gradients, sizes
+from magpy_nb.ir import branches, functions, gradients, sizes
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
 
@@ -28,6 +28,7 @@ NAMESPACES: dict[str, Any] = {
     "attribute": torch_compat.TensorBase,
     "operator": operator,
     "autograd": gradients,
+    "function": functions,
     "branch": branches,
     "size": sizes,
     "mode": torch,  # the switches of autocast
@@ -50,6 +51,7 @@ class Op:
 
 # Picks one of a call's several results.
 PART = Op("operator", "getitem")
+ATTACH, DEFINE = Op("function", "attach"), Op("function", "define")
 GETITEM = Op("method", "__getitem__")
 # Their results depend on how tensors lie in storage, which a backend is free to change.
 STORAGE_OPS = frozenset(
@@ -96,6 +98,54 @@ class Node:
     shape: tuple[int, ...] | None = field(default=None, repr=False, compare=False)
 
 
+# Runs a subgraph's node, given its arguments, its keywords, and the changing numbers among them.
+Caller = Callable[[Node, tuple[Any, ...], dict[str, Any], list[Any]], Any]
+
+
+def _call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], numbers: list[Any]) -> Any:
+    return node.op.resolve()(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """Nodes that an op takes as its first argument, and calls later.
+
+    Its values are numbered apart: its parameters, and then its nodes' results. A parameter is a
+    tensor, None or a changing number. The nodes draw nothing, and write only to their own results.
+    """
+
+    parameters: int
+    nodes: tuple[Node, ...]
+    outputs: tuple[Ref | None, ...]
+
+    def __call__(self, *arguments: Any, caller: Caller = _call) -> tuple[Any, ...]:
+        values = dict(enumerate(arguments))
+        numbers = {at for at, one in values.items() if not isinstance(one, torch.Tensor | None)}
+        grad_enabled = torch.is_grad_enabled()
+        try:
+            for index, (node, used, dying) in enumerate(self._uses, self.parameters):
+                torch_compat.set_grad_enabled(node.grad_enabled)
+                given = [values[at] for at in used if at in numbers]
+                args, kwargs = resolved((node.args, node.kwargs), values)
+                values[index] = caller(node, args, kwargs, given)
+                for at in dying:
+                    del values[at]
+        finally:
+            torch_compat.set_grad_enabled(grad_enabled)
+        outputs: tuple[Any, ...] = resolved(self.outputs, values)
+        return outputs
+
+    @cached_property
+    def _uses(self) -> list[tuple[Node, list[int], set[int]]]:
+        """Each node, the values that it uses, and those that nothing uses after it."""
+        needed, uses = {ref.index for ref in refs_in(self.outputs)}, []
+        for index, node in reversed(list(enumerate(self.nodes, self.parameters))):
+            used = [ref.index for ref in refs_in((node.args, node.kwargs))]
+            uses.append((node, used, {index, *used} - needed))
+            needed.update(used)
+        return uses[::-1]
+
+
 @dataclass(frozen=True)
 class Graph:
     """Tensors in, tensors out.
@@ -134,6 +184,12 @@ class Graph:
     @property
     def grad_enabled(self) -> bool:
         return self.nodes[0].grad_enabled
+
+    @property
+    def all_nodes(self) -> list[Node]:
+        """With those of its subgraphs."""
+        inner = (node.args[0].nodes for node in self.nodes if node.op == DEFINE)
+        return [*self.nodes, *itertools.chain.from_iterable(inner)]
 
     @property
     def is_deterministic(self) -> bool:
@@ -192,6 +248,33 @@ def refs_in(arguments: Any) -> Iterator[Ref]:
     elif isinstance(arguments, tuple | list):
         for argument in arguments:
             yield from refs_in(argument)
+
+
+def resolved(value: Any, values: Mapping[int, Any]) -> Any:
+    """Arguments, with values in place of their `Ref`s."""
+    kind = type(value)
+    if kind is Ref:
+        return values[value.index]
+    if kind is tuple or kind is list:
+        return kind([resolved(item, values) for item in value])
+    if kind is dict:
+        return {name: resolved(item, values) for name, item in value.items()}
+    if kind is slice:
+        return slice(*resolved((value.start, value.stop, value.step), values))
+    return value
+
+
+def rewritten(nodes: Iterable[Node], rewrite: Callable[[Node], Node]) -> tuple[Node, ...]:
+    """Those of their subgraphs too."""
+
+    def within(node: Node) -> Node:
+        if node.op != DEFINE:
+            return node
+        subgraph, *others = node.args
+        subgraph = replace(subgraph, nodes=rewritten(subgraph.nodes, rewrite))
+        return replace(node, args=(subgraph, *others))
+
+    return tuple(rewrite(within(node)) for node in nodes)
 
 
 def _filled(specs: Sequence[TensorSpec], numbers: Iterator[int]) -> tuple[TensorSpec, ...]:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from magpy_nb import _C
-from magpy_nb.ir.graph import Op, Scope
+from magpy_nb.ir.graph import Node, Op, Ref, Scope
 from magpy_nb.ir.reasons import Cause, Origin
 from magpy_nb.ir.specs import TensorSpec, Varies
 
@@ -153,6 +153,20 @@ def steps_in(tree: Any) -> Iterator[Step]:
         yield from steps_in(tuple(tree.values()))
     elif type(tree) is slice:
         yield from steps_in((tree.start, tree.stop, tree.step))
+
+
+def as_node(step: TensorStep, refs: Mapping[Step, Ref]) -> Node:
+    def refer(value: Any) -> Any:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return kind(map(refer, value))
+        if kind is slice:
+            return slice(*refer((value.start, value.stop, value.step)))
+        return refs[value] if isinstance(value, Step) else value
+
+    kwargs = {name: refer(value) for name, value in step.kwargs.items()}
+    shown = step.origin, step.scope, None if step.spec is None else step.spec.shape
+    return Node(step.function, refer(step.args), kwargs, step.grad_enabled, *shown)
 
 
 def extent_of(tensor: Step) -> Step | int:

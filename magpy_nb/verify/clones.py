@@ -28,7 +28,7 @@ def clones(
     graph: Graph, inputs: Sequence[Tensor], copied: Collection[int] | None = None
 ) -> list[Tensor]:
     """Those that are not among `copied`, nor overlap one, keep their memory. None copies all."""
-    reads_storage = any(node.op.name in STORAGE_OPS for node in graph.nodes)
+    reads_storage = any(node.op.name in STORAGE_OPS for node in graph.all_nodes)
     tensors = [tensor.data for tensor in inputs]  # with version counters of their own
     for group in _overlapping(inputs, reads_storage):
         if copied is None or any(span.input in copied for span in group):

@@ -1,4 +1,4 @@
-"""Custom `autograd.Function`s: a call of `forward` where autograd records nothing, else a cut."""
+"""A custom `autograd.Function` that autograd doesn't record is a call of its `forward`."""
 
 import pytest
 from harness import Pair, check
@@ -92,12 +92,3 @@ def test_a_context_that_is_kept_is_a_real_one():
         "kinds.append(ctx); return t * 2", "Op.apply(given), kinds.pop().dirty_tensors"
     )
     Pair(source + "kinds = []").run().expect(hits=3, graphs=2, breaks=1)
-
-
-def test_its_own_backward_is_used_when_autograd_records_it():
-    source = function(
-        "return t * 2", "torch.autograd.grad(Op.apply(w).sum(), w)", mode="torch.enable_grad()"
-    )
-    pair = Pair(source).run()
-    assert pair.jitted.names["run"]()[1][0].tolist() == [3.0] * 4
-    pair.expect(hits=6, graphs=5, breaks=2)

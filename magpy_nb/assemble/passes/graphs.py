@@ -11,9 +11,9 @@ import torch
 from magpy_nb import _C
 from magpy_nb.assemble.passes.sizes import check_views, drop_unused_sizes
 from magpy_nb.assemble.passes.windows import settle_windows
-from magpy_nb.ir.graph import PART, Graph, History, Node, Op, Ref
+from magpy_nb.ir.graph import PART, Graph, History, Op, Ref
 from magpy_nb.ir.specs import TensorSpec
-from magpy_nb.ir.steps import Kind, Step, TensorStep, Trace, gpu_of, steps_in
+from magpy_nb.ir.steps import Kind, Step, TensorStep, Trace, as_node, gpu_of, steps_in
 
 
 class Extracted(NamedTuple):
@@ -50,23 +50,9 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
     nodes, copies = settle_windows(nodes, written, may_copy=not (overlapping or is_tracked))
     refs = {step: Ref(index) for index, step in enumerate([*inputs, *nodes])}
     refs |= {step: refs[stand_in] for step, stand_in in (unpacked | copies).items()}
-
-    def refer(value: Any) -> Any:
-        kind = type(value)
-        if kind is tuple or kind is list:
-            return kind(map(refer, value))
-        if kind is slice:
-            return slice(*refer((value.start, value.stop, value.step)))
-        return refs[value] if isinstance(value, Step) else value
-
-    def as_node(step: TensorStep) -> Node:
-        kwargs = {name: refer(value) for name, value in step.kwargs.items()}
-        shown = step.origin, step.scope, None if step.spec is None else step.spec.shape
-        return Node(step.function, refer(step.args), kwargs, step.grad_enabled, *shown)
-
     graph = Graph(
         inputs=_specs(inputs),
-        nodes=tuple(map(as_node, nodes)),
+        nodes=tuple(as_node(node, refs) for node in nodes),
         outputs=tuple(refs[step] for step in outputs),
         output_specs=tuple(map(_freed, outputs, _specs(outputs))),
         histories=_histories(outputs),

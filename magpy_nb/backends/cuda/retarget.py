@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from magpy_nb.ir import sizes
-from magpy_nb.ir.graph import Graph, Node, Op
+from magpy_nb.ir.graph import Graph, Node, Op, rewritten
 from magpy_nb.ir.specs import TensorSpec
 
 GPU = torch.device("cuda", 0)
@@ -32,7 +32,7 @@ def on_gpu(graph: Graph) -> Graph:
     return replace(
         graph,
         inputs=inputs,
-        nodes=tuple(map(_node_on_gpu, graph.nodes)),
+        nodes=rewritten(graph.nodes, _node_on_gpu),
         output_specs=tuple(map(_moved, graph.output_specs)),
         random_devices=(GPU,) if graph.random_devices else (),
         gpu=GPU,

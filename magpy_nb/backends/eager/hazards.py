@@ -43,7 +43,7 @@ def check_graph(graph: Graph) -> None:
     has_casts = is_on_cpu or any(spec.requires_grad for spec in graph.inputs)
     if has_casts and torch_settings.has_autocast(graph.settings):
         raise DeclinedError("it runs under autocast")
-    for node in graph.nodes:
+    for node in graph.all_nodes:
         name = node.op.name.removesuffix("_")
         is_hazard = name in _CHANGED_BY_RECORDING or node.op.name in STORAGE_OPS
         if (is_on_cpu and node.op.namespace == "mode") or is_hazard:
@@ -77,7 +77,7 @@ def check_any_schedule(graph: Graph) -> None:
 
 def check_recurrent_dropout(graph: Graph) -> None:
     """cuDNN draws its masks from a state of its own, which no trial run could put back."""
-    for node in graph.nodes:
+    for node in graph.all_nodes:
         if graph.gpu and node.op.name in RECURRENT_OPS:
             at = next(at for at, one in enumerate(node.args) if type(one) is bool)  # has_biases
             layers, dropout, is_training = node.args[at + 1 : at + 4]

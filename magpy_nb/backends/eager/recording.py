@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch import Tensor
 from magpy_nb import _C
 from magpy_nb.backends.eager import hazards
 from magpy_nb.backends.eager.tape import TO_LIST, StandIns, Tape, on_own_storage
-from magpy_nb.ir import branches
-from magpy_nb.ir.graph import PART, Graph, Op, Ref, refs_in
+from magpy_nb.ir import branches, functions
+from magpy_nb.ir.graph import DEFINE, PART, Graph, Op, refs_in, resolved
 from magpy_nb.ir.schedule import Call, Schedule
 
 _EXPECT = Op("branch", "expect")
@@ -27,17 +28,19 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
     numbers: set[int] = set()  # the values that are changing numbers
     for at, node in enumerate(graph.nodes):
         _C.poll_interrupt()
-        args = _resolved(node.args, values)
+        args = resolved(node.args, values)
         if node.op == TO_LIST and node.args[0].index in graph.numbers:
             values[first + at] = tape.stand_ins(node.args[0].index, args[0].tolist())
         elif node.op == _EXPECT:
             tape.note(Call(branches.expect, args, {}, needs_host=True))
+        elif node.op == DEFINE:
+            functions.define(functools.partial(args[0], caller=tape.run_within_pass), *args[1:])
         elif node.op == PART and type(args[0]) is not Tensor:
             values[first + at] = args[0][args[1]]
             if type(args[0]) is StandIns:
                 numbers.add(first + at)
         else:
-            kwargs = {name: _resolved(value, values) for name, value in node.kwargs.items()}
+            kwargs = resolved(node.kwargs, values)
             if graph.gpu is None:
                 hazards.check_node(node, [values[ref.index] for ref in used[at]])
             given = [values[ref.index] for ref in used[at] if ref.index in numbers]
@@ -46,14 +49,3 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
             if last_use.get(index, at) == at:
                 values.pop(index, None)
     return tape.finish([values[ref.index] for ref in graph.outputs])
-
-
-def _resolved(value: Any, values: dict[int, Any]) -> Any:
-    kind = type(value)
-    if kind is Ref:
-        return values[value.index]
-    if kind is tuple or kind is list:
-        return kind([_resolved(item, values) for item in value])
-    if kind is slice:
-        return slice(*_resolved((value.start, value.stop, value.step), values))
-    return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -76,6 +77,26 @@ class Tape:
 
     def run(self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]) -> Any:
         """`given` are the changing numbers among its arguments."""
+        torch_compat.set_grad_enabled(node.grad_enabled)
+        return self._run(node, args, kwargs, given, torch_compat.dispatching_to(self))
+
+    def run_within_pass(
+        self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]
+    ) -> Any:
+        """For a node of a custom Function's `backward`. The tape is listening already."""
+        outer = self._usable, self._met_numbers, self._has_literal, self._is_differentiated
+        result = self._run(node, args, kwargs, given, contextlib.nullcontext())
+        self._usable, self._met_numbers, self._has_literal, self._is_differentiated = outer
+        return result
+
+    def _run(
+        self,
+        node: Node,
+        args: Any,
+        kwargs: dict[str, Any],
+        given: list[float],
+        listening: contextlib.AbstractContextManager[Any],
+    ) -> Any:
         is_pass = node.op.namespace == "autograd"
         self._usable = {one for one in self._numbers if type(one) is float} if is_pass else given
         self._met_numbers, self._has_literal = set(), False
@@ -86,8 +107,7 @@ class Tape:
             )
             if sum(one in given for one in plain) > len(given):
                 raise DeclinedError("a changing number can't be told from a constant")
-        torch_compat.set_grad_enabled(node.grad_enabled)
-        with torch_compat.dispatching_to(self):
+        with listening:
             result = node.op.resolve()(*args, **kwargs)
         results = torch_compat.leaves(result) if given and node.grad_enabled else ()
         has_history = any(getattr(one, "requires_grad", False) for one in results)

@@ -35,6 +35,6 @@ def check_graph(graph: Graph) -> None:
         raise DeclinedError("it writes to an input that shares memory with another")
     if any(spec.is_conj or spec.is_neg for spec in (*graph.inputs, *graph.output_specs)):
         raise DeclinedError("it takes or returns a lazily conjugated or negated tensor")
-    for node in graph.nodes:
+    for node in graph.all_nodes:
         if node.op.name in STORAGE_OPS:
             raise DeclinedError(f"{node.op.name} addresses a tensor's storage")

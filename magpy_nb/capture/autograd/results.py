@@ -95,6 +95,9 @@ class Results:
             if whole not in self._without_history:
                 self._without_history[whole] = self.detached(whole)
             return self._escape.build(torch_compat.TensorBase.detach, self._without_history[whole])
+        if base is not None and node.edge is not None and not node.grad_enabled:
+            self.has_history = True  # A view that is taken again would lack its Function's node.
+            return node
         # A view is taken again from its base, so that the two stay tied as they are in eager.
         if base is not None and (
             not is_tracked

@@ -16,7 +16,8 @@ from magpy_nb import _C, torch_compat
 from magpy_nb.capture.natives import arrays, members, progress
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects import calls
-from magpy_nb.capture.state.cuts import Raised, Transient, unmodelled
+from magpy_nb.capture.state.contexts import MATERIALIZES, Context
+from magpy_nb.capture.state.cuts import Raised, unmodelled
 from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import (
@@ -30,7 +31,7 @@ from magpy_nb.capture.state.shadows import (
     Tensor,
     new_method,
 )
-from magpy_nb.capture.tensors import dispatch
+from magpy_nb.capture.tensors import dispatch, saved
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.stores import Entries, items_of, namespace, new_dict
 from magpy_nb.ir.steps import Kind, Step
@@ -74,6 +75,7 @@ def get(
     getter = classes.lookup(r, cls, "__getattribute__")
     assert getter is not None
     is_tensor_field = isinstance(owner, Tensor) and dispatch.is_field(name)
+    is_tensor_field |= isinstance(owner, Context) and name == "saved_tensors"
     try:
         if isinstance(getter, Plain):
             # A frame that is resumed alone would skip `__getattr__` after an AttributeError.
@@ -285,6 +287,8 @@ def _get_field(
         return attributes_of(r, owner)
     if definer is np.ndarray:
         return arrays.get_field(r, owner, name)
+    if definer is _CONTEXT and isinstance(owner, Context) and name == "saved_tensors":
+        return (yield from saved.unpack(r, owner, tail))
     if definer is _CONTEXT and owner.is_new and owner.fields.get(name) is not None:
         return owner.fields[name]
     if owner.is_new and name in getattr(definer, "__match_args__", ()) and is_native:
@@ -392,12 +396,11 @@ def _put_field(
     r: Recorder, descriptor: Shadow, owner: Obj, name: str, value: Shadow | None
 ) -> None:
     real = descriptor.real
-    if owner.base is _CONTEXT and isinstance(owner, Transient) and name in _MARKS:
+    if isinstance(owner, Context) and owner.attachment is None and name in _MARKS:
         if value is None or not classes.is_native(r, descriptor, _C.class_entry(_CONTEXT, name)):
             raise unmodelled(f"changing {name}")
         r.kind(value)
-        if name != "materialize_grads":  # which can't be read
-            r.put(owner.fields, name, value)
+        r.put(owner.fields, MATERIALIZES if name == "materialize_grads" else name, value)
         return
     is_slot = type(real) is types.MemberDescriptorType and not isinstance(r.class_of(owner), Plain)
     if not is_slot or _C.native_base(real.__objclass__) is real.__objclass__ or value is None:

@@ -54,6 +54,8 @@ class Feedback:
         self.rolled_loops: set[tuple[Any, int]] = set()
         # Blocks that turned out to hold a cut, so that no trace can cover them.
         self.split_blocks: set[tuple[Any, int]] = set()
+        # Whether a custom Function's `backward` could not be part of a graph.
+        self.cuts_functions = False
         # Whether something that was read shared its memory with something that was written.
         self.has_aliases = False
         # The sizes and strides that were seen of the tensor at the end of each path of reads.

@@ -44,7 +44,7 @@ class Observer(Protocol):
 
 class Frame(_C.Watcher):
     __slots__ = """
-        awaited caller caller_index caller_stack code depth draining first_stack globals
+        awaited callback caller caller_index caller_stack code depth draining first_stack globals
         has_own_loops has_returned ignored_calls index instructions is_tail is_tolerant
         keep_entry locals model monitor names needs_check next open_loops outcome resumed_at
         routine scope stack start
@@ -69,6 +69,8 @@ class Frame(_C.Watcher):
         # The model of its instruction, while that is under way, and what the model waits for.
         self.model: Run[None] | None = None
         self.awaited: Any = None
+        # Code that its native call may run, even often. The model is sent CALLED before each run.
+        self.callback: CodeType | None = None
         # Whether its instruction may run Python that has no bearing on the trace.
         self.is_tolerant = False
         self.ignored_calls: tuple[CodeType, ...] = ()

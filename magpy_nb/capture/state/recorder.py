@@ -6,6 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
+from magpy_nb.capture.state.contexts import Context
 from magpy_nb.capture.state.cuts import Cut, Raised, Transient
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame, OpenLoop
@@ -45,7 +46,7 @@ class Recorder(Reader):
         handled has_backward host_copies inputs_must_be_distinct known_subclasses lasting_guards
         links memory must_be_distinct numbers obligations op_observer open_paths outputs
         released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
-        work_seconds written written_fields written_results counter_reads
+        work_seconds written written_fields written_results counter_reads functions inner_steps
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -79,6 +80,10 @@ class Recorder(Reader):
         self.cleared_bytes: dict[Tensor, int] = {}
         self.has_backward = False
         self.links: dict[int, Link] = {}  # autograd's nodes, once a pass has freed some
+        # The custom Functions that autograd has recorded, by the numbers of their nodes, and the
+        # steps that exist only within a `backward` of theirs.
+        self.functions: dict[int, Context] = {}
+        self.inner_steps: dict[Step, None] = {}
         self.dropped: set[Step | None] = set()
         self.autocast = Autocast()
         self.results: list[Tensor] = []

@@ -16,7 +16,7 @@ from magpy_nb.ir.steps import Kind, Step
 T = TypeVar("T")
 # It yields a Frame that is about to be entered, or WAIT for the instruction's real result.
 Run: TypeAlias = Generator[Any, Any, T]
-WAIT = object()
+WAIT, CALLED = object(), object()
 
 INTEGERS = (int, np.int64, np.int32)
 FLOATS = (float, np.float64, np.float32)

@@ -328,9 +328,14 @@ def require_grad(r: Recorder, tensor: Tensor) -> Run[None]:
 def _refresh_specs(r: Recorder, owner: Step) -> None:
     for shadow in _living_results(r, owner):
         if shadow.node.owner is owner and (tensor := shadow.reference()) is not None:
-            r.assign(shadow.node, "spec", TensorSpec.of(tensor))
-            r.assign(shadow.node, "grad_fn_name", _grad_fn_name(tensor))
-            r.assign(shadow.node, "edge", histories.edge_of(tensor))
+            refresh_spec(r, shadow.node, tensor)
+
+
+def refresh_spec(r: Recorder, node: Step, tensor: torch.Tensor) -> None:
+    """For a result whose history has changed."""
+    r.assign(node, "spec", TensorSpec.of(tensor))
+    r.assign(node, "grad_fn_name", _grad_fn_name(tensor))
+    r.assign(node, "edge", histories.edge_of(tensor))
 
 
 def _grad_fn_name(tensor: torch.Tensor) -> str | None:

@@ -21,7 +21,7 @@ from magpy_nb.capture.state.cuts import Cut, Raised
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.recorder import Recorder
-from magpy_nb.capture.state.shadows import WAIT, Plain, Shadow
+from magpy_nb.capture.state.shadows import CALLED, WAIT, Plain, Shadow
 from magpy_nb.capture.tracer import collector, loops, segments
 from magpy_nb.capture.tracer.stepping import MismatchError, advance, check_top, execute
 from magpy_nb.capture.values.iterators import Generator
@@ -179,6 +179,12 @@ class Monitor:
         r = self._recorder
         if r is None or (not generator and code.co_flags & inspect.CO_GENERATOR):
             return None
+        if code is frame.callback and frame.awaited is WAIT:
+            try:
+                advance(frame, CALLED)
+            except Cut as cut:
+                self._cut(r, cut)
+                return None
         callee = frame.awaited
         if type(callee) is Frame and callee.code.real is code and not throwing:
             frame.awaited = None
@@ -396,7 +402,7 @@ class Monitor:
         r.release()
         self._recorder, self._has_ended_trace = None, True
         for frame in self._innermost.chain() if self._innermost else ():
-            frame.model = frame.awaited = frame.outcome = None
+            frame.model = frame.awaited = frame.outcome = frame.callback = None
             frame.hooks_callees = True
         self._let_others_run()
 

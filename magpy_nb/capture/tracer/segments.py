@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from magpy_nb import _C
+from magpy_nb.capture.autograd import subgraphs
 from magpy_nb.capture.state import output
 from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.recorder import Recorder
@@ -19,7 +20,7 @@ from magpy_nb.ir import torch_settings
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
-from magpy_nb.ir.steps import Kind, Step, Trace
+from magpy_nb.ir.steps import Kind, Step, Trace, steps_in
 
 
 class Ending(NamedTuple):
@@ -132,6 +133,9 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
                     r.feedback.split_blocks.add((birth.frame.routine, birth.position))
                     return Ending(None, exit, should_retry=True)
             continue
+        if r.functions and _needs_real_functions(r, escape, operand):
+            r.feedback.cuts_functions = True
+            return Ending(None, exit, should_retry=True)
         # A history that lives on has to end in the very tensors that escape.
         if escape.results.has_history and escape.results.has_detached:
             detaches = False
@@ -146,6 +150,12 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
             return Ending(None, exit, should_retry=True)
         else:
             return Ending(_trace(r, origin, escape, exit, operand), exit)
+
+
+def _needs_real_functions(r: Recorder, escape: Escape, result: object) -> bool:
+    """The graph's stand-in for a custom Function serves only the passes within the trace."""
+    roots = *r.steps, *escape.results.nodes, *escape.builds, *escape.effects, *steps_in(result)
+    return escape.results.has_history or subgraphs.uses_inner_steps(r, roots)
 
 
 def _guard_against_aliases(r: Recorder) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.ir.graph import Graph, History, Node, Ref, Scope
+from magpy_nb.ir.graph import DEFINE, Graph, History, Node, Ref, Scope, Subgraph
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import Freedom, TensorSpec
 from magpy_nb.tools.recordings import fields, operators, values
@@ -172,22 +172,46 @@ def decode_origin(content: Any) -> Origin:
 
 
 def _encode_node(node: Node) -> dict[str, Any]:
-    content = {"op": operators.name_of(node.op), "args": values.encode(list(node.args))}
+    content: dict[str, Any] = {"op": operators.name_of(node.op)}
+    args = list(node.args)
+    if node.op == DEFINE:
+        subgraph = args.pop(0)
+        content["subgraph"] = {
+            "parameters": subgraph.parameters,
+            "nodes": list(map(_encode_node, subgraph.nodes)),
+            "outputs": [output and output.index for output in subgraph.outputs],
+        }
+    content["args"] = values.encode(args)
     if node.kwargs:
         content["kwargs"] = {name: values.encode(value) for name, value in node.kwargs.items()}
     return content | {"grad": node.grad_enabled}
 
 
-def _decode_node(content: Any, known_values: int, shown: tuple[Any, ...]) -> Node:
-    argument = values.decoder(known_values)
+def _decode_node(content: Any, known_values: int, shown: tuple[Any, ...] = ()) -> Node:
+    argument, op = values.decoder(known_values), operators.named(field(content, "op", fields.text))
     named = optional(content, "kwargs", fields.mapping) or {}
+    first = (field(content, "subgraph", _decode_subgraph),) if op == DEFINE else ()
     return Node(
-        operators.named(field(content, "op", fields.text)),
-        field(content, "args", each(argument)),
+        op,
+        (*first, *field(content, "args", each(argument))),
         {_keyword(name): argument(value) for name, value in named.items()},
         field(content, "grad", flag),
         *shown,
     )
+
+
+def _decode_subgraph(content: Any) -> Subgraph:
+    parameters, nodes = field(content, "parameters", fields.count), list[Node]()
+    for position, call in enumerate(field(content, "nodes", each(fields.mapping))):
+        with fields.within(f"node {position}"):
+            if "subgraph" in call:
+                raise FormatError("a subgraph can't hold another")
+            nodes.append(_decode_node(call, parameters + position))
+
+    def output(index: Any) -> Ref | None:
+        return None if index is None else Ref(between(0, parameters + len(nodes) - 1)(index))
+
+    return Subgraph(parameters, tuple(nodes), field(content, "outputs", each(output)))
 
 
 def _keyword(name: str) -> str:

@@ -13,7 +13,7 @@ from magpy_nb.backends import settings
 from magpy_nb.backends.cuda.retarget import on_gpu
 from magpy_nb.backends.fx_module import uncompiled
 from magpy_nb.ir import sizes, torch_settings
-from magpy_nb.ir.graph import Graph, Node, Op
+from magpy_nb.ir.graph import Graph, Node, Op, rewritten
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.verify.clones import clones
 from magpy_nb.verify.comparison import Comparison
@@ -51,7 +51,7 @@ def on_device(graph: Graph, device: torch.device) -> Graph:
     return replace(
         graph,
         inputs=tuple(replace(spec, device=moved(spec.device)) for spec in graph.inputs),
-        nodes=tuple(map(moved_node, graph.nodes)),
+        nodes=rewritten(graph.nodes, moved_node),
         output_specs=tuple(replace(s, device=moved(s.device)) for s in graph.output_specs),
         random_devices=tuple(dict.fromkeys(map(moved, graph.random_devices))),
         gpu=None if device == CPU else device,
@@ -62,13 +62,9 @@ def on_device(graph: Graph, device: torch.device) -> Graph:
 def run_in_float64(comparison: Comparison) -> Observation | None:
     """None if that would be another computation: one that draws numbers, or looks at bits."""
     graph = comparison.graph
-    if graph.random_devices or graph.overlapping or any(map(_views_bits, graph.nodes)):
+    if graph.random_devices or graph.overlapping or any(map(_views_bits, graph.all_nodes)):
         return None
-    nodes = (
-        replace(node, op=Op("method", "double")) if node.op in _CASTS else node
-        for node in graph.nodes
-    )
-    precise = replace(graph, nodes=tuple(_with_constants(node, _wide) for node in nodes))
+    precise = replace(graph, nodes=rewritten(graph.nodes, _in_float64))
     with torch.enable_grad():
         inputs = [tensor.to(_wide(tensor.dtype)) for tensor in comparison.inputs]
     try:
@@ -85,6 +81,11 @@ def run_in_float64(comparison: Comparison) -> Observation | None:
         if is_alike and all(run.results[n].shape == t.shape for n, t in expected.items())
         else None
     )
+
+
+def _in_float64(node: Node) -> Node:
+    cast = replace(node, op=Op("method", "double")) if node.op in _CASTS else node
+    return _with_constants(cast, _wide)
 
 
 def _views_bits(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""The autograd engine. A pass that stays within the trace, and runs no Python, is a graph node."""
+"""The autograd engine. A pass that stays within the trace, and runs no hook, is a graph node."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.capture.autograd import histories
+from magpy_nb.capture.models.torch import backwards
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects import operators
 from magpy_nb.capture.state.cuts import Cut, Transient
 from magpy_nb.capture.state.reader import is_dense
 from magpy_nb.capture.state.recorder import EARLY_RELEASE_BYTES, Recorder
-from magpy_nb.capture.state.shadows import NONE, WAIT, Obj, Run, Shadow, Tensor
+from magpy_nb.capture.state.shadows import CALLED, NONE, WAIT, Obj, Run, Shadow, Tensor
 from magpy_nb.capture.tensors import dispatch, nodes, op_warnings, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.identity import identical
@@ -62,6 +63,8 @@ def _run_backward(
         raise _in_eager("a process group may have hooks on it")
     r.memory.before_operation()
     history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
+    if r.functions and r.uses_gpu:
+        raise Cut(Reason.CUSTOM_FUNCTION)
     leaves = yield from _leaves_beneath(r, roots, history)
     arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
     if not accumulates:
@@ -134,28 +137,37 @@ def _leaves_beneath(
     return leaves
 
 
-def _real_pass(r: Recorder) -> Run[Any]:
+def _real_pass(r: Recorder, creates_graph: bool = False) -> Run[Any]:
+    frame, listener = r.frame, r.op_observer.listener
+    if r.functions:
+        r.require_no_default_device("a custom Function's backward")
+        method, frame.callback = backwards.entry_of(r, next(iter(r.functions.values())))
     # Showing a warning runs Python, which would otherwise be a cut for good.
-    tolerate = functools.partial(setattr, r.frame, "is_tolerant", True)
-    r.op_observer.listener.start(r.frame.globals.real, tolerate)
+    tolerate = functools.partial(setattr, frame, "is_tolerant", True)
+    listener.start(frame.globals.real, tolerate)
     # On a GPU, the engine's own threads do the work.
     start, wall_start = r.op_observer.clock(), time.perf_counter()
     # A hook would end the trace within the engine, which then undoes any change to the modes.
-    has_default_device = default_device.put_back()
-    result = yield WAIT
+    has_default_device, has_warned = default_device.put_back(), False
+    while (result := (yield WAIT)) is CALLED:
+        has_warned |= listener.has_heard
+        listener.stop()
+        yield from backwards.follow(r, method, creates_graph)
+        listener.start(frame.globals.real, tolerate)
+    frame.callback = None
     if has_default_device:
         default_device.set_aside()
     own_seconds = r.op_observer.clock() - start
     if r.op_observer.is_timing:
         r.op_observer.seconds += time.perf_counter() - wall_start if r.uses_gpu else own_seconds
-    if r.op_observer.listener.has_heard and op_warnings.has_warned_before(r):
+    if (has_warned or listener.has_heard) and op_warnings.has_warned_before(r):
         raise _in_eager("it warns")
     return result
 
 
 def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
     node = TensorStep(Op("autograd", "grad"), arguments, {}, r.grad_mode, r.frame.origin())
-    reals = yield from _real_pass(r)
+    reals = yield from _real_pass(r, creates_graph=arguments[-1])
     # A gradient may be its seed, or a view of it, and then a write to one changes both.
     held = {storage_id(tensor) for tensor in r.inputs.values()}
     if any(real is not None and storage_id(real) in held for real in reals):

@@ -1,4 +1,4 @@
-"""Custom `autograd.Function`s. One that autograd doesn't record is only a call of its `forward`."""
+"""Custom `autograd.Function`s: a call of `forward`, and an `attach` node if autograd records it."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from magpy_nb.capture.models.torch import reshaping
 from magpy_nb.capture.natives import unseen
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects import attributes, calls
-from magpy_nb.capture.state.cuts import Cut, Raised, Transient, unmodelled
+from magpy_nb.capture.state.contexts import MATERIALIZES, Context
+from magpy_nb.capture.state.cuts import Cut, Raised, unmodelled
 from magpy_nb.capture.state.recorder import Recorder
-from magpy_nb.capture.state.shadows import NONE, WAIT, Obj, Run, Shadow, Tensor
-from magpy_nb.capture.tensors import dispatch, tensor_values
+from magpy_nb.capture.state.shadows import NONE, TRUE, WAIT, Obj, Run, Shadow, Tensor
+from magpy_nb.capture.tensors import dispatch, nodes, tensor_values
 from magpy_nb.capture.values import classes
 from magpy_nb.capture.values.identity import identical
 from magpy_nb.capture.values.stores import entries_of, items_of, new_sequence
-from magpy_nb.ir.graph import Op
+from magpy_nb.ir.graph import ATTACH, Op
 from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.steps import TensorStep
 
 _NO_SETUP = torch.autograd.Function.setup_context
 
@@ -55,11 +57,13 @@ def _apply(r: Recorder, cls: Shadow, /, *args: Shadow, _tail: bool, **named: Sha
         r.expect(False, _C.is_same, r.operand(setup), _NO_SETUP)
         inputs = _with_defaults(r, forward, args, named)
     needs = [_requires_grad(r, value) for value in inputs]
-    if r.grad_mode and any(needs):
+    is_recorded, first = r.grad_mode and any(needs), len(r.results)
+    # A GPU's backward pass runs on another thread, which the monitor doesn't follow.
+    if is_recorded and (r.feedback.cuts_functions or r.uses_gpu or not _tail):
         raise Cut(Reason.CUSTOM_FUNCTION)
 
     context_class = yield from attributes.get(r, cls, torch_compat.CONTEXT_CLASS)
-    context = Transient(r.layout_of(context_class), r.frame.checkpoint(), context_class)
+    context = Context(r.layout_of(context_class), r.frame.checkpoint(), context_class)
     context.fields["needs_input_grad"] = new_sequence(tuple, map(boolean, needs))
     grad_mode = r.grad_mode
     r.assign(r, "grad_mode", False)
@@ -72,9 +76,58 @@ def _apply(r: Recorder, cls: Shadow, /, *args: Shadow, _tail: bool, **named: Sha
     except Raised:
         r.assign(r, "grad_mode", grad_mode)
         raise
-    result = yield from _hand_back(r, result, inputs, _dirty_tensors(r, context), _tail)
+    dirty = _dirty_tensors(r, context)
+    if is_recorded and dirty:
+        raise Cut(Reason.CUSTOM_FUNCTION)
+    if is_recorded:
+        context.inputs = inputs
+        result = yield from _attach(r, context, result, set(r.results[first:]))
+    else:
+        result = yield from _hand_back(r, result, inputs, dirty, _tail)
     r.assign(r, "grad_mode", grad_mode)
     return result
+
+
+def _attach(r: Recorder, context: Context, result: Shadow, made: set[Tensor]) -> Run[Shadow]:
+    """Autograd gives a `grad_fn` to the very tensors that `forward` has `made` and returned."""
+    is_tuple = issubclass(r.kind(result), tuple)
+    given = items_of(r, result).all(r) if is_tuple else [result]
+    context.saved, constant = (_marked(r, context, n) for n in ("to_save", "non_differentiable"))
+    for value in given:
+        _requires_grad(r, value)
+        if isinstance(value, Tensor) and (value not in made or given.count(value) > 1):
+            if value not in context.inputs or value in constant:
+                raise Cut(Reason.CUSTOM_FUNCTION)
+            value = dispatch.run_unseen(r, Op("method", "view_as"), value, value)
+        context.outputs.append(value)
+    groups = context.inputs, context.outputs, context.saved, constant
+    arguments = [[one.node for one in group if isinstance(one, Tensor)] for group in groups]
+    materializes = bool(r.pin(context.fields.get(MATERIALIZES) or TRUE))
+
+    real = yield WAIT
+    outputs = zip(context.outputs, real if is_tuple else [real], strict=True)
+    grad_fn = None
+    for shadow, tensor in ((one, real) for one, real in outputs if isinstance(one, Tensor)):
+        unseen.tie(shadow, tensor)
+        nodes.refresh_spec(r, shadow.node, tensor)
+        r.put(r.host_copies, shadow.node, None)
+        grad_fn = grad_fn or tensor.grad_fn
+    if grad_fn is not None:
+        context.attachment = TensorStep(
+            ATTACH, (*arguments, materializes), {}, True, r.frame.origin()
+        )
+        r.steps.append(context.attachment)
+        r.put(r.functions, torch_compat.node_number(grad_fn), context)
+        nodes.count_operation(r)
+    return new_sequence(tuple, context.outputs) if is_tuple else context.outputs[0]
+
+
+def _marked(r: Recorder, context: Context, name: str) -> list[Shadow]:
+    field = context.fields.get(name)
+    group = [] if field is None else items_of(r, field).all(r)
+    for value in group:
+        _requires_grad(r, value)
+    return group
 
 
 def _with_defaults(
