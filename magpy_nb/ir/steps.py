@@ -11,7 +11,7 @@ import enum
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -54,6 +54,14 @@ class Step:
         return self.base or self
 
 
+class Window(NamedTuple):
+    """The rows from `base + offset` on, where `base` is a 0-d tensor."""
+
+    base: Step
+    offset: int
+    length: int
+
+
 class TensorStep(Step):
     """Its arguments may be nested in tuples, lists and slices.
 
@@ -74,7 +82,7 @@ class TensorStep(Step):
         "scope",
         "sized_at",
         "version",
-        "window_length",
+        "window",
         "writes",
     )
 
@@ -99,7 +107,7 @@ class TensorStep(Step):
         # If its result's size depends on the values in a tensor: the place of its instruction.
         self.sized_at: tuple[Any, int] | None = None
         # Of such a slice, if only its start does. It then fails where the slice would be shorter.
-        self.window_length: int | None = None
+        self.window: Window | None = None
         # Whether the graph can do without it, unless its result is used.
         self.is_incidental = False
         # Whether the trace relies on its result being a view, or on its being none.

@@ -10,6 +10,7 @@ from typing import Any
 
 # How many distinct ones stay as they are. The more that widening costs, the later it comes.
 NUMBERS = 1  # Then an op's number is an input of the graph.
+ALIASES = 1  # Then it is not guarded which of the tensors that are only read are the same.
 SIZES = 2  # Then a size, or an integer that is used as one, is symbolic.
 PATHS = 3  # Then each turn of a loop, or each call of a recursion, is a region.
 CONSTANTS = 4  # Then the trace ends where a value has to be a constant.

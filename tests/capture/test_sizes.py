@@ -262,3 +262,10 @@ def test_a_backend_that_traces_gets_constant_sizes(backend):
     source = "def run(): return x.view(len(x) * 3) / len(x)"
     at_sizes(source, (2, 3, 4, 5, 6, 5, 6), backend=backend)
     assert counts()["hits"] >= 2
+
+
+def test_a_size_that_is_joined_to_a_constant_shape_stays_symbolic():
+    pair = Pair("def run():\n return x.new_ones(x.size()[:0] + (len(x),) + x.size()[1:]) + x")
+    for length in range(2, 10):
+        pair.change(f"x = torch.ones({length})").run(1)
+    pair.expect(hits=5, graphs=3)

@@ -32,6 +32,13 @@ def test_a_step_that_draws_its_batch_runs_from_a_schedule():
     """
     Pair(SETUP + BATCH + step).run(6).expect(hits=4)
     assert graphs() == [(False, 1)]
+    (shared,) = session.graphs.distinct()
+    assert [node.op.name for node in shared.graph.nodes].count("index_select") == 2
+
+
+def test_a_start_that_is_left_out_may_be_out_of_range():
+    body = "    return torch.cat([data[s : s + 2] for s in list(at)[:2]])"
+    Pair(SETUP + body).run(3).change("at[2] = 99").run(2).expect(hits=4)
 
 
 @pytest.mark.parametrize("wait", [True, False])

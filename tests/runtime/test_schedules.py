@@ -96,11 +96,11 @@ SCHEDULED = {
     "changing numbers": "torch.add(a, a, alpha=n).lerp(a, n).clamp(max=n) / n + torch.full((), n)",
     "a changing integer": "(a * k, a.long() + k, a < k)",
     "a stand-in's value": "(a.long() * k * 999) % 10_459 + torch.ones(10_459).sum()",
+    "a size that values decide": "(h := a[a > -9]) * len(h), (a < 9).nonzero().sum(0)",
     "no elements": "a[:0] * 2 + a[:0].sum()",
 }
 DECLINED = {
     "(w * a).sum()": "autograd must see its ops",
-    "a[a > -9] * 2": "a size depends on the values in a tensor",
     "torch.autograd.grad((w * a).prod(), w)": "it holds the gradient of prod",
     "torch.autograd.grad((w * a).max(), w)": "it holds the gradient of max",
     "torch.autograd.grad(((w * a).abs() ** n).sum(), w)": "pow computes with a changing number",
@@ -125,6 +125,27 @@ def with_changing_inputs(expression):
         pair.change(f"a, n, k = torch.randn(9, 6)[{turn % 3}:][:4], {0.23 * (turn + 1)}, {turn}")
         pair.run(1)
     assert counts()["hits"] >= 4
+
+
+def test_a_size_that_values_have_changed_is_not_the_recorded_one():
+    pair = Pair("""
+        keep, total = torch.tensor([True, False, True, True]), torch.zeros(())
+        def run():
+            total.add_(1)
+            h = x[keep] + torch.rand(())
+            return h.mean() * len(h), keep.nonzero()
+    """).run(5)
+    assert schedules() == 1
+    pair.change("keep[:2] = torch.tensor([False, True])").run(1)
+    assert schedules() == 1
+    pair.change("keep[3] = False").run(2).expect(hits=7)
+    assert schedules() == 0
+
+
+def test_an_unused_division_of_integers_still_raises():
+    pair = Pair("n = torch.tensor([1, 2])\ndef run():\n n + 1, 4 // n\n return x * 2").run(4)
+    assert schedules() == 1
+    pair.change("n[0] = 0").run(1, raises=RuntimeError).expect(hits=3)
 
 
 @pytest.mark.parametrize("name", SCHEDULED)
@@ -245,3 +266,23 @@ def test_threads_do_not_share_the_arena(monkeypatch):
     may_go.set()
     held.join()
     assert results[0].equal((ones * 3).sin()) and counts()["hits"] == 4 and schedules() == 1
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "rnn.pack_padded_sequence(data, lengths).data * 2",
+        "rnn.pad_packed_sequence(packed)[0] * 2",
+        "layer(packed)[0].data * 2",
+        "layer(packed, torch.ones(1, 3, 2))[0].data * 2",
+    ],
+)
+def test_the_lengths_of_packed_sequences_are_not_baked_in(expression):
+    pair = Pair(f"""
+        from torch.nn.utils import rnn
+        layer, data, lengths = nn.GRU(2, 2), torch.randn(4, 3, 2), torch.tensor([4, 2, 2])
+        packed = rnn.pack_padded_sequence(data, lengths)
+        run = torch.no_grad()(lambda: {expression})
+    """).run(5)
+    pair.change("lengths[:] = torch.tensor([4, 3, 1])")
+    pair.change("packed = rnn.pack_padded_sequence(data, lengths)").run(2).expect(hits=6)

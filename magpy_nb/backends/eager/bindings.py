@@ -22,6 +22,8 @@ _Binding = Callable[..., Any] | None
 _DIRECT = frozenset(
     "mm addmm bmm baddbmm cat stack sum mean _softmax _log_softmax _softmax_backward_data".split()
 )
+# Others may raise for some values, as a division by zero does, and so can't be left out.
+_SAFE_ON_INTEGERS = frozenset("add sub mul lt le gt ge eq ne".split())
 _OWNERS = *torch_compat.NATIVE_NAMESPACES.values(), torch_compat.TensorBase
 
 _found: dict[tuple[Any, ...], tuple[_Binding, _Binding]] = {}
@@ -30,8 +32,9 @@ _found: dict[tuple[Any, ...], tuple[_Binding, _Binding]] = {}
 def bind(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
     """Fill in how to make the call, given the real arguments and result of one."""
     op = call.op
-    has_one_float = len(call.results) == 1 and type(result) is Tensor and result.is_floating_point()
-    call.is_pure = has_one_float and _is_direct(op)
+    if len(call.results) == 1 and type(result) is Tensor:
+        is_safe = result.is_floating_point() or torch_compat.op_family(op) in _SAFE_ON_INTEGERS
+        call.is_pure = is_safe and _is_direct(op)
     key = op, call.is_pure, *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
     if key not in _found:
         with_out = _find(op, args, kwargs, {"out": result}) if call.is_pure else None

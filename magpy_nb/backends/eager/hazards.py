@@ -23,6 +23,7 @@ _CHANGED_BY_RECORDING = frozenset(
     """
     det logdet slogdet cov corrcoef quantile nanquantile istft ctc_loss embedding_bag ormqr
     matrix_exp gradient histogram histogramdd tensor_split item numpy
+    _pack_padded_sequence _pad_packed_sequence
     """.split()
 )
 # The same holds for the gradients of these overloads, by the argument at this position.
@@ -48,6 +49,9 @@ def check_graph(graph: Graph) -> None:
         is_hazard = name in _CHANGED_BY_RECORDING or node.op.name in STORAGE_OPS
         if (is_on_cpu and node.op.namespace == "mode") or is_hazard:
             raise DeclinedError(f"it holds {node.op.name}")
+        # Over padded sequences, `has_biases` comes fourth.
+        if name in RECURRENT_OPS and bool not in map(type, node.args[3:4]):
+            raise DeclinedError("it holds a recurrent layer over packed sequences")
         if node.op.namespace == "linalg" and not name.endswith("norm"):
             raise DeclinedError(f"it holds {name}")
         if name == "cross_entropy_loss" and len(node.args) > 5 and node.args[2] and node.args[5]:
@@ -70,7 +74,7 @@ def check_any_schedule(graph: Graph) -> None:
     for spec in (graph.inputs[index] for index in graph.mutated):
         if spec.extent > math.prod(spec.shape) * spec.dtype.itemsize:
             raise DeclinedError("it writes to a tensor with gaps, which a backup would copy too")
-    if graph.has_sizes_from_data:
+    if graph.has_sizes_from_data and graph.gpu is not None:
         raise DeclinedError("a size depends on the values in a tensor")
     check_recurrent_dropout(graph)
 

@@ -26,7 +26,7 @@ _ODD_INTEGER = 10_459
 
 
 class ChangedAnswerError(Exception):
-    """A test of values inside an op has come out otherwise than when it was recorded."""
+    """A test of values, or a size that they decide, is not what it was when it was recorded."""
 
 
 class StandIns(list[float]):
@@ -139,7 +139,9 @@ class Tape:
             call.function, call.op, call.needs_host = _answer_check(test, result), None, True
             self.calls.append(call)
             return result
-        if traits.depends_on_data and not torch_compat.is_integer_index(op, args):
+        is_sized_by_data = traits.depends_on_data and not torch_compat.is_integer_index(op, args)
+        has_shapes = isinstance(result, Tensor | tuple) and not traits.written
+        if is_sized_by_data and (self._gpu or not has_shapes):
             raise DeclinedError(f"{op.name()} depends on the values in a tensor")
         written: list[View] = []
         for position, name in () if traits.changes_metadata else traits.written:
@@ -154,6 +156,9 @@ class Tape:
         is_view = not (call.results or traits.written or traits.is_random or result is None)
         if not (is_view or traits.changes_metadata):
             bindings.bind(call, args, kwargs, result)
+            if is_sized_by_data:
+                call.function, call.is_pure = _shape_check(call.function, _shapes(result)), False
+                call.with_out = None
             self.calls.append(call)
         return result
 
@@ -245,6 +250,20 @@ def _answer_check(function: Callable[..., bool], recorded: bool) -> Callable[...
             raise ChangedAnswerError
 
     return check
+
+
+def _shape_check(function: Callable[..., Any], recorded: Any) -> Callable[..., Any]:
+    def check(*args: Any, **kwargs: Any) -> Any:
+        if _shapes(result := function(*args, **kwargs)) != recorded:
+            raise ChangedAnswerError
+        return result
+
+    return check
+
+
+def _shapes(result: Tensor | tuple[Tensor, ...]) -> Any:
+    tensors = [result] if isinstance(result, Tensor) else result
+    return [(tensor.shape, tensor.stride()) for tensor in tensors]
 
 
 def _start_of(tensor: Tensor) -> int:

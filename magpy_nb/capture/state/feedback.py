@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from magpy_nb.policy.widening import MAX_REMEMBERED, PATHS, Observations, widens
+from magpy_nb.policy.widening import ALIASES, MAX_REMEMBERED, PATHS, Observations, widens
 
 
 class Paths:
@@ -56,6 +56,9 @@ class Feedback:
         self.split_blocks: set[tuple[Any, int]] = set()
         # Whether a custom Function's `backward` could not be part of a graph.
         self.cuts_functions = False
+        # How tensors have been repeated in sequences, and whether the code could tell.
+        self.repeats: set[tuple[int, ...]] = set()
+        self.needs_identities = False
         # Whether something that was read shared its memory with something that was written.
         self.has_aliases = False
         # The sizes and strides that were seen of the tensor at the end of each path of reads.
@@ -69,3 +72,7 @@ class Feedback:
         self.has_doubted_drops = False
         # Under `fullgraph`, no trace ends for the sake of memory or output.
         self.wants_one_graph = False
+
+    @property
+    def do_repeats_vary(self) -> bool:
+        return widens(self.repeats, ALIASES)

@@ -196,10 +196,15 @@ class Memory:
         self._cleared.clear()
 
     def _is_input(self, key: int) -> bool:
-        return key in self._r.outside and self._r.outside[key].step in self._r.inputs
+        return self._count_inputs(key) > 0
+
+    def _count_inputs(self, key: int) -> int:
+        r = self._r
+        steps = r.twins.get(key) or ([r.outside[key].step] if key in r.outside else [])
+        return sum(step in r.inputs for step in steps)
 
     def _count_own_references(self, key: int) -> int:
         snapshots = self._r.snapshots
         self._snapshots.update(id(shadow.real) for shadow in snapshots[self._snapshots_seen :])
         self._snapshots_seen = len(snapshots)
-        return self._snapshots[key] + (key in self._r.outside) + self._is_input(key)
+        return self._snapshots[key] + (key in self._r.outside) + self._count_inputs(key)

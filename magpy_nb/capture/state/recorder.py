@@ -42,7 +42,7 @@ class Autocast:
 
 class Recorder(Reader):
     __slots__ = """
-        arguments autocast calls cleared_bytes computed distinct dropped fixed_lookups frames
+        arguments autocast calls cleared_bytes computed dropped fixed_lookups frames
         handled has_backward host_copies inputs_must_be_distinct known_subclasses lasting_guards
         links memory must_be_distinct numbers obligations op_observer open_paths outputs
         released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
@@ -57,8 +57,6 @@ class Recorder(Reader):
         self.state_reads: dict[Any, Shadow] = {}
         self.computed: dict[Any, Shadow] = {}
         self.known_subclasses: set[tuple[Any, Any]] = set()
-        # Objects whose overlays, or whose use as keys, assume that they are not one another.
-        self.distinct: dict[Obj, None] = {}
         self.must_be_distinct = self.inputs_must_be_distinct = False
         self.written: dict[Obj, None] = {}
         # For each slot or cell that was written, its descriptor.
@@ -157,6 +155,7 @@ class Recorder(Reader):
 
     def touch(self, outside: Obj) -> None:
         if not outside.is_new and outside not in self.distinct:
+            self.rely_on_identity(outside.step)
             self.put(self.distinct, outside)
 
     def mark_written(self, outside: Obj) -> None:

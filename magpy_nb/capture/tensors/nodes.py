@@ -13,6 +13,7 @@ from magpy_nb import torch_compat
 from magpy_nb.capture.autograd import histories
 from magpy_nb.capture.state import output, paths, sizes
 from magpy_nb.capture.state.cuts import Cut
+from magpy_nb.capture.state.op_observer import tensors_in
 from magpy_nb.capture.state.reader import is_dense, name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import (
@@ -43,7 +44,7 @@ from magpy_nb.ir import numbers
 from magpy_nb.ir.graph import PART, Op
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.specs import TensorSpec, Varies
-from magpy_nb.ir.steps import Kind, Step, TensorStep, steps_in
+from magpy_nb.ir.steps import Kind, Step, TensorStep, Window, steps_in
 from magpy_nb.torch_compat import storage_id
 
 SETITEM = Op("method", "__setitem__")
@@ -169,7 +170,7 @@ def record(
     if (held := size_tensors.numbers_read(r, operands[1:])) and held.keys().isdisjoint(args[:1]):
         node = _Arguments(r, op, held).node(args, kwargs)
     elif _is_sized_by_data(r, node, operands):
-        _size_by_data(r, node, windows.length_of(r, node, operands))
+        _size_by_data(r, node, windows.window_of(r, node, operands))
     if node.varies and "out" in kwargs:  # It may be resized.
         raise Cut(Reason.TENSOR_OP, f"{op.name}(out=...), whose sizes change,")
     layouts.check_empty(r, operands)
@@ -179,6 +180,8 @@ def record(
         _check_shapes(r, node, operands)
         written = [pair for pair in operands if storage_id(pair[1]) in observer.written]
         note_written(r, node, written)
+    if r.twins:
+        _check_twins(r, operands, real)
     index = _Index(operands)
     same = index.same(real)
     if isinstance(real, tuple | list) and not observer.dispatches:
@@ -208,6 +211,14 @@ def record(
     return result
 
 
+def _check_twins(r: Recorder, operands: Operands, real: Any) -> None:
+    """Of two operands in the same memory, nothing says which one a view has come from."""
+    for storage in map(storage_id, filter(is_dense, tensors_in([real]))):
+        owners = {shadow.node.owner for shadow, tensor in operands if storage_id(tensor) == storage}
+        for owner in owners if len(owners) > 1 else ():
+            r.rely_on_identity(owner)
+
+
 def _is_sized_by_data(r: Recorder, node: TensorStep, operands: Operands) -> bool:
     name = node.function.name
     # Given the number of classes, `one_hot` reads its input only to check it.
@@ -216,12 +227,12 @@ def _is_sized_by_data(r: Recorder, node: TensorStep, operands: Operands) -> bool
     return r.op_observer.depends_on_data or len(operands) > _SIZED_BY_DATA.get(name, len(operands))
 
 
-def _size_by_data(r: Recorder, node: TensorStep, window_length: int | None) -> None:
+def _size_by_data(r: Recorder, node: TensorStep, window: Window | None) -> None:
     place = r.frame.routine, r.frame.index
     if place in r.feedback.unstable_branches:
         raise Cut(Reason.DATA_DEPENDENT, f"{node.function.name}()")
-    node.sized_at, node.window_length = place, window_length
-    if window_length is None:
+    node.sized_at, node.window = place, window
+    if window is None:
         node.varies = Varies.SIZES
         output.note_unknown_work(r)
     # A view that escapes is taken again after the graph, with the values that they have then.
@@ -269,6 +280,7 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
     for shadow, tensor in written:
         tensor_values.refuse_rebound(shadow)  # No node would count the write in its version.
         owner = shadow.node.owner
+        r.rely_on_identity(owner)
         if owner in r.sizes.sources:
             raise Cut(Reason.DATA_DEPENDENT, "an earlier op")
         sizes.watch(shadow.node)

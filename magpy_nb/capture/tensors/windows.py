@@ -9,14 +9,14 @@ import torch
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Tensor
 from magpy_nb.ir.graph import GETITEM, Op
-from magpy_nb.ir.steps import Step, TensorStep
+from magpy_nb.ir.steps import Step, TensorStep, Window
 
 _SIGNS = {Op("operator", "add"): 1, Op("operator", "sub"): -1}
 
 
-def length_of(
+def window_of(
     r: Recorder, node: TensorStep, operands: list[tuple[Tensor, torch.Tensor]]
-) -> int | None:
+) -> Window | None:
     """For an op that has just run. None unless a copy of those rows could stand in for it."""
     if node.function != GETITEM or type(bounds := node.args[1]) is not slice or node.varies:
         return None
@@ -29,19 +29,19 @@ def length_of(
         return None
     if not all(one.dtype is torch.int64 and one.is_cpu and not one.dim() for one in (start, stop)):
         return None
-    (base, first), (other, last) = _as_sum(bounds.start), _as_sum(bounds.stop)
-    terms = _chain(bounds.start) + _chain(bounds.stop)
-    is_unwritten = not any(_is_written(r, term) for term in terms)
+    (starts, first), (stops, last) = _as_sum(bounds.start), _as_sum(bounds.stop)
+    is_unwritten = not any(_is_written(r, term) for term in (*starts, *stops))
     is_inside = 0 <= int(start) < int(stop) <= len(whole)
-    return last - first if base is other and is_unwritten and is_inside else None
+    is_window = starts[-1] is stops[-1] and is_unwritten and is_inside
+    return Window(starts[-1], first, last - first) if is_window else None
 
 
-def _as_sum(step: Any) -> tuple[Step, int]:
-    """Of a tensor and a constant."""
+def _as_sum(step: Any) -> tuple[list[Step], int]:
+    """Of a tensor and a constant. The list has each partial sum, and last that tensor."""
     if (term := _last_term(step)) is None:
-        return step, 0
-    base, offset = _as_sum(term[0])
-    return base, offset + term[1]
+        return [step], 0
+    sums, offset = _as_sum(term[0])
+    return [step, *sums], offset + term[1]
 
 
 def _last_term(step: Step) -> tuple[Step, int] | None:
@@ -51,10 +51,6 @@ def _last_term(step: Step) -> tuple[Step, int] | None:
     if type(left) is int and _SIGNS[step.function] > 0:
         left, right = right, left
     return (left, _SIGNS[step.function] * right) if type(right) is int else None
-
-
-def _chain(step: Step) -> list[Step]:
-    return [step] if (term := _last_term(step)) is None else [step, *_chain(term[0])]
 
 
 def _is_written(r: Recorder, step: Step) -> bool:

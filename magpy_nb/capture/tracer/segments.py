@@ -102,6 +102,10 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
     if r.op_observer.doubts:
         r.feedback.warning_places |= r.op_observer.doubts
         return Ending(None, exit, should_retry=True)
+    if r.repeats:
+        r.feedback.repeats.add(tuple(map(r.path_of, r.repeats)))
+    if r.twins and r.inputs_must_be_distinct:
+        r.feedback.needs_identities = r.should_retry = True
     if r.should_retry:
         return Ending(None, exit, should_retry=True)
     detaches, operations = True, r.operations

@@ -34,6 +34,8 @@ def identical(r: Recorder, left: Shadow, right: Shadow) -> bool:
     if left.base in (tuple, frozenset) and r.kind(right) is left.base:
         raise unmodelled("`is` on tuples")
     if isinstance(left, Tensor) and isinstance(right, Tensor):
+        if left.real is right.real:
+            r.rely_on_identity(left.step)
         sizes.watch(left.node)
         sizes.watch(right.node)
     if left.is_new or (isinstance(right, Obj) and right.is_new):

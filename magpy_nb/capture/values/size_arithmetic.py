@@ -41,6 +41,9 @@ def compute(r: Recorder, function: Callable[..., Any], args: Sequence[Shadow]) -
     """None if no argument is symbolic, or if the result can't stay so."""
     if any(isinstance(arg, Shape) and not arg.is_pinned for arg in args):
         return _of_shapes(r, function, args)
+    if function in (operator.add, operator.iadd) and r.kind(args[0]) is torch.Size:
+        added = _numbers_in(r, args[1]) or []
+        return _of_shapes(r, function, args) if any(map(r.sizes.includes, added)) else None
     if function in (min, max) and len(args) > 1:
         return _of_sequence(r, function, _as_numbers(r, args) or [], ())
     if function in (torch.Size, min, max, sum, *_PRODUCTS) and args:
