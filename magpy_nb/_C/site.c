@@ -4,7 +4,7 @@
 #include <time.h>
 
 static Py_ssize_t site_slot = -1;
-static double in_debt_until;
+static double in_debt_until, scouting_until;
 static PyObject *describe, *call_name, *layout_name, *bare_name;
 
 static void
@@ -154,18 +154,26 @@ probe_sleep(Probe *probe, PyObject *duration)
     return set_deadline(&probe->wakes_at, duration);
 }
 
-/* A layout takes far longer than most calls do. In debt, only a loop is worth a new one. */
+/* A layout takes far longer than most calls do. In debt, and in a loop's first turn, only a
+   loop is worth a new one. */
 int
 is_too_dear(Site *site, int option_bits)
 {
     int is_new = site->layout == NULL && !site->may_loop;
-    return is_new && (option_bits & ACCOUNTED) && is_before(&in_debt_until);
+    return is_new && (option_bits & ACCOUNTED) &&
+           (is_before(&in_debt_until) || is_before(&scouting_until));
 }
 
 static PyObject *
 set_debt(PyObject *Py_UNUSED(module), PyObject *duration)
 {
     return set_deadline(&in_debt_until, duration);
+}
+
+static PyObject *
+set_scouting(PyObject *Py_UNUSED(module), PyObject *duration)
+{
+    return set_deadline(&scouting_until, duration);
 }
 
 /* NULL ends the plain turns, and the hook comes back. */
@@ -269,6 +277,7 @@ get_site(PyObject *Py_UNUSED(module), PyObject *code)
 PyMethodDef site_functions[] = {
     {"set_describer", set_describer, METH_O, NULL},
     {"set_debt", set_debt, METH_O, NULL},
+    {"set_scouting", set_scouting, METH_O, NULL},
     {"site_of", get_site, METH_O, NULL},
     {0},
 };

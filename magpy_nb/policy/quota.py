@@ -12,6 +12,8 @@ FREE_CAPTURES = 8
 HITS_PER_CAPTURE = 64
 # A place is hot once it has gone without a capture so often, and for so long in all.
 HOT_RUNS, HOT_SECONDS = 4, 0.002
+# A loop that has turned so often is more than one over a few layers or options.
+HOT_TURNS = 16
 
 
 class Cover(enum.Enum):
@@ -34,6 +36,8 @@ class Quota:
         self._is_promising = self._was_wasteful = False
         # Since then.
         self._plain_runs, self._plain_seconds = 0, 0.0
+        # Then most of its time is that loop's, and says nothing for a capture of its own.
+        self.holds_hot_loop = False
 
     def note_plain_run(self, seconds: float) -> None:
         """For one that no record has fitted."""
@@ -42,7 +46,13 @@ class Quota:
 
     @property
     def is_hot(self) -> bool:
-        return self._plain_runs >= HOT_RUNS and self._plain_seconds >= HOT_SECONDS
+        is_busy = self._plain_runs >= HOT_RUNS and self._plain_seconds >= HOT_SECONDS
+        return is_busy and not self.holds_hot_loop
+
+    @property
+    def has_turned_often(self) -> bool:
+        """If it has been captured, it has."""
+        return self._ended is not None or (self.is_hot and self._plain_runs >= HOT_TURNS)
 
     def may_borrow(self, is_loop: bool, now: float) -> bool:
         """Whether a region may be captured in debt.
@@ -51,7 +61,7 @@ class Quota:
         capture earns another, since a first turn is seldom like the rest.
         """
         if self._ended is None:
-            return is_loop and self.is_hot and self._plain_runs >= HITS_PER_CAPTURE // 4
+            return is_loop and self.has_turned_often
         return self._is_promising and self._would_have_paid(now)
 
     def gives_way(self, now: float) -> bool:

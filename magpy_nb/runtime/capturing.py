@@ -126,6 +126,8 @@ class Capture:
         for charged in self._charged or [point]:
             charged.quota.end(seconds, now, self._cover(charged, monitor))
         point.log.capture_seconds += seconds
+        if point.is_loop and self.kept:
+            points.nesting.note_loops_capture(seconds)
         if monitor.was_interrupted:
             point.quota.refund()
         indices = {
@@ -147,7 +149,7 @@ class Capture:
                 del point.empty[:-MAX_EMPTY_KINDS]
             if self.kept:
                 point.quota.refund()
-            elif not (point.records or self.options.wait or self.options.fullgraph):
+            elif self.options.is_accounted and not point.records:
                 # Code that had no tensor work is unlikely to have any with other objects.
                 point.quota.postpone(seconds, len(point.empty), now)
 

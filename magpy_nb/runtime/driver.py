@@ -15,8 +15,9 @@ from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.quota import HITS_PER_CAPTURE
 from magpy_nb.report.events import EventLog
+from magpy_nb.runtime import scouting
 from magpy_nb.runtime.graphs import Graphs
-from magpy_nb.runtime.misses import Failure, Misses, Served, interpret, run_given_up
+from magpy_nb.runtime.misses import Failure, Misses, Served, interpret
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
@@ -41,6 +42,7 @@ class Driver:
     def drive(self, frames: list[Suspended], options: Options) -> Any:
         """Run the frames to their end. They come back here each time that they reach a probe."""
         turns: list[Turn] = []  # that are being timed, the outermost first
+        scouted: list[Point] = []
         reviewer, unrecorded_call = self._reviewer, None
         counted_at = None  # One run of a region is one hit or one miss, however it is cut.
         try:
@@ -51,6 +53,8 @@ class Driver:
                 if point is not None and point.starts_region:
                     counted_at = None
                     point.turns += 1
+                    if scouted or point.turns == 1:
+                        scouting.begin_region(self.points.nesting, scouted, point, options)
                     if turns:
                         start = self._end_turns(turns, point, start)
                     if not point.records and not point.is_running:
@@ -81,6 +85,8 @@ class Driver:
         finally:
             if unrecorded_call is not None:
                 unrecorded_call.is_running = False
+            if scouted:
+                scouting.end_frame(self.points.nesting, scouted)
             for turn in turns:
                 turn.point.is_being_timed = False
 
@@ -116,7 +122,7 @@ class Driver:
             is_held_back = runner.awaited is not None or runner.excess_bytes
             if is_held_back and call_without(runner.is_held_back, frames):
                 closest = None
-                return _stand_in(point, record, frames, start)
+                return self._stand_in(point, record, frames, start)
             sampler = Sampler(runner) if runner.hits >= runner.next_sample else None
             run, function = runner.program.run, sampler or runner.function
             if function_mode_count():
@@ -145,6 +151,18 @@ class Driver:
         why, closest = self._misses.explain(point, closest, options), None
         point.log.miss_seconds += perf_counter() - start
         return self._misses.serve(point, frames, options, why, may_count)
+
+    def _stand_in(
+        self, point: Point, record: Record, frames: list[Suspended], start: float
+    ) -> Served:
+        """Plain Python, for a replay that would take too much memory."""
+        runner = record.runner
+        if (awaited := runner.awaited) is not None:
+            result = interpret(frames, with_regions=False)
+            awaited.note_uncompiled_run(perf_counter() - start)
+            return result, True
+        point.log.gave_up = Cause(Reason.TOO_LARGE, megabytes(runner.excess_bytes), record.origin)
+        return self._misses.run_plainly(point, frames, with_regions=True), False
 
     def _go_on(self, record: Record, frames: list[Suspended]) -> Any:
         """In the interpreter, from where the record has ended."""
@@ -184,14 +202,3 @@ def _is_a_miss(point: Point, record: Record, failed: int) -> bool:
     if _C.has_interrupt():
         return False
     return failed < record.guards_end or point.blame_branches(record, failed)
-
-
-def _stand_in(point: Point, record: Record, frames: list[Suspended], start: float) -> Served:
-    """Plain Python, for a replay that would take too much memory."""
-    runner = record.runner
-    if (awaited := runner.awaited) is not None:
-        result = interpret(frames, with_regions=False)
-        awaited.note_uncompiled_run(perf_counter() - start)
-        return result, True
-    point.log.gave_up = Cause(Reason.TOO_LARGE, megabytes(runner.excess_bytes), record.origin)
-    return run_given_up(point, frames, with_regions=True), False

@@ -22,6 +22,7 @@ from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
 
 FIRST_RUN = Explanation("first run", is_new_size=False)
+SCOUTED = Explanation("an early turn, which is not captured", is_new_size=False)
 OTHER_VALUES = Explanation("a tensor's values led another way", is_new_size=False)
 
 # What the frames gave, or LEFT; and whether that was a hit or a miss, as opposed to neither.
@@ -39,15 +40,6 @@ class Failure(NamedTuple):
 def interpret(frames: list[Suspended], with_regions: bool = True) -> Any:
     """Run the frames as plain Python, from just past the probe that suspended them."""
     return _C.resume(frames, None, with_regions, False)
-
-
-def run_given_up(point: Point, frames: list[Suspended], with_regions: bool) -> Any:
-    start = perf_counter()
-    result = interpret(frames, with_regions)
-    seconds = perf_counter() - start
-    point.log.plain_seconds += seconds
-    point.quota.note_plain_run(seconds)
-    return result
 
 
 class Misses:
@@ -76,26 +68,45 @@ class Misses:
     ) -> Served:
         points = self._points
         if self._is_blocked(point):
-            return run_given_up(point, frames, with_regions=False), False
+            return self.run_plainly(point, frames, with_regions=False), False
         if point.is_entry and not point.may_see_tensors and self._is_bare(point, frames, options):
             return _C.resume(frames, None, None, False), False
         if (empty := point.find_empty_run(frames)) is not None:
             point.empty_runs += 1
             points.retire_if_hopeless(point)
             return interpret(frames, with_regions=not empty.returns), False
+        if point.is_loop and points.defers(point, options):
+            point.deferred_turns += may_count
+            return self.run_plainly(point, frames, with_regions=point.turns == 1), False
         # Sizes that change tend to go on changing, and its callees would meet them too.
         is_futile = why.is_new_size and point.feedback.dynamic is False
         if not points.may_capture(point, options):
+            point.feedback.uncaptured_misses += bool(point.records)
             self._refuse(point, why, may_count)
-            return run_given_up(point, frames, with_regions=not is_futile), bool(point.records)
+            return self.run_plainly(point, frames, with_regions=not is_futile), bool(point.records)
 
         point.log.gave_up = None
         capture = Capture(points, self._graphs, point, options)
         try:
             return capture.run(frames, weight=1 + is_futile), bool(capture.kept)
         finally:
+            while capture.kept and point.deferred_turns:
+                point.deferred_turns -= 1
+                self._count(point, SCOUTED, counts=True)
             self._count(point, why, may_count and bool(capture.kept))
             points.retire_if_hopeless(point)
+
+    def run_plainly(self, point: Point, frames: list[Suspended], with_regions: bool) -> Any:
+        running, start = self._points.nesting.running, perf_counter()
+        running.add(point.quota)
+        try:
+            result = interpret(frames, with_regions)
+        finally:
+            running.discard(point.quota)
+        seconds = perf_counter() - start
+        point.log.plain_seconds += seconds
+        point.quota.note_plain_run(seconds)
+        return result
 
     def _is_blocked(self, point: Point) -> bool:
         """By a torch that lacks something, or by a tool that has to see eager's ops."""
@@ -125,6 +136,7 @@ class Misses:
     def _refuse(self, point: Point, why: Explanation, may_count: bool) -> None:
         origin, has_quota = point.log.origin, self._points.has_quota(point)
         is_repeated = point.turns > 1 or not point.is_entry
+        is_repeated &= not self._points.nesting.scouting_seconds(perf_counter())
         if point.records and not has_quota:
             point.log.gave_up = Cause(Reason.TOO_MANY_RECORDS, why.text, origin)
         elif has_quota and (point.log.records or (is_repeated and _is_own(origin.filename))):

@@ -25,3 +25,8 @@ class Options:
         # Or a cell could end with nothing checked, and checked code would never be chosen.
         object.__setattr__(self, "wait", self.wait or self.verify)
         object.__setattr__(self, "mask", self.option_bits | (0 if self.wait else ACCOUNTED))
+
+    @property
+    def is_accounted(self) -> bool:
+        """Whether a capture has to be worth its cost. Under `fullgraph`, each has to be made."""
+        return not (self.wait or self.fullgraph)

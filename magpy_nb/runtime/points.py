@@ -19,6 +19,7 @@ from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind
 from magpy_nb.policy.account import Account, RegionAccount, SessionAccount
+from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import WARM_UP_TURNS, Backoff, Trial
 from magpy_nb.report.events import EventLog, RegionLog
@@ -77,6 +78,8 @@ class Point:
         self.last_miss: Explanation | None = None
         self.is_dormant = self.may_see_tensors = self.has_run_bare = False
         self.quota = Quota()
+        # Its turns while a loop was being scouted. They count as misses once it has a record.
+        self.deferred_turns = 0
         # How often a region has started here, and when `Reviewer` next looks at such a turn.
         self.turns = self.review_gap = 0
         # A cell's loop is reviewed turn by turn, and the statement holds little else.
@@ -97,6 +100,10 @@ class Point:
     def trial(self) -> Trial:
         """For the turns that no record fits. They are hooked for the sake of what they call."""
         return Trial()
+
+    def encloses(self, inner: Point) -> bool:
+        """For two points of one frame."""
+        return self.is_entry or self.probe.header <= inner.index <= self.probe.last
 
     def note_futile_stop(self, start: float, spends_stake: bool = False) -> None:
         now, account = perf_counter(), self.probe_account
@@ -127,6 +134,7 @@ class Point:
         self.feedback.paths.forget()
         if not any(record.is_dynamic for record in self.records):
             self.feedback.layouts.clear()
+            self.feedback.uncaptured_misses = 0
 
     def promote(self, record: Record) -> None:
         self.records = [record, *(other for other in self.records if other is not record)]
@@ -159,6 +167,7 @@ class Point:
 class Points:
     def __init__(self, log: EventLog, account: SessionAccount) -> None:
         self._log, self._account = log, account
+        self.nesting = Nesting()
         self._points: dict[Any, Point] = {}
         self._by_probe: dict[_C.Probe, list[Point]] = {}
         self._listed: set[int] = set()
@@ -228,18 +237,23 @@ class Points:
         if point.is_dormant or not self.has_quota(point):
             return False
         quota, now = point.quota, perf_counter()
-        if quota.gives_way(now) and not (options.wait or options.fullgraph):
+        if not options.is_accounted:
+            return True
+        if quota.gives_way(now) or self.defers(point, options):
             return False
         if self.affords_capture(point, quota.is_hot, options):
             return True
         return point.starts_region and quota.may_borrow(point.is_loop, now)
 
+    def defers(self, point: Point, options: Options) -> bool:
+        now = perf_counter()
+        return options.is_accounted and self.nesting.defers(point.quota, point.is_loop, now)
+
     def has_quota(self, point: Point) -> bool:
         return point.quota.allows(self._account.renewals, perf_counter())
 
     def affords_capture(self, point: Point, is_hot: bool, options: Options) -> bool:
-        """Under `fullgraph`, only a capture can say whether to raise."""
-        if options.wait or options.fullgraph:
+        if not options.is_accounted:
             return True
         now = perf_counter()
         return self._account.affords_capture(is_hot, now) and point.account.is_solvent(now)

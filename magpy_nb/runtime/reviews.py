@@ -50,7 +50,7 @@ class Reviewer:
     ) -> bool:
         """Whether a turn at a place with no record is for plain Python, without a trial."""
         account, log = self._account, self._log
-        if point.backoff is None or options.wait or options.fullgraph:
+        if point.backoff is None or not options.is_accounted:
             return False
         skips = point.backoff.skips((log.hits, len(log.graphs), account.news))
         if not skips or account.has_spare(start) or self._would_capture(point, frames, options):
@@ -101,7 +101,7 @@ class Reviewer:
         while turns:
             point = turns[-1].point
             is_next_turn = next_start is not None and next_start.probe is point.probe
-            if next_start is not None and not is_next_turn and _is_within(next_start, point):
+            if next_start is not None and not is_next_turn and point.encloses(next_start):
                 break
             turn, point.is_being_timed = turns.pop(), False
             # The last turn of a loop runs on into what follows the loop.
@@ -115,7 +115,10 @@ class Reviewer:
         self._judge(now)
 
     def _would_capture(self, point: Point, frames: list[Suspended], options: Options) -> bool:
-        return self._points.may_capture(point, options) and point.find_empty_run(frames) is None
+        """Now, or once a loop that is being scouted has turned."""
+        points = self._points
+        is_due = points.may_capture(point, options) or points.defers(point, options)
+        return is_due and not point.is_dormant and point.find_empty_run(frames) is None
 
     def _note_plain_turn(
         self, point: Point, record: Record | None, trial: Trial, start: float
@@ -164,10 +167,6 @@ def _fitting_record(point: Point, frames: list[Suspended], options: Options) -> 
         if record.runner.admits(options) and record.runner.program.check(frames)[0] < 0:
             return record
     return None
-
-
-def _is_within(inner: Point, outer: Point) -> bool:
-    return outer.is_entry or outer.probe.header <= inner.index <= outer.probe.last
 
 
 def _report(point: Point, record: Record, trial: Trial, verdict: Verdict) -> None:

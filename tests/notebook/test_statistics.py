@@ -315,8 +315,8 @@ def test_runs_that_time_plain_python_are_accounted_for(notebook):
     (line,) = notebook.run(
         "%%magpy --backend eager\nfor _ in range(200): y = layers(x).cos()"
     ).lines
-    hits, timed = re.search(r"(\d+) hits · 1 miss · 0 breaks · (\d+) runs timed", line).groups()
-    assert int(hits) + 1 + int(timed) == 200
+    hits, timed = re.search(r"(\d+) hits · 2 misses · 0 breaks · (\d+) runs timed", line).groups()
+    assert int(hits) + 2 + int(timed) == 200
 
 
 def test_timing_on_copies_repeats_no_warning(notebook, monkeypatch):

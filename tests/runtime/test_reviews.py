@@ -107,7 +107,7 @@ def test_timing_plain_python_leaves_unrolled_loops_alone(costs, source, runs):
     Pair(source, wait=False).run(runs)
     (region,) = (region for region in magpy_nb.stats()._log.regions if region.hits)
     assert region.timing_runs == LEAD and region.baseline_seconds == pytest.approx(0.01)
-    assert counts() == {"hits": 99 - LEAD, "graphs": 1, "breaks": 0}
+    assert counts() == {"hits": 99 - LEAD - (runs == 1), "graphs": 1, "breaks": 0}
 
 
 def test_a_frozen_exception_passes_through_a_timed_turn(costs):

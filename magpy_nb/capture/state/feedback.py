@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from magpy_nb.policy.widening import ALIASES, MAX_REMEMBERED, PATHS, Observations, widens
+from magpy_nb.policy.widening import (
+    ALIASES,
+    MAX_REMEMBERED,
+    NUMBERS,
+    PATHS,
+    SIZES,
+    Observations,
+    widens,
+)
 
 
 class Paths:
@@ -63,6 +71,7 @@ class Feedback:
         self.has_aliases = False
         # The sizes and strides that were seen of the tensor at the end of each path of reads.
         self.layouts = Observations()
+        self.uncaptured_misses = 0
         # Whether sizes are symbolic from the start, never, or else once they have changed.
         self.dynamic: bool | None = None
         # Whether a backend has turned down a graph with symbolic sizes.
@@ -72,6 +81,11 @@ class Feedback:
         self.has_doubted_drops = False
         # Under `fullgraph`, no trace ends for the sake of memory or output.
         self.wants_one_graph = False
+
+    @property
+    def size_limit(self) -> int:
+        """Misses that were not captured stand for observations."""
+        return NUMBERS if self.uncaptured_misses > SIZES else SIZES
 
     @property
     def do_repeats_vary(self) -> bool:

@@ -17,7 +17,6 @@ from magpy_nb.ir import sizes
 from magpy_nb.ir.graph import PART, Op
 from magpy_nb.ir.specs import Varies
 from magpy_nb.ir.steps import Kind, Step, TensorStep, steps_in
-from magpy_nb.policy import widening
 
 SIZE = Op("method", "size")
 _TESTS: dict[Any, Op] = {
@@ -142,7 +141,7 @@ class Sizes:
         if r.feedback.dynamic is False or r.kind(value) not in INTEGERS or value.real < 0:
             return False
         is_expected = is_limit or (bool(r.feedback.dynamic) and r.varies(value))
-        return is_expected or r.widens(value, widening.SIZES)
+        return is_expected or r.widens(value, r.feedback.size_limit)
 
     def _carry_in(self, value: Plain) -> TensorStep | int:
         r, step, real = self._r, value.step, int(value.real)

@@ -43,7 +43,7 @@ def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
     seen = r.feedback.layouts.add(r.path_of(value.node), (spec.shape, spec.stride))
     alike = [layout for layout in seen if len(layout[0]) == len(spec.shape)]
     is_expected = bool(dynamic) and not _is_models_own(r, value.node)
-    if not (is_expected or widening.widens(alike, widening.SIZES)):
+    if not (is_expected or widening.widens(alike, r.feedback.size_limit)):
         return spec
     dims = range(len(spec.shape))
     sizes = [dim for dim in dims if any(shape[dim] != spec.shape[dim] for shape, _ in alike)]

@@ -1,0 +1,38 @@
+"""What runs within what, which decides who is captured first.
+
+A loop's first turn is not captured, but **scouted**. It is seldom like the rest: it makes
+gradients, an optimiser's state or a cache, so its record would never fit again. And it may hold a
+hot loop, which is the better thing to spend on.
+"""
+
+from __future__ import annotations
+
+from magpy_nb.policy import account
+from magpy_nb.policy.quota import HOT_TURNS, Quota
+
+
+class Nesting:
+    def __init__(self) -> None:
+        # The places whose uncaptured runs are under way.
+        self.running: set[Quota] = set()
+        # The loops that are being scouted, and until when: what a long turn holds can't wait.
+        self._scouted: dict[Quota, float] = {}
+
+    def begin_scouting(self, quota: Quota, now: float) -> None:
+        self._scouted[quota] = now + account.STAKE_SECONDS
+
+    def end_scouting(self, quota: Quota) -> None:
+        self._scouted.pop(quota, None)
+
+    def scouting_seconds(self, now: float) -> float:
+        return max([now, *self._scouted.copy().values()]) - now
+
+    def defers(self, quota: Quota, is_loop: bool, now: float) -> bool:
+        """Whether a place is left to the next turn of the scouted loop, whose trace covers it."""
+        return self.scouting_seconds(now) > 0 and not (is_loop and quota.has_turned_often)
+
+    def note_loops_capture(self, seconds: float) -> None:
+        """If unrolling the loop would cost over a stake, the traces around it end there."""
+        if seconds * HOT_TURNS > account.STAKE_SECONDS:
+            for quota in (*self.running.copy(), *self._scouted.copy()):
+                quota.holds_hot_loop = True

@@ -1,0 +1,87 @@
+"""A loop's first turn is not captured, under default options and on a made-up clock."""
+
+import pytest
+from harness import Pair, counts, explanations
+
+import magpy_nb
+from magpy_nb.policy import quota
+from magpy_nb.policy.account import STAKE_SECONDS
+from magpy_nb.policy.trials import Trial, Way
+from magpy_nb.runtime.points import Points
+from magpy_nb.runtime.session import session
+
+SETUP = """
+net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+opt = torch.optim.Adam(net.parameters())
+def turns(count): return iter([None, *range(count)].pop, None)
+def step():
+    opt.zero_grad()
+    net(x).sum().backward()
+    opt.step()
+def epoch():
+    for _ in turns(40): step()
+"""
+
+
+@pytest.fixture(autouse=True)
+def untimed(clock, monkeypatch):
+    monkeypatch.setattr(Trial, "choose", lambda *_: Way.JIT)
+    monkeypatch.setattr(quota, "HOT_SECONDS", 0)
+
+
+def test_an_optimisers_first_step_costs_no_capture():
+    Pair(SETUP + "run = epoch", wait=False).run(1).expect(hits=38, graphs=1)
+    assert explanations() == ["an early turn, which is not captured", "first run"]
+
+
+@pytest.mark.parametrize("body", ["epoch()", "for _ in turns(40): step()"])
+def test_a_hot_loop_is_captured_within_the_first_turn_around_it(body):
+    Pair(f"{SETUP}def run():\n for _ in turns(1):\n  {body}", wait=False).run(1)
+    assert counts() == {"hits": 40 - quota.HOT_TURNS - 1, "graphs": 1, "breaks": 0}
+    assert magpy_nb.stats().misses == quota.HOT_TURNS + 1
+
+
+def test_what_a_long_first_turn_calls_does_not_wait_for_the_second(clock):
+    body = "pause(); step(); step(); step()"
+    pair = Pair(f"{SETUP}def run():\n for _ in turns(1): {body}", wait=False)
+    for side in pair.plain, pair.jitted:
+        side.names["pause"] = lambda: setattr(clock, "now", clock.now + STAKE_SECONDS)
+    pair.run(1)
+    assert counts()["hits"]
+
+
+@pytest.mark.parametrize("end", ["break", "1 / 0"])
+def test_scouting_ends_with_its_loop(end):
+    pair = Pair(f"{SETUP}def run():\n for _ in turns(9): {end}", wait=False)
+    pair.run(1, raises=None if end == "break" else ZeroDivisionError)
+    pair.change("def run(): return x * 2").run(2).expect(hits=1)
+
+
+def test_code_around_a_costly_loop_is_not_hot_for_that_loops_time(clock):
+    clock.capture_seconds = STAKE_SECONDS / 8
+    Pair(f"{SETUP}def run():\n for _ in turns(1): epoch()", wait=False).run(1)
+    points = session._driver.points._points.values()
+    (outer,) = (one for one in points if one.is_loop and one.log.origin.function == "run")
+    for _ in range(100):
+        outer.quota.note_plain_run(1)
+    assert not outer.quota.is_hot
+
+
+def test_sizes_that_have_kept_missing_are_symbolic_at_the_second_capture(monkeypatch):
+    pair = Pair("def run(): return x * 2", wait=False).run(1)
+    with monkeypatch.context() as in_debt:
+        in_debt.setattr(Points, "may_capture", lambda *_: False)
+        for length in (5, 6, 7):
+            pair.change(f"x = torch.ones({length})").run(1)
+    for length in (8, 9, 10):
+        pair.change(f"x = torch.ones({length})").run(1)
+    pair.expect(hits=2, graphs=2)
+
+
+def test_a_region_in_debt_is_not_captured_on_what_another_has_saved(clock):
+    clock.capture_seconds = 2 * STAKE_SECONDS
+    pair = Pair("def run(): return x * 2", wait=False).run(1)
+    session._driver.account.saved_seconds += 100
+    pair.change("x = x.double()").run(3).expect(hits=0, graphs=1)
+    session._driver.account.note_idleness(100, clock.now)
+    pair.run(2).expect(hits=1, graphs=2)
