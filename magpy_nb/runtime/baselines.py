@@ -40,6 +40,8 @@ class Baseline:
                 return 0.0
             # A long hit may have been slowed by us, so it claims no more than a typical one.
             plain = seconds + (plain - typical) * min(seconds / typical, 1.0)
+        else:  # A turn also holds what no hit does, such as a loader's next batch.
+            seconds = max(seconds, typical)
         log.saved_seconds += plain - seconds
         log.timed_seconds += seconds
         log.timed_hits += 1

@@ -15,15 +15,15 @@ from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.quota import HITS_PER_CAPTURE
 from magpy_nb.report.events import EventLog
-from magpy_nb.runtime import scouting
 from magpy_nb.runtime.graphs import Graphs
 from magpy_nb.runtime.misses import Failure, Misses, Served, interpret
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
-from magpy_nb.runtime.reviews import Reviewer, Turn, run_plain
+from magpy_nb.runtime.reviews import Reviewer, run_plain
 from magpy_nb.runtime.runners import FOR_PYTHON
 from magpy_nb.runtime.sampling import Sampler
+from magpy_nb.runtime.visits import Visit
 from magpy_nb.torch_compat import function_mode_count
 
 
@@ -41,34 +41,23 @@ class Driver:
 
     def drive(self, frames: list[Suspended], options: Options) -> Any:
         """Run the frames to their end. They come back here each time that they reach a probe."""
-        turns: list[Turn] = []  # that are being timed, the outermost first
-        scouted: list[Point] = []
-        reviewer, unrecorded_call = self._reviewer, None
+        visit: Visit | None = None
         counted_at = None  # One run of a region is one hit or one miss, however it is cut.
         try:
             while True:
-                start = perf_counter()
+                start, is_for_python = perf_counter(), False
                 point = self.points.find(frames, options.option_bits)
-                is_for_python = is_backing_off = False
                 if point is not None and point.starts_region:
                     counted_at = None
                     point.turns += 1
-                    if scouted or point.turns == 1:
-                        scouting.begin_region(self.points.nesting, scouted, point, options)
-                    if turns:
-                        start = self._end_turns(turns, point, start)
-                    if not point.records and not point.is_running:
-                        is_backing_off = reviewer.backs_off(point, frames, options, start)
-                        if point.is_entry:
-                            unrecorded_call, point.is_running = point, True
-                    if is_backing_off:
-                        is_for_python = True
-                    elif point.turns >= point.next_review and not options.wait:
-                        is_for_python = reviewer.review(point, frames, options, start, turns)
-                        start = perf_counter()
-                if point is not None and is_for_python:
+                    is_due = point.turns >= point.next_review and not options.wait
+                    if is_due or not point.records or not (visit is None or visit.is_idle):
+                        visit = visit or Visit(self._reviewer, self.points.nesting)
+                        is_for_python = visit.begin_turn(point, frames, options, start)
+                        start = visit.start
+                if point is not None and visit is not None and is_for_python:
                     result = run_plain(point, frames)
-                    if is_backing_off:
+                    if visit.is_backing_off:
                         point.quota.note_plain_run(perf_counter() - start)
                 elif point is None or point.is_dormant:
                     result = interpret(frames)
@@ -79,28 +68,18 @@ class Driver:
                     if may_count:
                         counted_at = point if counts else None
                 if result is not _C.LEFT:
-                    if turns:
-                        self._end_turns(turns, None, perf_counter())
+                    if visit is not None:
+                        visit.note_return()
                     return result
         finally:
-            if unrecorded_call is not None:
-                unrecorded_call.is_running = False
-            if scouted:
-                scouting.end_frame(self.points.nesting, scouted)
-            for turn in turns:
-                turn.point.is_being_timed = False
+            if visit is not None:
+                visit.end()
 
     def reconsider(self, options: Options) -> None:
         """What has lost under some options may gain under others."""
         if options != self._options:
             self._options = options
             self.account.note_news()
-
-    def _end_turns(self, turns: list[Turn], next_start: Point | None, now: float) -> float:
-        """Returns the start of the next stop, less the time that this has taken."""
-        found = perf_counter() - now
-        self._reviewer.end_turns(turns, next_start, now)
-        return perf_counter() - found
 
     def _serve(
         self,

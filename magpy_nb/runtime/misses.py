@@ -126,8 +126,9 @@ class Misses:
         if point.may_see_tensors:
             self._graphs.account.charge_since(start, perf_counter())
             return False
-        if point.has_run_bare and not point.routine.is_cell:
+        if point.has_run_bare and not (point.routine.is_cell and point.routine.may_loop):
             point.note_futile_stop(start)
+        if point.has_run_bare and not point.routine.is_cell:
             point.empty_runs += options.wait  # under which no probe sleeps
             self._points.retire_if_hopeless(point)
         point.has_run_bare = True

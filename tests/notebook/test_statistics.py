@@ -303,6 +303,11 @@ def test_a_speed_up_is_net_of_capturing_and_says_if_it_is_a_bound(saved, bounded
     assert totals.hits_to_break_even() == {3: 7, 1: 20}[saved]
 
 
+def test_a_hit_does_not_claim_the_time_that_its_loop_spends_on_the_next_item():
+    baseline = Baseline(seconds=10, is_lower_bound=False, replay_seconds=8)
+    assert [baseline.credit(RegionLog("loop", ELSEWHERE), hit) for hit in (1, 9)] == [2, 1]
+
+
 def test_where_sizes_vary_only_hits_like_those_that_were_timed_count():
     log, baseline = RegionLog("loop", ELSEWHERE), Baseline(4, False, 2, do_sizes_vary=True)
     for seconds in (1, 3, 0.01, 100):

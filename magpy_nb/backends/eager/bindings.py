@@ -22,6 +22,8 @@ _Binding = Callable[..., Any] | None
 _DIRECT = frozenset(
     "mm addmm bmm baddbmm cat stack sum mean _softmax _log_softmax _softmax_backward_data".split()
 )
+# So do these, but they may raise.
+_INDEXING = frozenset({"index_select", "gather"})
 # Others may raise for some values, as a division by zero does, and so can't be left out.
 _SAFE_ON_INTEGERS = frozenset("add sub mul lt le gt ge eq ne".split())
 _OWNERS = *torch_compat.NATIVE_NAMESPACES.values(), torch_compat.TensorBase
@@ -32,12 +34,14 @@ _found: dict[tuple[Any, ...], tuple[_Binding, _Binding]] = {}
 def bind(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
     """Fill in how to make the call, given the real arguments and result of one."""
     op = call.op
+    is_direct = False
     if len(call.results) == 1 and type(result) is Tensor:
-        is_safe = result.is_floating_point() or torch_compat.op_family(op) in _SAFE_ON_INTEGERS
-        call.is_pure = is_safe and _is_direct(op)
-    key = op, call.is_pure, *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
+        family = torch_compat.op_family(op)
+        is_direct = _is_direct(op) and (result.is_floating_point() or family in _SAFE_ON_INTEGERS)
+        call.is_pure = is_direct and family not in _INDEXING
+    key = op, is_direct, *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
     if key not in _found:
-        with_out = _find(op, args, kwargs, {"out": result}) if call.is_pure else None
+        with_out = _find(op, args, kwargs, {"out": result}) if is_direct else None
         _found[key] = _find(op, args, kwargs, {}), with_out
     function, call.with_out = _found[key]
     call.function = function or call.function
@@ -46,7 +50,7 @@ def bind(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any)
 @functools.cache
 def _is_direct(op: Any) -> bool:
     traits = torch_compat.traits_of(op)
-    is_listed = torch.Tag.pointwise in op.tags or torch_compat.op_family(op) in _DIRECT
+    is_listed = torch.Tag.pointwise in op.tags or torch_compat.op_family(op) in _DIRECT | _INDEXING
     return is_listed and not (traits.written or traits.is_random)
 
 

@@ -1,0 +1,77 @@
+"""What is under way in one frame while the driver has it: turns that are timed or scouted."""
+
+from __future__ import annotations
+
+from time import perf_counter
+
+from magpy_nb import _C
+from magpy_nb.ir.frames import Suspended
+from magpy_nb.policy.nesting import Nesting
+from magpy_nb.runtime.options import Options
+from magpy_nb.runtime.points import Point
+from magpy_nb.runtime.reviews import Reviewer, Turn
+
+
+class Visit:
+    """A frame whose regions only hit needs none."""
+
+    __slots__ = "_nesting _reviewer _scouted _turns _unrecorded_call is_backing_off start".split()
+
+    def __init__(self, reviewer: Reviewer, nesting: Nesting) -> None:
+        self._reviewer, self._nesting = reviewer, nesting
+        # In both, the outermost comes first.
+        self._turns: list[Turn] = []
+        self._scouted: list[Point] = []
+        self._unrecorded_call: Point | None = None
+        # Of the latest turn. Its start leaves out the time that deciding has taken.
+        self.is_backing_off, self.start = False, 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._turns or self._scouted or self._unrecorded_call)
+
+    def begin_turn(
+        self, point: Point, frames: list[Suspended], options: Options, start: float
+    ) -> bool:
+        """Returns whether it is for plain Python."""
+        reviewer = self._reviewer
+        if self._scouted or point.turns == 1:
+            self._scout(point, options)
+        if self._turns:
+            found = perf_counter() - start
+            reviewer.end_turns(self._turns, point, start)
+            start = perf_counter() - found
+        self.is_backing_off, self.start = False, start
+        if not point.records and not point.is_running:
+            self.is_backing_off = reviewer.backs_off(point, frames, options, start)
+            if point.is_entry:
+                self._unrecorded_call, point.is_running = point, True
+        if self.is_backing_off or point.turns < point.next_review or options.wait:
+            return self.is_backing_off
+        is_for_python = reviewer.review(point, frames, options, start, self._turns)
+        self.start = perf_counter()
+        return is_for_python
+
+    def note_return(self) -> None:
+        if self._turns:
+            self._reviewer.end_turns(self._turns, None, perf_counter())
+
+    def end(self) -> None:
+        """Also after an exception, whose turns say nothing."""
+        if self._unrecorded_call is not None:
+            self._unrecorded_call.is_running = False
+        for turn in self._turns:
+            turn.point.is_being_timed = False
+        if self._scouted:
+            for loop in self._scouted:
+                self._nesting.end_scouting(loop.quota)
+            _C.set_scouting(self._nesting.scouting_seconds(perf_counter()))
+
+    def _scout(self, point: Point, options: Options) -> None:
+        loops, nesting, now = self._scouted, self._nesting, perf_counter()
+        while loops and (loops[-1].probe is point.probe or not loops[-1].encloses(point)):
+            nesting.end_scouting(loops.pop().quota)
+        if point.is_loop and point.turns == 1 and options.is_accounted:
+            loops.append(point)
+            nesting.begin_scouting(point.quota, now)
+        _C.set_scouting(nesting.scouting_seconds(now))
