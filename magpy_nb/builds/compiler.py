@@ -371,8 +371,7 @@ class _WorkerThreads:
             job.is_unwanted = True
             job.tell_of_change(build)
             return
-        if job.entry is not None and time.monotonic() < job.not_before:
-            time.sleep(MAX_SLICE_SECONDS)
+        if job.entry is not None and not self._may_begin(job):
             return
         start = time.perf_counter()
         try:
@@ -384,6 +383,17 @@ class _WorkerThreads:
             self.wake()
         else:
             self._finish(build, job, outcome)
+
+    def _may_begin(self, job: _Job) -> bool:
+        """If not, it has waited a little."""
+        if time.monotonic() < job.not_before:
+            time.sleep(MAX_SLICE_SECONDS)
+            return False
+        if not job.not_before or self._compiler.account.has_spare(time.perf_counter()):
+            return True
+        before = self._read_load()
+        time.sleep(PACE_SECONDS)
+        return self._pacer.admits(before, self._read_load())
 
     def _load(self, build: Build, job: _Job) -> GraphFunction | Cause | None:
         entry = Entry(job.graph)

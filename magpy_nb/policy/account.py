@@ -100,6 +100,12 @@ class RegionAccount(Account):
         self.saved_seconds = 0.0
         self._session = session
         self._counted_income, self._renewals = session.idle_seconds, session.renewals
+        self._returned_at: int | None = None
+
+    def return_stake(self, now: float) -> None:
+        """It has a record that serves. Until there is new code, its savings pay for any others."""
+        if self._returned_at != self._session.renewals:
+            self._balance, self._returned_at = min(self.balance(now), 0.0), self._session.renewals
 
     def balance(self, now: float) -> float:
         session = self._session

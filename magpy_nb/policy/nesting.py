@@ -13,8 +13,8 @@ from magpy_nb.policy.quota import HOT_TURNS, Quota
 
 class Nesting:
     def __init__(self) -> None:
-        # The places whose uncaptured runs are under way.
-        self.running: set[Quota] = set()
+        # The calls with no record that are under way.
+        self.calls: set[Quota] = set()
         # The loops that are being scouted, and until when: what a long turn holds can't wait.
         self._scouted: dict[Quota, float] = {}
 
@@ -31,8 +31,13 @@ class Nesting:
         """Whether a place is left to the next turn of the scouted loop, whose trace covers it."""
         return self.scouting_seconds(now) > 0 and not (is_loop and quota.has_turned_often)
 
-    def note_loops_capture(self, seconds: float) -> None:
+    def gives_way(self, quota: Quota, is_loop: bool) -> bool:
+        """The code around a hot loop runs far less often, and so does what that code calls."""
+        is_beside = not is_loop and any(call.holds_hot_loop for call in self.calls.copy())
+        return (quota.holds_hot_loop or is_beside) and not quota.has_run_for_long
+
+    def note_loop(self, capture_seconds: float) -> None:
         """If unrolling the loop would cost over a stake, the traces around it end there."""
-        if seconds * HOT_TURNS > account.STAKE_SECONDS:
-            for quota in (*self.running.copy(), *self._scouted.copy()):
+        if capture_seconds * HOT_TURNS > account.STAKE_SECONDS:
+            for quota in (*self.calls.copy(), *self._scouted.copy()):
                 quota.holds_hot_loop = True

@@ -33,11 +33,19 @@ class Pacer:
         self.last = Reading(0.0, 0.0, 0.0)
         self.is_held, self._held_seconds, self._cores = False, 0.0, cores
 
+    def admits(self, before: Reading, now: Reading) -> bool:
+        """Whether a compile may begin that the account has no spare for. It would soon be held."""
+        wall, cpu = now.wall - before.wall, now.cpu - before.cpu
+        if cpu < IDLE_LOAD * wall or self._has_free_cores(wall, cpu):
+            return True
+        self._held_seconds += wall
+        return not self._is_patient
+
     def holds(self, account: SessionAccount, is_awaited: bool, now: Reading) -> bool:
         """Whether the worker is to be held until the next reading."""
         wall, cpu, delay, lending = (new - old for new, old in zip(now, self.last, strict=True))
         self.last = now
-        has_free_cores = cpu <= (self._cores - 2) * wall
+        has_free_cores = self._has_free_cores(wall, cpu)
         if not has_free_cores:
             delay = max(delay, NEIGHBOUR_COST * (wall - lending))
         # With free cores a delay is seldom the worker's doing, so it needs no savings to go on.
@@ -51,6 +59,9 @@ class Pacer:
             account.add(-min(delay, wall), now.wall)  # It takes one core at most.
             self.is_held = not is_funded(now.wall)
         return self.is_held
+
+    def _has_free_cores(self, wall: float, cpu: float) -> bool:
+        return cpu <= (self._cores - 2) * wall
 
     @property
     def _is_patient(self) -> bool:

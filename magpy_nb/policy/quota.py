@@ -28,7 +28,7 @@ class Quota:
     """Past its free captures, a place has to earn each one, at a price that doubles."""
 
     def __init__(self) -> None:
-        self.captures = 0
+        self.captures, self.has_been_steady = 0, False
         self._not_before = 0.0
         self._renewals = 0
         # Of its latest capture: when it ended, and what that says about the next.
@@ -53,6 +53,11 @@ class Quota:
     def has_turned_often(self) -> bool:
         """If it has been captured, it has."""
         return self._ended is not None or (self.is_hot and self._plain_runs >= HOT_TURNS)
+
+    @property
+    def has_run_for_long(self) -> bool:
+        """So that a capture would have paid by now."""
+        return self._plain_runs >= HITS_PER_CAPTURE
 
     def may_borrow(self, is_loop: bool, now: float) -> bool:
         """Whether a region may be captured in debt.
@@ -97,8 +102,13 @@ class Quota:
     def postpone(self, seconds: float, doublings: int, now: float) -> None:
         self._not_before = now + seconds / account.SHARE * 2**doublings
 
+    def note_steadiness(self) -> None:
+        """A record has served often. If that has not paid for it, no other is made in debt."""
+        self.has_been_steady, self._is_promising = True, False
+        self.refund()
+
     def refund(self) -> None:
-        """For a record that has served often, or a capture that was lost for a passing reason."""
+        """For a capture that has been of use, or was lost for a passing reason."""
         self.captures = max(self.captures - 1, 0)
         if not self.is_used_up:
             self._not_before = 0.0

@@ -16,7 +16,7 @@ from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.quota import HITS_PER_CAPTURE
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
-from magpy_nb.runtime.misses import Failure, Misses, Served, interpret
+from magpy_nb.runtime.misses import Failure, Misses, Served, interpret, run_given_up
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
@@ -101,7 +101,7 @@ class Driver:
             is_held_back = runner.awaited is not None or runner.excess_bytes
             if is_held_back and call_without(runner.is_held_back, frames):
                 closest = None
-                return self._stand_in(point, record, frames, start)
+                return _stand_in(point, record, frames, start)
             sampler = Sampler(runner) if runner.hits >= runner.next_sample else None
             run, function = runner.program.run, sampler or runner.function
             if function_mode_count():
@@ -131,18 +131,6 @@ class Driver:
         point.log.miss_seconds += perf_counter() - start
         return self._misses.serve(point, frames, options, why, may_count)
 
-    def _stand_in(
-        self, point: Point, record: Record, frames: list[Suspended], start: float
-    ) -> Served:
-        """Plain Python, for a replay that would take too much memory."""
-        runner = record.runner
-        if (awaited := runner.awaited) is not None:
-            result = interpret(frames, with_regions=False)
-            awaited.note_uncompiled_run(perf_counter() - start)
-            return result, True
-        point.log.gave_up = Cause(Reason.TOO_LARGE, megabytes(runner.excess_bytes), record.origin)
-        return self._misses.run_plainly(point, frames, with_regions=True), False
-
     def _go_on(self, record: Record, frames: list[Suspended]) -> Any:
         """In the interpreter, from where the record has ended."""
         if record.break_index is None:
@@ -170,8 +158,9 @@ class Driver:
         if point.records and record is not point.records[0]:
             point.promote(record)
         if not runner.hits % HITS_PER_CAPTURE:
-            point.quota.refund()
             point.note_steadiness()
+            if point.is_loop:
+                self.points.nesting.note_loop(log.capture_seconds / log.records)
         if sampler is not None:
             sampler.note(log, record, start, seconds)
 
@@ -181,3 +170,14 @@ def _is_a_miss(point: Point, record: Record, failed: int) -> bool:
     if _C.has_interrupt():
         return False
     return failed < record.guards_end or point.blame_branches(record, failed)
+
+
+def _stand_in(point: Point, record: Record, frames: list[Suspended], start: float) -> Served:
+    """Plain Python, for a replay that would take too much memory."""
+    runner = record.runner
+    if (awaited := runner.awaited) is not None:
+        result = interpret(frames, with_regions=False)
+        awaited.note_uncompiled_run(perf_counter() - start)
+        return result, True
+    point.log.gave_up = Cause(Reason.TOO_LARGE, megabytes(runner.excess_bytes), record.origin)
+    return run_given_up(point, frames, with_regions=True), False

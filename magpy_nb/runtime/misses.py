@@ -42,6 +42,15 @@ def interpret(frames: list[Suspended], with_regions: bool = True) -> Any:
     return _C.resume(frames, None, with_regions, False)
 
 
+def run_given_up(point: Point, frames: list[Suspended], with_regions: bool) -> Any:
+    start = perf_counter()
+    result = interpret(frames, with_regions)
+    seconds = perf_counter() - start
+    point.log.plain_seconds += seconds
+    point.quota.note_plain_run(seconds)
+    return result
+
+
 class Misses:
     def __init__(self, points: Points, graphs: Graphs) -> None:
         self._points, self._graphs = points, graphs
@@ -68,7 +77,7 @@ class Misses:
     ) -> Served:
         points = self._points
         if self._is_blocked(point):
-            return self.run_plainly(point, frames, with_regions=False), False
+            return run_given_up(point, frames, with_regions=False), False
         if point.is_entry and not point.may_see_tensors and self._is_bare(point, frames, options):
             return _C.resume(frames, None, None, False), False
         if (empty := point.find_empty_run(frames)) is not None:
@@ -77,13 +86,15 @@ class Misses:
             return interpret(frames, with_regions=not empty.returns), False
         if point.is_loop and points.defers(point, options):
             point.deferred_turns += may_count
-            return self.run_plainly(point, frames, with_regions=point.turns == 1), False
-        # Sizes that change tend to go on changing, and its callees would meet them too.
+            return run_given_up(point, frames, with_regions=point.turns == 1), False
         is_futile = why.is_new_size and point.feedback.dynamic is False
         if not points.may_capture(point, options):
             point.feedback.uncaptured_misses += bool(point.records)
             self._refuse(point, why, may_count)
-            return self.run_plainly(point, frames, with_regions=not is_futile), bool(point.records)
+            # Its callees would miss for the same reason, and are worth less than the whole is.
+            if why.is_new_size or (point.quota.has_been_steady and points.has_quota(point)):
+                is_futile |= any(record.is_whole for record in point.records)
+            return run_given_up(point, frames, with_regions=not is_futile), bool(point.records)
 
         point.log.gave_up = None
         capture = Capture(points, self._graphs, point, options)
@@ -95,18 +106,6 @@ class Misses:
                 self._count(point, SCOUTED, counts=True)
             self._count(point, why, may_count and bool(capture.kept))
             points.retire_if_hopeless(point)
-
-    def run_plainly(self, point: Point, frames: list[Suspended], with_regions: bool) -> Any:
-        running, start = self._points.nesting.running, perf_counter()
-        running.add(point.quota)
-        try:
-            result = interpret(frames, with_regions)
-        finally:
-            running.discard(point.quota)
-        seconds = perf_counter() - start
-        point.log.plain_seconds += seconds
-        point.quota.note_plain_run(seconds)
-        return result
 
     def _is_blocked(self, point: Point) -> bool:
         """By a torch that lacks something, or by a tool that has to see eager's ops."""

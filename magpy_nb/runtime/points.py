@@ -87,8 +87,6 @@ class Point:
         self.next_review = math.inf if is_cells_loop else WARM_UP_TURNS
         self.backoff = None if is_cells_loop else Backoff()
         self.is_being_timed = False
-        # Of a call with no record. It may come again within itself, as a decorator's wrapper does.
-        self.is_running = False
         # All points at one probe share it.
         self.probe_account = Account(PROBE_STAKE_SECONDS, PROBE_SHARE, perf_counter())
 
@@ -131,6 +129,8 @@ class Point:
 
     def note_steadiness(self) -> None:
         """What changes only now and then, as a user edits it, is best left constant."""
+        self.quota.note_steadiness()
+        self.account.return_stake(perf_counter())
         self.feedback.paths.forget()
         if not any(record.is_dynamic for record in self.records):
             self.feedback.layouts.clear()
@@ -239,7 +239,9 @@ class Points:
         quota, now = point.quota, perf_counter()
         if not options.is_accounted:
             return True
-        if quota.gives_way(now) or self.defers(point, options):
+        if quota.gives_way(now) or self.nesting.gives_way(quota, point.is_loop):
+            return False
+        if self.defers(point, options):
             return False
         if self.affords_capture(point, quota.is_hot, options):
             return True

@@ -42,10 +42,12 @@ class Visit:
             reviewer.end_turns(self._turns, point, start)
             start = perf_counter() - found
         self.is_backing_off, self.start = False, start
-        if not point.records and not point.is_running:
+        # A call may come again within itself, as a decorator's wrapper does.
+        if not point.records and point.quota not in self._nesting.calls:
             self.is_backing_off = reviewer.backs_off(point, frames, options, start)
             if point.is_entry:
-                self._unrecorded_call, point.is_running = point, True
+                self._unrecorded_call = point
+                self._nesting.calls.add(point.quota)
         if self.is_backing_off or point.turns < point.next_review or options.wait:
             return self.is_backing_off
         is_for_python = reviewer.review(point, frames, options, start, self._turns)
@@ -59,7 +61,7 @@ class Visit:
     def end(self) -> None:
         """Also after an exception, whose turns say nothing."""
         if self._unrecorded_call is not None:
-            self._unrecorded_call.is_running = False
+            self._nesting.calls.discard(self._unrecorded_call.quota)
         for turn in self._turns:
             turn.point.is_being_timed = False
         if self._scouted:

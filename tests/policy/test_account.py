@@ -112,6 +112,27 @@ def test_a_sweep_costs_little_and_the_run_after_it_is_captured_at_once():
     assert all(sitting.miss(quota, 0.0005, 0.05) for _ in range(3))
 
 
+@pytest.mark.parametrize("saved, captures", [(0.03, range(1, 4)), (0.2, range(59, 61))])
+def test_a_sweep_is_captured_for_as_long_as_each_width_repays_its_capture(saved, captures):
+    now, count = 0.0, 0
+    region = RegionAccount(SessionAccount(now), now)
+    for _ in range(60):
+        now += 0.06
+        if region.is_solvent(now):
+            count += 1
+            region.add(-0.06, now)
+            region.return_stake(now)
+            region.saved_seconds += saved
+    assert count in captures
+
+
+def test_a_place_whose_record_has_served_borrows_no_more():
+    sitting, quota = Sitting(), Quota()
+    sitting.miss(quota, 0.02, 1.5, Cover.WHOLE)
+    quota.note_steadiness()
+    assert not any(sitting.miss(quota, 0.02, 1.5, Cover.WHOLE) for _ in range(400))
+
+
 def test_hits_earn_captures_back():
     sitting, quota = Sitting(), Quota()
     for _ in range(100):

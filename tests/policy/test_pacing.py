@@ -76,6 +76,12 @@ def test_a_machine_that_others_overload_costs_one_reading_at_most(cores, debt):
     assert machine.account.balance(30) >= -debt
 
 
+@pytest.mark.parametrize("cores, load, seconds", [(2, 2, PATIENCE_SECONDS), (2, 0, 1), (8, 2, 1)])
+def test_an_unfunded_compile_begins_only_on_a_free_core_or_in_a_long_cell(cores, load, seconds):
+    pacer, second = Pacer(cores), (Reading(0, 0, 0), Reading(1, load, 0))
+    assert next(count for count in range(1, 100) if pacer.admits(*second)) == seconds
+
+
 def test_a_long_cell_gets_its_code_in_the_end():
     machine = Machine()
     machine.run(2 * PATIENCE_SECONDS, cost=0.1)

@@ -85,3 +85,21 @@ def test_a_region_in_debt_is_not_captured_on_what_another_has_saved(clock):
     pair.change("x = x.double()").run(3).expect(hits=0, graphs=1)
     session._driver.account.note_idleness(100, clock.now)
     pair.run(2).expect(hits=1, graphs=2)
+
+
+def test_a_sweep_over_widths_keeps_the_optimisers_state_at_constant_sizes():
+    pair = Pair(SETUP + "run = step")
+    for width in range(2, 7):
+        pair.change(f"""
+            net = nn.Sequential(nn.Linear(4, {width}), nn.Linear({width}, 1))
+            opt = torch.optim.Adam(net.parameters())
+        """).run(3)
+    pair.expect(hits=5, graphs=10)
+    assert not any(shared.graph.is_dynamic for shared in session.graphs.distinct())
+
+
+def test_the_set_up_code_of_a_costly_loop_is_not_captured(clock):
+    clock.capture_seconds = STAKE_SECONDS / 8
+    source = "def prepare(): return x.sin()\ndef fit(): prepare(); epoch()"
+    Pair(f"{SETUP}{source}\ndef run():\n for _ in turns(5): fit()", wait=False).run(1)
+    assert set(magpy_nb.stats().to_frame("graphs").function) == {"epoch"}

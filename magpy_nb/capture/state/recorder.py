@@ -47,6 +47,7 @@ class Recorder(Reader):
         links memory must_be_distinct numbers obligations op_observer open_paths outputs
         released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
         work_seconds written written_fields written_results counter_reads functions inner_steps
+        weight_shapes
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -89,6 +90,7 @@ class Recorder(Reader):
         self.written_results: dict[Step, None] = {}
         self.numbers: dict[Step, Step] = {}
         self.sizes = Sizes(self)
+        self.weight_shapes = 0  # a hash of those that have been guarded so far
         # For each unrolled loop, and each frame that a recursion starts from.
         self.open_paths: dict[OpenLoop | Frame, list[int]] = {}
         self.op_observer = OpObserver()

@@ -38,9 +38,14 @@ _OF_LAYOUT = ("stride", "is_contiguous", "is_same_size")
 def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
     """For an input. What has changed is likely to go on changing, and its other sizes to start."""
     spec, dynamic = TensorSpec.of(value.tensor), r.feedback.dynamic
-    if dynamic is False or not spec.shape or type(value.tensor) is torch.nn.Parameter:
+    if type(value.tensor) is torch.nn.Parameter:
+        r.weight_shapes = hash((r.weight_shapes, spec.shape))
         return spec
-    seen = r.feedback.layouts.add(r.path_of(value.node), (spec.shape, spec.stride))
+    if dynamic is False or not spec.shape:
+        return spec
+    # Weights of other sizes need a graph of their own anyway, and so may their optimiser's state.
+    key = hash((r.path_of(value.node), r.weight_shapes))
+    seen = r.feedback.layouts.add(key, (spec.shape, spec.stride))
     alike = [layout for layout in seen if len(layout[0]) == len(spec.shape)]
     is_expected = bool(dynamic) and not _is_models_own(r, value.node)
     if not (is_expected or widening.widens(alike, r.feedback.size_limit)):
