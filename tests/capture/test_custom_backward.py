@@ -117,6 +117,12 @@ CUT = {
     "an unknown call": step("return t * 2", "os.getpid(); return g"),
     "a dirty input": step("ctx.mark_dirty(t); return t.mul_(2)", "return g * 3"),
     "a kept view": step("return t[:]", "return -g", "(y := Op.apply(h))", rest="seen[:] = [y]"),
+    "a read of .grad": step("return t * 2", "return g if w.grad is None else g * w.grad"),
+    "a write to .grad": step("return t * 2", "w.grad = None; return g"),
+    "a mark": step("ctx.save_for_backward(t); return t * 2", "return g * (ctx.to_save is None)"),
+    "a kept context": step(
+        "ctx.k = 3; return t * 2", "return g", "(y := Op.apply(h))", rest="seen[:] = [y]"
+    ),
     "a live history": step("return t * 2", "return g * 3", rest="seen[:] = [Op.apply(w)]"),
 }
 
@@ -128,6 +134,39 @@ def test_what_no_graph_can_stand_for_is_left_to_autograd(name):
     pair.change("w.data -= 0.25").run(3)
     assert counts()["hits"] >= hits + 3
     assert Reason.CUSTOM_FUNCTION in [cause.reason for cause in session.log.breaks]
+
+
+def accumulating(backward):
+    source = step("return t * 2", backward, "(Op.apply(v * x) + Op.apply(h)) * u")
+    source = source.replace("    w.grad = None\n", "").replace("* w).square", ").square")
+    return (
+        source
+        + """
+u, v = torch.randn(2, 4).unbind()
+for leaf in u, v, w:
+    leaf.requires_grad_().grad = torch.ones(4)
+"""
+    )
+
+
+def test_gradients_that_accumulate():
+    Pair(accumulating("return g * constant")).run(4).expect(hits=3)
+
+
+@pytest.mark.parametrize("alias", ["u.grad", "u.grad.detach()", "u.grad.data[1]"])
+@pytest.mark.parametrize("runs_before", [0, 3])
+def test_a_backward_sees_what_the_pass_has_added_so_far(alias, runs_before):
+    pair = Pair(accumulating("return g * constant.tanh()"))
+    pair.change(f"constant = {alias}.clone()").run(runs_before)
+    pair.change(f"constant = {alias}; u.grad *= 0.01; u.data *= 0.1; v.data *= 0.1").run(3)
+    hits = counts()["hits"]
+    pair.run(2)
+    assert counts()["hits"] > hits
+
+
+def test_a_kept_result_shows_its_context():
+    Pair(CUT["a kept context"]).run(4).change("assert seen[0].grad_fn.k == 3")
+    assert counts()["hits"] >= 2
 
 
 def test_a_history_that_lives_on_runs_the_backward_of_that_time():

@@ -148,6 +148,16 @@ def test_an_unused_division_of_integers_still_raises():
     pair.change("n[0] = 0").run(1, raises=RuntimeError).expect(hits=3)
 
 
+@pytest.mark.parametrize("dtype, k", [("int32", 2**40), ("float32", 1e300)])
+def test_an_unused_op_still_raises_for_a_number_that_does_not_fit(dtype, k):
+    pair = Pair(f"n, k = torch.ones(2, dtype=torch.{dtype}), {type(k)(1)}")
+    pair.change("def run():\n torch.add(n, n, alpha=k)\n return x * 2")
+    for _ in range(6):
+        pair.change("k += 1").run(1)
+    assert schedules() == 1
+    pair.change(f"k = {k}").run(1, raises=RuntimeError)
+
+
 @pytest.mark.parametrize("name", SCHEDULED)
 def test_it_follows_its_inputs(name):
     with_changing_inputs(SCHEDULED[name])

@@ -24,7 +24,7 @@ _DIRECT = frozenset(
 )
 # So do these, but they may raise.
 _INDEXING = frozenset({"index_select", "gather"})
-# Others may raise for some values, as a division by zero does, and so can't be left out.
+# On integers, other ops may raise for some values, as a division by zero does.
 _SAFE_ON_INTEGERS = frozenset("add sub mul lt le gt ge eq ne".split())
 _OWNERS = *torch_compat.NATIVE_NAMESPACES.values(), torch_compat.TensorBase
 
@@ -38,7 +38,8 @@ def bind(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any)
     if len(call.results) == 1 and type(result) is Tensor:
         family = torch_compat.op_family(op)
         is_direct = _is_direct(op) and (result.is_floating_point() or family in _SAFE_ON_INTEGERS)
-        call.is_pure = is_direct and family not in _INDEXING
+        # A changing number may not fit the dtype.
+        call.is_pure = is_direct and family not in _INDEXING and not call.needs_host
     key = op, is_direct, *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
     if key not in _found:
         with_out = _find(op, args, kwargs, {"out": result}) if is_direct else None

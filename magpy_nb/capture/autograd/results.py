@@ -47,6 +47,9 @@ class Results:
             self._made[node] = self._make(node)
         return self._made[node]
 
+    def includes(self, node: Step) -> bool:
+        return node in self._made
+
     def finish(self) -> None:
         try:
             self._spent.finish()

@@ -289,6 +289,8 @@ def _get_field(
         return arrays.get_field(r, owner, name)
     if definer is _CONTEXT and isinstance(owner, Context) and name == "saved_tensors":
         return (yield from saved.unpack(r, owner, tail))
+    if isinstance(owner, Context) and owner.attachment is not None and name in _MARKS:
+        raise unmodelled(f"ctx.{name}")  # Autograd has cleared some of them.
     if definer is _CONTEXT and owner.is_new and owner.fields.get(name) is not None:
         return owner.fields[name]
     if owner.is_new and name in getattr(definer, "__match_args__", ()) and is_native:

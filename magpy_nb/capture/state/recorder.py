@@ -47,7 +47,7 @@ class Recorder(Reader):
         links memory must_be_distinct numbers obligations op_observer open_paths outputs
         released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
         work_seconds written written_fields written_results counter_reads functions inner_steps
-        weight_shapes
+        weight_shapes is_in_backward
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -83,6 +83,7 @@ class Recorder(Reader):
         # steps that exist only within a `backward` of theirs.
         self.functions: dict[int, Context] = {}
         self.inner_steps: dict[Step, None] = {}
+        self.is_in_backward = False
         self.dropped: set[Step | None] = set()
         self.autocast = Autocast()
         self.results: list[Tensor] = []

@@ -96,7 +96,14 @@ def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
     raise unmodelled(f"Tensor.{name}")
 
 
+def _require_no_pass(r: Recorder) -> None:
+    """Eager sets each `.grad` during the backward pass, and a graph sets them all after it."""
+    if r.is_in_backward:
+        raise Cut(Reason.CUSTOM_FUNCTION)
+
+
 def grad_of(r: Recorder, leaf: Tensor) -> Shadow:
+    _require_no_pass(r)
     if not leaf.is_new:
         r.touch(leaf)
     return classes.field(r, leaf, "grad", Plain(GRAD)) or NONE
@@ -153,6 +160,7 @@ def _assign_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
 
 
 def set_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
+    _require_no_pass(r)
     if not leaf.is_new:
         old = leaf.fields.get("grad")
         if isinstance(old, Tensor) and not old.is_new:

@@ -304,6 +304,13 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
     node.writes = tuple(dict.fromkeys(shadow.node.owner for shadow, _ in written))
 
 
+def note_changing(r: Recorder, owner: Step) -> None:
+    """A backward pass that is under way may have written to it."""
+    r.put(r.host_copies, owner, None)
+    if not isinstance(owner, TensorStep):
+        r.put(r.written_inputs, owner, scalars.span_of(r, owner))
+
+
 def _data_behind(view: Step) -> TensorStep | None:
     """The `.data` whose versions it shares, if any."""
     while isinstance(view, TensorStep) and view.function != Op("attribute", "data"):

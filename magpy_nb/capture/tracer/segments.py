@@ -11,11 +11,12 @@ from magpy_nb.capture.autograd import subgraphs
 from magpy_nb.capture.state import output
 from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.recorder import Recorder
-from magpy_nb.capture.state.shadows import Obj, Plain, Run, Shadow
+from magpy_nb.capture.state.shadows import Obj, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.tensors import layouts
 from magpy_nb.capture.tracer import loops
 from magpy_nb.capture.tracer.escape import CannotEscape, Escape
 from magpy_nb.capture.values.failures import can_fail
+from magpy_nb.capture.values.stores import entries_of
 from magpy_nb.ir import torch_settings
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Origin
@@ -159,7 +160,15 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
 def _needs_real_functions(r: Recorder, escape: Escape, result: object) -> bool:
     """The graph's stand-in for a custom Function serves only the passes within the trace."""
     roots = *r.steps, *escape.results.nodes, *escape.builds, *escape.effects, *steps_in(result)
-    return escape.results.has_history or subgraphs.uses_inner_steps(r, roots)
+    if escape.results.has_history or subgraphs.uses_inner_steps(r, roots):
+        return True
+    # A result's `grad_fn` is the `ctx`, so what was put on that can be read through it.
+    return any(
+        isinstance(output, Tensor) and escape.results.includes(output.node)
+        for context in r.functions.values()
+        if isinstance(context.attributes, Obj) and entries_of(r, context.attributes).keys(r)
+        for output in context.outputs
+    )
 
 
 def _guard_against_aliases(r: Recorder) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import time
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from magpy_nb.ir.autograd_nodes import history_of
 from magpy_nb.ir.graph import Op
 from magpy_nb.ir.memory import megabytes
 from magpy_nb.ir.reasons import Reason
-from magpy_nb.ir.steps import TensorStep
+from magpy_nb.ir.steps import Step, TensorStep
 from magpy_nb.torch_compat import storage_id
 
 
@@ -137,7 +138,7 @@ def _leaves_beneath(
     return leaves
 
 
-def _real_pass(r: Recorder, creates_graph: bool = False) -> Run[Any]:
+def _real_pass(r: Recorder, creates_graph: bool = False, totals: Collection[Step] = ()) -> Run[Any]:
     frame, listener = r.frame, r.op_observer.listener
     if r.functions:
         r.require_no_default_device("a custom Function's backward")
@@ -152,7 +153,7 @@ def _real_pass(r: Recorder, creates_graph: bool = False) -> Run[Any]:
     while (result := (yield WAIT)) is CALLED:
         has_warned |= listener.has_heard
         listener.stop()
-        yield from backwards.follow(r, method, creates_graph)
+        yield from backwards.follow(r, method, creates_graph, totals)
         listener.start(frame.globals.real, tolerate)
     frame.callback = None
     if has_default_device:
@@ -213,7 +214,7 @@ def _backward(
     node = TensorStep(op, (*arguments, *steps, retains), named, r.grad_mode, r.frame.origin())
     # Autograd's graph may be the only owner of a leaf that the run made.
     reals = [leaf.tensor for leaf in leaves]
-    yield from _real_pass(r)
+    yield from _real_pass(r, totals=[total.node.owner for total in earlier if total])
     if any(real.grad is not None and storage_id(real.grad) in seeds for real in reals):
         raise _in_eager("a `.grad` shares its memory with the gradient that was passed")
 

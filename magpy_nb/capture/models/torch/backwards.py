@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Collection
 from types import CodeType
 
 from magpy_nb import torch_compat
@@ -13,7 +14,7 @@ from magpy_nb.capture.state.cuts import Cut, Raised
 from magpy_nb.capture.state.frames import Frame
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import NONE, WAIT, Obj, Plain, Run, Shadow, Tensor
-from magpy_nb.capture.tensors import tensor_values
+from magpy_nb.capture.tensors import nodes, scalars, tensor_values
 from magpy_nb.capture.values import classes
 from magpy_nb.capture.values.stores import items_of, new_sequence
 from magpy_nb.ir.frames import SLOTS
@@ -33,18 +34,25 @@ def entry_of(r: Recorder, context: Context) -> tuple[Obj, CodeType]:
     return method, code
 
 
-def follow(r: Recorder, method: Obj, creates_graph: bool) -> Run[None]:
-    """For a call of it that is about to begin. Its ops become the subgraph of a `define` node."""
+def follow(r: Recorder, method: Obj, creates_graph: bool, totals: Collection[Step]) -> Run[None]:
+    """For a call of it that is about to begin. Its ops become the subgraph of a `define` node.
+
+    The pass adds to `totals`, the memory of the gradients that the leaves have already.
+    """
+    for total in totals:
+        nodes.note_changing(r, total)
     frame, given = next(calls.call_function(r, method, [NONE], {}, False)), list[Shadow]()
     frame.model = _take_arguments(r, frame, method, given)
     frame.awaited = next(frame.model)
     first, grad_mode = len(r.steps), r.grad_mode
     r.assign(r, "grad_mode", creates_graph)
+    r.assign(r, "is_in_backward", True)
     try:
         result = yield frame
     except Raised:
         raise Cut(Reason.RAISES, "a backward pass") from None
     r.assign(r, "grad_mode", grad_mode)
+    r.assign(r, "is_in_backward", False)
     context, *gradients = given
     assert isinstance(context, Context)
     unpacked, context.unpacked = context.unpacked or [], None
@@ -60,8 +68,20 @@ def follow(r: Recorder, method: Obj, creates_graph: bool) -> Run[None]:
     if any(step is not None and step.owner not in own for step in outputs):
         raise Cut(Reason.CUSTOM_FUNCTION)
     subgraph, operands = subgraphs.take_subgraph(r, first, parameters, outputs)
+    if totals:
+        saved = (one.node for one in context.saved if isinstance(one, Tensor))
+        _require_apart(r, {step.owner for step in (*operands, *saved) if step.spec}, totals)
     arguments = subgraph, context.attachment, bool(unpacked), operands
     r.steps.append(TensorStep(DEFINE, arguments, {}, grad_mode, r.frame.origin()))
+
+
+def _require_apart(r: Recorder, used: set[Step], totals: Collection[Step]) -> None:
+    """Eager may have added to a total by now, where a graph adds to them all after the pass."""
+    if r.feedback.has_aliases or not used.isdisjoint(totals):
+        raise Cut(Reason.CUSTOM_FUNCTION)
+    for step in r.inputs:
+        if step in used:
+            r.assume_unaliased(step, scalars.span_of(r, step))
 
 
 def _take_arguments(r: Recorder, frame: Frame, method: Obj, given: list[Shadow]) -> Run[None]:
