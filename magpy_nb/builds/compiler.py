@@ -411,7 +411,8 @@ class _WorkerThreads:
 
     def _compile(self, build: Build, job: _Job) -> GraphFunction | None:
         assert job.entry is not None
-        self._pacer.last, self._compiling = self._read_load(), job
+        self._pacer.begin(self._read_load())
+        self._compiling = job
         try:
             with contextlib.suppress(RuntimeError):  # With no thread for that, it runs unpaced.
                 self._pacing.wake()

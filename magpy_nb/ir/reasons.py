@@ -42,7 +42,7 @@ class Reason(enum.Enum):
     TOO_MANY_RECORDS = "its guards keep failing: {}", "Keep shapes and types steady."
     NO_GAIN = "replay was no faster than plain Python ({})", "Nothing to do."
     AWAITS_CODE = "its compiled code has not arrived yet", "Wait, or run %magpy wait."
-    IN_DEBT = "capturing has cost more than it has saved so far", "Nothing to do, or use --wait."
+    IN_DEBT = "a capture would not pay for itself yet", "Nothing to do, or use --wait."
     TOO_LARGE = "replay would need {} more memory than plain Python", "Nothing to do."
     CACHE_FULL = "the session's cache is full: {}", "Empty it with %magpy reset."
     RACE = "another thread keeps changing what it reads", "Read such state before the tensor work."

@@ -102,6 +102,9 @@ class RegionAccount(Account):
         self._counted_income, self._renewals = session.idle_seconds, session.renewals
         self._returned_at: int | None = None
 
+    def affords_capture(self, is_hot: bool, now: float) -> bool:
+        return self._session.affords_capture(is_hot, now) and self.is_solvent(now)
+
     def return_stake(self, now: float) -> None:
         """It has a record that serves. Until there is new code, its savings pay for any others."""
         if self._returned_at != self._session.renewals:

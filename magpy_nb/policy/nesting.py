@@ -8,14 +8,14 @@ hot loop, which is the better thing to spend on.
 from __future__ import annotations
 
 from magpy_nb.policy import account
-from magpy_nb.policy.quota import HOT_TURNS, Quota
+from magpy_nb.policy.quota import HOT_TURNS, Loop, Quota
 
 
 class Nesting:
     def __init__(self) -> None:
         # The calls with no record that are under way.
         self.calls: set[Quota] = set()
-        # The loops that are being scouted, and until when: what a long turn holds can't wait.
+        # Each loop that is being scouted, and a deadline, so that a long turn's callees don't wait.
         self._scouted: dict[Quota, float] = {}
 
     def begin_scouting(self, quota: Quota, now: float) -> None:
@@ -36,8 +36,8 @@ class Nesting:
         is_beside = not is_loop and any(call.holds_hot_loop for call in self.calls.copy())
         return (quota.holds_hot_loop or is_beside) and not quota.has_run_for_long
 
-    def note_loop(self, capture_seconds: float) -> None:
-        """If unrolling the loop would cost over a stake, the traces around it end there."""
+    def note_loop(self, loop: Loop, capture_seconds: float) -> None:
+        """If unrolling the loop would cost over a stake, the code around it gives way to it."""
         if capture_seconds * HOT_TURNS > account.STAKE_SECONDS:
             for quota in (*self.calls.copy(), *self._scouted.copy()):
-                quota.holds_hot_loop = True
+                quota.note_inner_loop(loop)

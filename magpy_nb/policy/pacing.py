@@ -29,12 +29,19 @@ class Reading(NamedTuple):
 
 class Pacer:
     def __init__(self, cores: int) -> None:
-        # Set as each compile begins, since the worker is not to blame for earlier delays.
-        self.last = Reading(0.0, 0.0, 0.0)
+        self._last = Reading(0.0, 0.0, 0.0)
         self.is_held, self._held_seconds, self._cores = False, 0.0, cores
 
+    def begin(self, now: Reading) -> None:
+        """The worker is not to blame for earlier delays, and a pause ends a stretch of work."""
+        if now.cpu - self._last.cpu < IDLE_LOAD * (now.wall - self._last.wall):
+            self._held_seconds = 0.0
+        self._last = now
+
     def admits(self, before: Reading, now: Reading) -> bool:
-        """Whether a compile may begin that the account has no spare for. It would soon be held."""
+        """Whether a compile may begin with no spare in the account, and not be held at once."""
+        self.begin(before)
+        self._last = now
         wall, cpu = now.wall - before.wall, now.cpu - before.cpu
         if cpu < IDLE_LOAD * wall or self._has_free_cores(wall, cpu):
             return True
@@ -43,8 +50,8 @@ class Pacer:
 
     def holds(self, account: SessionAccount, is_awaited: bool, now: Reading) -> bool:
         """Whether the worker is to be held until the next reading."""
-        wall, cpu, delay, lending = (new - old for new, old in zip(now, self.last, strict=True))
-        self.last = now
+        wall, cpu, delay, lending = (new - old for new, old in zip(now, self._last, strict=True))
+        self._last = now
         has_free_cores = self._has_free_cores(wall, cpu)
         if not has_free_cores:
             delay = max(delay, NEIGHBOUR_COST * (wall - lending))

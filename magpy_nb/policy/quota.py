@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from typing import Protocol
 
 from magpy_nb.policy import account
 
@@ -24,6 +25,14 @@ class Cover(enum.Enum):
     LESS = enum.auto()
 
 
+class Loop(Protocol):
+    turns: int
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether its turns pass uncounted."""
+
+
 class Quota:
     """Past its free captures, a place has to earn each one, at a price that doubles."""
 
@@ -36,8 +45,26 @@ class Quota:
         self._is_promising = self._was_wasteful = False
         # Since then.
         self._plain_runs, self._plain_seconds = 0, 0.0
-        # Then most of its time is that loop's, and says nothing for a capture of its own.
-        self.holds_hot_loop = False
+        # A hot loop that runs within this place. Its time is no reason to capture the place.
+        self._inner_loop: Loop | None = None
+        self._inner_turns = self._runs_without_loop = 0
+
+    @property
+    def holds_hot_loop(self) -> bool:
+        return self._inner_loop is not None
+
+    def note_inner_loop(self, loop: Loop) -> None:
+        self._inner_loop, self._runs_without_loop = loop, 0
+
+    def note_miss(self) -> None:
+        """An inner loop that seldom runs, as an evaluation does, soon stops counting."""
+        if (loop := self._inner_loop) is None:
+            return
+        has_run = loop.turns != self._inner_turns or loop.is_asleep
+        self._inner_turns = loop.turns
+        self._runs_without_loop = 0 if has_run else self._runs_without_loop + 1
+        if self._runs_without_loop >= HOT_RUNS:
+            self._inner_loop = None
 
     def note_plain_run(self, seconds: float) -> None:
         """For one that no record has fitted."""
@@ -51,12 +78,12 @@ class Quota:
 
     @property
     def has_turned_often(self) -> bool:
-        """If it has been captured, it has."""
+        """A loop that has been captured before counts too, though its count starts again."""
         return self._ended is not None or (self.is_hot and self._plain_runs >= HOT_TURNS)
 
     @property
     def has_run_for_long(self) -> bool:
-        """So that a capture would have paid by now."""
+        """Whether so many runs have gone uncaptured that a capture would have paid by now."""
         return self._plain_runs >= HITS_PER_CAPTURE
 
     def may_borrow(self, is_loop: bool, now: float) -> bool:

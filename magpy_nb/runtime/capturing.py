@@ -127,7 +127,7 @@ class Capture:
             charged.quota.end(seconds, now, self._cover(charged, monitor))
         point.log.capture_seconds += seconds
         if point.is_loop and self.kept:
-            points.nesting.note_loop(seconds)
+            points.nesting.note_loop(point, seconds)
         if monitor.was_interrupted:
             point.quota.refund()
         indices = {

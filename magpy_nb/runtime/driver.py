@@ -160,7 +160,7 @@ class Driver:
         if not runner.hits % HITS_PER_CAPTURE:
             point.note_steadiness()
             if point.is_loop:
-                self.points.nesting.note_loop(log.capture_seconds / log.records)
+                self.points.nesting.note_loop(point, log.capture_seconds / log.records)
         if sampler is not None:
             sampler.note(log, record, start, seconds)
 

@@ -88,6 +88,7 @@ class Misses:
             point.deferred_turns += may_count
             return run_given_up(point, frames, with_regions=point.turns == 1), False
         is_futile = why.is_new_size and point.feedback.dynamic is False
+        point.quota.note_miss()
         if not points.may_capture(point, options):
             point.feedback.uncaptured_misses += bool(point.records)
             self._refuse(point, why, may_count)

@@ -19,6 +19,7 @@ from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind
 from magpy_nb.policy.account import Account, RegionAccount, SessionAccount
+from magpy_nb.policy.captures import is_worth_capturing
 from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import WARM_UP_TURNS, Backoff, Trial
@@ -102,6 +103,10 @@ class Point:
     def encloses(self, inner: Point) -> bool:
         """For two points of one frame."""
         return self.is_entry or self.probe.header <= inner.index <= self.probe.last
+
+    @property
+    def is_asleep(self) -> bool:
+        return not self.probe_account.is_solvent(perf_counter())
 
     def note_futile_stop(self, start: float, spends_stake: bool = False) -> None:
         now, account = perf_counter(), self.probe_account
@@ -236,16 +241,7 @@ class Points:
     def may_capture(self, point: Point, options: Options) -> bool:
         if point.is_dormant or not self.has_quota(point):
             return False
-        quota, now = point.quota, perf_counter()
-        if not options.is_accounted:
-            return True
-        if quota.gives_way(now) or self.nesting.gives_way(quota, point.is_loop):
-            return False
-        if self.defers(point, options):
-            return False
-        if self.affords_capture(point, quota.is_hot, options):
-            return True
-        return point.starts_region and quota.may_borrow(point.is_loop, now)
+        return not options.is_accounted or is_worth_capturing(point, self.nesting, perf_counter())
 
     def defers(self, point: Point, options: Options) -> bool:
         now = perf_counter()
@@ -255,10 +251,7 @@ class Points:
         return point.quota.allows(self._account.renewals, perf_counter())
 
     def affords_capture(self, point: Point, is_hot: bool, options: Options) -> bool:
-        if not options.is_accounted:
-            return True
-        now = perf_counter()
-        return self._account.affords_capture(is_hot, now) and point.account.is_solvent(now)
+        return not options.is_accounted or point.account.affords_capture(is_hot, perf_counter())
 
     def begin_cell(self) -> None:
         self._has_cell_renewed = False

@@ -114,8 +114,13 @@ class Reviewer:
                 self._compiler.unpause_worker()
         self._judge(now)
 
+    def abandon(self, turns: list[Turn]) -> None:
+        for turn in turns:
+            turn.point.is_being_timed = False
+        self._compiler.unpause_worker()
+
     def _would_capture(self, point: Point, frames: list[Suspended], options: Options) -> bool:
-        """Now, or once a loop that is being scouted has turned."""
+        """Whether a capture is due here: now, or after the first turn of a scouted loop."""
         points = self._points
         is_due = points.may_capture(point, options) or points.defers(point, options)
         return is_due and not point.is_dormant and point.find_empty_run(frames) is None

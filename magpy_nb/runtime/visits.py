@@ -13,13 +13,13 @@ from magpy_nb.runtime.reviews import Reviewer, Turn
 
 
 class Visit:
-    """A frame whose regions only hit needs none."""
+    """The driver makes one only when a turn misses, or is due for a review."""
 
     __slots__ = "_nesting _reviewer _scouted _turns _unrecorded_call is_backing_off start".split()
 
     def __init__(self, reviewer: Reviewer, nesting: Nesting) -> None:
         self._reviewer, self._nesting = reviewer, nesting
-        # In both, the outermost comes first.
+        # The timed turns and the scouted loops, each with the outermost first.
         self._turns: list[Turn] = []
         self._scouted: list[Point] = []
         self._unrecorded_call: Point | None = None
@@ -62,8 +62,8 @@ class Visit:
         """Also after an exception, whose turns say nothing."""
         if self._unrecorded_call is not None:
             self._nesting.calls.discard(self._unrecorded_call.quota)
-        for turn in self._turns:
-            turn.point.is_being_timed = False
+        if self._turns:
+            self._reviewer.abandon(self._turns)
         if self._scouted:
             for loop in self._scouted:
                 self._nesting.end_scouting(loop.quota)

@@ -1,5 +1,8 @@
 """What is spent on captures, on a made-up clock."""
 
+import functools
+from types import SimpleNamespace
+
 import pytest
 
 from magpy_nb.policy.account import (
@@ -10,20 +13,24 @@ from magpy_nb.policy.account import (
     RegionAccount,
     SessionAccount,
 )
+from magpy_nb.policy.captures import is_worth_capturing
+from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Cover, Quota
 
 
 class Sitting:
     def __init__(self):
         self.now = self.work = 0.0
-        self.account = SessionAccount(self.now)
+        self.account, self.nesting = SessionAccount(self.now), Nesting()
+        self.account_of = functools.cache(lambda _: RegionAccount(self.account, self.now))
 
     def miss(self, quota, seconds, capture_seconds, cover=Cover.LESS, is_loop=False):
         """A run that no record fits. Returns whether it was captured."""
-        is_funded = self.account.affords_capture(quota.is_hot, self.now)
+        own = self.account_of(quota)
+        place = SimpleNamespace(quota=quota, account=own, is_loop=is_loop, starts_region=True)
+        quota.note_miss()
         is_captured = quota.allows(self.account.renewals, self.now)
-        is_captured &= not quota.gives_way(self.now)
-        is_captured &= is_funded or quota.may_borrow(is_loop, self.now)
+        is_captured &= is_worth_capturing(place, self.nesting, self.now)
         self.work += seconds
         self.now += seconds
         if is_captured:
@@ -31,6 +38,7 @@ class Sitting:
             self.now += capture_seconds
             quota.end(capture_seconds, self.now, cover)
             self.account.charge(capture_seconds, self.now)
+            own.add(-capture_seconds, self.now)
         else:
             quota.note_plain_run(seconds)
         return is_captured
@@ -97,6 +105,23 @@ def test_a_hot_loop_gets_one_try_though_its_caller_has_left_a_debt(is_loop):
     assert sum(sitting.miss(inner, 0.002, 0.1, is_loop=is_loop) for _ in range(5000)) == is_loop
 
 
+@pytest.mark.parametrize(
+    "every, is_asleep, captures", [(1, False, 0), (100, True, 0), (100, False, 1)]
+)
+def test_a_loop_gives_way_to_an_inner_one_only_while_that_runs(every, is_asleep, captures):
+    sitting, training = Sitting(), Quota()
+    evaluation = SimpleNamespace(turns=0, is_asleep=is_asleep)
+    sitting.nesting.begin_scouting(training, sitting.now)
+    sitting.nesting.note_loop(evaluation, STAKE_SECONDS)
+    sitting.nesting.end_scouting(training)
+    sitting.account.charge(2 * STAKE_SECONDS, sitting.now)
+    captured = 0
+    for step in range(30):
+        evaluation.turns += 25 * (step % every == 0)
+        captured += sitting.miss(training, 0.01, 0.1, Cover.WHOLE, is_loop=True)
+    assert captured == captures
+
+
 def test_a_whole_step_that_never_fits_borrows_ever_less():
     sitting, quota = Sitting(), Quota()
     assert sum(sitting.miss(quota, 0.01, 0.2, Cover.WHOLE) for _ in range(3000)) <= FREE_CAPTURES
@@ -137,7 +162,8 @@ def test_hits_earn_captures_back():
     sitting, quota = Sitting(), Quota()
     for _ in range(100):
         assert sitting.miss(quota, 0.001, 0.05)
-        sitting.account.saved_seconds += HITS_PER_CAPTURE * 0.002
+        for account in sitting.account, sitting.account_of(quota):
+            account.saved_seconds += HITS_PER_CAPTURE * 0.002
         quota.refund()
 
 

@@ -1,5 +1,7 @@
 """When the worker runs beside a cell, on a made-up clock."""
 
+from itertools import pairwise
+
 import pytest
 
 from magpy_nb.policy.account import STAKE_SECONDS, SessionAccount
@@ -78,8 +80,16 @@ def test_a_machine_that_others_overload_costs_one_reading_at_most(cores, debt):
 
 @pytest.mark.parametrize("cores, load, seconds", [(2, 2, PATIENCE_SECONDS), (2, 0, 1), (8, 2, 1)])
 def test_an_unfunded_compile_begins_only_on_a_free_core_or_in_a_long_cell(cores, load, seconds):
-    pacer, second = Pacer(cores), (Reading(0, 0, 0), Reading(1, load, 0))
-    assert next(count for count in range(1, 100) if pacer.admits(*second)) == seconds
+    pacer, readings = Pacer(cores), [Reading(wall, load * wall, 0) for wall in range(100)]
+    assert (
+        next(now.wall for before, now in pairwise(readings) if pacer.admits(before, now)) == seconds
+    )
+
+
+def test_a_pause_starts_the_wait_for_a_long_cell_again():
+    pacer, almost = Pacer(2), PATIENCE_SECONDS - 1
+    assert not pacer.admits(Reading(0, 0, 0), Reading(almost, almost, 0))
+    assert not pacer.admits(Reading(600, almost, 0), Reading(602, almost + 2, 0))
 
 
 def test_a_long_cell_gets_its_code_in_the_end():

@@ -185,7 +185,7 @@ def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(cloc
     pair = Pair(f"def run():\n y = x\n{steps} return y", wait=False).run(1)
     assert counts()["graphs"] == 3
     assert pair.run(2) and counts()["graphs"] < 10
-    assert reasons() == ["capturing has cost more than it has saved so far"]
+    assert reasons() == ["a capture would not pay for itself yet"]
     monkeypatch.setattr(Quota, "is_hot", True)
     monkeypatch.setattr(Trial, "choose", lambda *_: Way.JIT)
     for _ in range(7):

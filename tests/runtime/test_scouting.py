@@ -8,6 +8,7 @@ from magpy_nb.policy import quota
 from magpy_nb.policy.account import STAKE_SECONDS
 from magpy_nb.policy.trials import Trial, Way
 from magpy_nb.runtime.points import Points
+from magpy_nb.runtime.reviews import Reviewer
 from magpy_nb.runtime.session import session
 
 SETUP = """
@@ -65,6 +66,22 @@ def test_code_around_a_costly_loop_is_not_hot_for_that_loops_time(clock):
     for _ in range(100):
         outer.quota.note_plain_run(1)
     assert not outer.quota.is_hot
+
+
+def test_a_training_loop_that_evaluates_at_its_first_step_is_captured(clock, monkeypatch):
+    monkeypatch.setattr(Reviewer, "backs_off", lambda *_: False)  # That sleeps by the real clock.
+    clock.capture_seconds = STAKE_SECONDS
+    source = """
+def evaluate():
+    for _ in turns(25): net(x).sum().item()
+def run():
+    for turn in turns(40):
+        if turn == 39: evaluate()
+        step()
+"""
+    Pair(SETUP + source, wait=False).run(1)
+    assert set(magpy_nb.stats().to_frame("graphs").function) >= {"evaluate", "run"}
+    assert counts()["hits"] > 20
 
 
 def test_sizes_that_have_kept_missing_are_symbolic_at_the_second_capture(monkeypatch):
