@@ -27,7 +27,7 @@ class Probe:
 class Site:
     """What is known of one code object. Subclasses supply `make_layout` and `make_bare_layout`."""
 
-    policy: int
+    treatment: int
     may_loop: bool
     routine: Any
     entry: Probe | None

@@ -131,7 +131,7 @@ hide_internal_frames(void)
     while (traceback != NULL && traceback != Py_None) {
         PyTracebackObject *head = (PyTracebackObject *)traceback;
         Site *site = site_of((PyObject *)frame_code(head->tb_frame->f_frame));
-        if (site == NULL || site->policy != POLICY_INTERNAL) {
+        if (site == NULL || site->treatment != TREAT_INTERNAL) {
             break;
         }
         /* Given NULL in place of None, 3.14 would let the exception keep its old traceback. */
@@ -232,7 +232,7 @@ run_probed(PyThreadState *thread, Frame *frame, Site *site, Watcher *watcher, in
 {
     PyObject *code = Py_NewRef(frame_code(frame)), *result;
     Activation activation = {.frame = frame, .code = code, .watcher = watcher};
-    if (watcher != NULL || site->policy == POLICY_REGION) {
+    if (watcher != NULL || site->treatment == TREAT_REGION) {
         activation.layout = layout_of(site, code, 0);
         if (activation.layout == NULL) {
             result = end_watching(thread, &activation, fail_frame(thread, frame));
@@ -261,7 +261,7 @@ done:
 static PyObject *
 run_hooked(PyThreadState *thread, Frame *frame, Site *site, int throwing)
 {
-    if (site->policy == POLICY_INTERNAL) {
+    if (site->treatment == TREAT_INTERNAL) {
         PyObject *result = run_sealed(thread, frame, throwing);
         if (result == NULL) {
             hide_internal_frames();
@@ -286,11 +286,11 @@ run_hooked(PyThreadState *thread, Frame *frame, Site *site, int throwing)
             return run_sealed(thread, frame, throwing);
         }
     }
-    if (site->policy == POLICY_SEALED || hook_state.depth > MAX_DEPTH || is_debugged(thread) ||
+    if (site->treatment == TREAT_SEALED || hook_state.depth > MAX_DEPTH || is_debugged(thread) ||
         recursion_remaining(thread) < RECURSION_RESERVE) {
         return run_sealed(thread, frame, throwing);
     }
-    int may_be_region = site->policy == POLICY_REGION || hook_state.next_is_region;
+    int may_be_region = site->treatment == TREAT_REGION || hook_state.next_is_region;
     if (may_be_region && !hook_state.next_is_region && is_too_dear(site, hook_state.option_bits)) {
         Activation activation = {.frame = frame, .code = (PyObject *)frame_code(frame)};
         return evaluate(thread, &activation, MODE_ON, throwing);

@@ -8,7 +8,7 @@
 enum { FRAME_CODE, FRAME_GLOBALS, FRAME_NAMES, FRAME_INDEX, FRAME_SLOTS };
 
 /* How the hook treats a code object. */
-enum { POLICY_REGION, POLICY_INLINE, POLICY_PASS, POLICY_SEALED, POLICY_INTERNAL };
+enum { TREAT_REGION, TREAT_INLINE, TREAT_PASS, TREAT_SEALED, TREAT_INTERNAL };
 
 /* What the hook does on one thread. */
 enum { MODE_OFF, MODE_ARMED, MODE_ON };
@@ -61,7 +61,7 @@ enum {
 /* What is known of one code object. It must not refer to it: the collector can't see code. */
 typedef struct {
     PyObject_HEAD
-    int policy;
+    int treatment;
     char may_loop;
     PyObject *routine;
     PyObject *entry;  /* a Probe */

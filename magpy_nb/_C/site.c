@@ -94,7 +94,7 @@ site_dealloc(Site *site)
 }
 
 static PyMemberDef site_members[] = {
-    {"policy", T_INT, offsetof(Site, policy), 0, NULL},
+    {"treatment", T_INT, offsetof(Site, treatment), 0, NULL},
     {"may_loop", T_BOOL, offsetof(Site, may_loop), 0, NULL},
     {"routine", T_OBJECT, offsetof(Site, routine), 0, NULL},
     {"entry", T_OBJECT, offsetof(Site, entry), 0, NULL},

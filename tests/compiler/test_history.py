@@ -350,7 +350,7 @@ def test_a_tail_has_the_very_values_that_the_graph_used():
         " h = first(data).sin(); p = h.softmax(1); copy = p.detach() * 2"
     )
     (build,) = session._compiler._builds.values()
-    assert build.function._plan.twins
+    assert build.function._plan.recomputed
     assert torch.equal(pair.jitted.names["p"] * 2, pair.jitted.names["copy"])
 
 

@@ -18,8 +18,8 @@ OUTCOMES = "errors", "failures", "skipped", "expectedFailures"
 
 def force_capture():
     """The tests hold no tensor and are part of the standard library, so none would be watched."""
-    libraries._STANDARD["test"] = libraries.Policy.REGION
-    libraries.policy_of.cache_clear()
+    libraries._STANDARD["test"] = libraries.Treatment.REGION
+    libraries.treatment_of.cache_clear()
     misses.may_reach_tensors = lambda *_: True
     monitor.MAX_EMPTY_TRACES = monitor.MAX_TRACES
     points.MAX_EMPTY_KINDS = points.MAX_RECORDS

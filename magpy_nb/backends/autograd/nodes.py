@@ -154,8 +154,10 @@ class _EagerStep:
         self._function = bound_call(
             call.op.resolve(), alone.args, alone.kwargs, len(self._operands)
         )
-        self._twins = [
-            (at, plan.values[at].owner, _taker(plan, at)) for at in call.values if at in plan.twins
+        self._recomputed = [
+            (at, plan.values[at].owner, _taker(plan, at))
+            for at in call.values
+            if at in plan.recomputed
         ]
 
     def run(self, tensors: dict[int, Tensor], owners: dict[int, Tensor]) -> None:
@@ -164,7 +166,7 @@ class _EagerStep:
             tensors |= self._call.numbered(result)
         else:
             tensors[self._call.values[0]] = result
-        for number, owner, take in self._twins:
+        for number, owner, take in self._recomputed:
             tensors[number].data.copy_(owners[owner] if take is None else take(owners[owner]))
 
 

@@ -103,7 +103,7 @@ class Plan:
     # What the outputs and the calls among the steps need from the forward graph.
     taken: tuple[int, ...]
     # Results of those calls that the forward graph uses too. They get its values, to the last bit.
-    twins: tuple[int, ...]
+    recomputed: tuple[int, ...]
     # In the order of the forward pass. A call runs under real autograd: a view, or part of a tail.
     steps: tuple[Stage | Call, ...]
     # For a dynamic graph: at which free numbers it holds. See also `formulas`.

@@ -72,10 +72,10 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
     eager = views.union(*(group.calls for group in tails))
     made_eagerly = {value for call in eager for value in call.values}
     read = {flow.values[at].owner for c in flow.calls if c not in eager for at in c.operands}
-    twins = [at for group in tails for at in group.roots if flow.values[at].owner in read]
+    recomputed = [at for group in tails for at in group.roots if flow.values[at].owner in read]
     needed = (*bases, *(at for call in flow.calls if call in eager for at in call.operands))
     taken = [at for at in dict.fromkeys(needed) if at in flow.makers and at not in made_eagerly]
-    wanted = [flow.values[value].owner for value in (*taken, *twins)]
+    wanted = [flow.values[value].owner for value in (*taken, *recomputed)]
     wanted += [at for stage in stages.values() for at in stage.saved]
     computed = tuple(at for at in dict.fromkeys(wanted) if at >= len(graph.inputs))
     nodes, refs = as_nodes(flow.calls, range(len(graph.inputs)), computed)
@@ -90,7 +90,9 @@ def split(graph: Graph, module: fx.GraphModule, has_device: bool = True) -> Plan
         settings=in_force,
     )
     steps = tuple(stages.get(call, call) for call in flow.calls if call in stages or call in eager)
-    plan = Plan(tuple(flow.values), forward, computed, outputs, tuple(taken), tuple(twins), steps)
+    plan = Plan(
+        tuple(flow.values), forward, computed, outputs, tuple(taken), tuple(recomputed), steps
+    )
     return Writer(graph, symbols).plan(plan) if graph.is_dynamic else plan
 
 

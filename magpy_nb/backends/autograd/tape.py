@@ -199,13 +199,13 @@ def _out_of_place(call: Call) -> Call:
     return replace(call, op=Op("aten", name), is_view=is_view)
 
 
-def _alone_saves_result(op: Op, args: Sequence[Any], kwargs: dict[str, Any], twin: Tensor) -> bool:
-    """Whether an op that works in place does, and the op that made `twin` out of place doesn't."""
+def _alone_saves_result(op: Op, args: Sequence[Any], kwargs: dict[str, Any], copy: Tensor) -> bool:
+    """Whether an op that works in place does, and the op that made `copy` out of place doesn't."""
 
     def saves_result(tensor: Tensor) -> bool:
         return "_saved_result" in torch_compat.saved_fields(type(tensor.grad_fn).__name__)
 
-    if twin.grad_fn is None or saves_result(twin):
+    if copy.grad_fn is None or saves_result(copy):
         return False
     with torch.enable_grad():
         return saves_result(op.resolve()(args[0].clone(), *args[1:], **kwargs))

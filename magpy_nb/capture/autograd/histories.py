@@ -41,19 +41,19 @@ def is_spent(r: Recorder, step: Step) -> bool:
     Some way back from it meets a freed node, or all of them lead into histories from outside.
     """
     edge = step.edge if isinstance(step, TensorStep) else None
-    link = None if edge is None else r.links.get(edge[0])
+    link = None if edge is None else r.autograd.links.get(edge[0])
     return link is not None and (link.meets_freed or not link.meets_leaf)
 
 
 def outline(r: Recorder, results: Iterable[Tensor], after_a_pass: bool) -> None:
-    """Add the histories of these results to `r.links`. A pass outdates what is there."""
+    """Add the histories of these results to `r.autograd.links`. A pass outdates what is there."""
     ends, fresh = _Ends(r), set[int]()
     for shadow in results:
         tensor = shadow.reference()
         if tensor is None or tensor.grad_fn is None:
             continue
         r.assign(shadow.node, "edge", edge_of(tensor))
-        known = fresh if after_a_pass else r.links
+        known = fresh if after_a_pass else r.autograd.links
         pending = [tensor.grad_fn]
         while pending:
             node = pending[-1]
@@ -66,7 +66,7 @@ def outline(r: Recorder, results: Iterable[Tensor], after_a_pass: bool) -> None:
             if unknown := [before for before, at in inner if at not in known]:
                 pending += unknown
                 continue
-            saved, beneath = _saved_state(node), [r.links[at] for _, at in inner]
+            saved, beneath = _saved_state(node), [r.autograd.links[at] for _, at in inner]
             link = Link(
                 saved,
                 tuple(edge for *_, edge in edges),
@@ -74,7 +74,7 @@ def outline(r: Recorder, results: Iterable[Tensor], after_a_pass: bool) -> None:
                 any(type(before) is ACCUMULATE for before, *_ in edges)
                 or any(one.meets_leaf for one in beneath),
             )
-            r.put(r.links, number, link)
+            r.put(r.autograd.links, number, link)
             fresh.add(number)
 
 
@@ -89,7 +89,7 @@ def reach_of(r: Recorder, result: TensorStep, stops: Collection[Edge]) -> Reach:
             siblings.setdefault(stop[0], []).append(stop)
     while pending:
         number, worst = pending.pop()
-        link = r.links[number]
+        link = r.autograd.links[number]
         worst = max(worst, link.saved, key=("none", "held", "freed").index)
         reach.meets_freed |= worst == "freed"
         for edge in link.edges:

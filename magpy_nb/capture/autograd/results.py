@@ -160,7 +160,7 @@ class Results:
         """The inputs whose `.data` the trace has replaced, by the nodes that stand for them now."""
         return {
             shadow.node: shadow.step
-            for shadow in self._escape.r.written
+            for shadow in self._escape.r.effects.written
             if isinstance(shadow, Tensor) and shadow.node is not shadow.step
         }
 

@@ -27,7 +27,7 @@ def parameter(r: Recorder, real: torch.Tensor, like: Step) -> Tensor:
     node = TensorStep(_PARAMETER, (), {}, r.grad_mode, None)
     node.spec, node.version = TensorSpec.of(real), torch_compat.version_or_zero(real)
     node.varies = like.varies
-    r.put(r.inner_steps, node)
+    r.put(r.autograd.inner_steps, node)
     return Tensor(real, node, is_result=True)
 
 
@@ -58,7 +58,7 @@ def take_subgraph(
     r.steps[first:] = [step for step in r.steps[first:] if step not in made]
     r.results[:] = [shadow for shadow in r.results if shadow.node not in made]
     for step in inner:
-        r.put(r.inner_steps, step)
+        r.put(r.autograd.inner_steps, step)
     r.assign(r, "last_operation", len(r.steps))
     nodes = tuple(as_node(step, refs) for step in inner)
     results = tuple(None if step is None else refs[step] for step in outputs)
@@ -71,7 +71,7 @@ def uses_inner_steps(r: Recorder, roots: Iterable[Step]) -> bool:
     pending = list(roots)
     while pending:
         step = pending.pop()
-        if step in r.inner_steps:
+        if step in r.autograd.inner_steps:
             return True
         if step.late and step not in seen:
             seen.add(step)

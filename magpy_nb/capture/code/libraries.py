@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import PurePath
 
 
-class Policy(enum.IntEnum):
+class Treatment(enum.IntEnum):
     """The native hook knows these by number."""
 
     REGION = 0  # traced, and a region when it is called from plain Python
@@ -37,9 +37,9 @@ _STANDARD = {
             "_collections_abc abc annotationlib collections contextlib copy copyreg dataclasses "
             "enum functools inspect numbers operator types typing weakref"
         ).split(),
-        Policy.INLINE,
+        Treatment.INLINE,
     ),
-    "timeit": Policy.PASS,
+    "timeit": Treatment.PASS,
 }
 
 # The longest matching prefix wins. Any other library is treated like the user's own code.
@@ -50,16 +50,16 @@ _LIBRARIES = {
             "jupyter_client matplotlib matplotlib_inline numpy pandas plotly pyarrow requests "
             "scipy seaborn sklearn sympy tornado tqdm traitlets triton zmq"
         ).split(),
-        Policy.SEALED,
+        Treatment.SEALED,
     ),
-    "IPython.core.interactiveshell": Policy.PASS,
-    "IPython.core.magic": Policy.PASS,
-    "IPython.core.magics.execution": Policy.PASS,
-    "huggingface_hub.dataclasses": Policy.INLINE,  # checks each assignment to a model's config
-    "torch": Policy.INLINE,
-    "torch.nn.modules": Policy.REGION,
+    "IPython.core.interactiveshell": Treatment.PASS,
+    "IPython.core.magic": Treatment.PASS,
+    "IPython.core.magics.execution": Treatment.PASS,
+    "huggingface_hub.dataclasses": Treatment.INLINE,  # checks each assignment to a model's config
+    "torch": Treatment.INLINE,
+    "torch.nn.modules": Treatment.REGION,
     **{
-        f"torch.{name}": Policy.SEALED
+        f"torch.{name}": Treatment.SEALED
         for name in (
             "_dynamo _export _functorch _higher_order_ops _inductor _subclasses _tensor_str "
             "distributed.distributed_c10d export fx.experimental "
@@ -74,7 +74,7 @@ _WAYS_TO_TENSORS = frozenset(
 )
 
 # What `magpy_nb.compile` returns is traced through when one region calls another.
-_OWN = {"api": Policy.INLINE, "wrappers": Policy.INLINE, "runtime.entry": Policy.INLINE}
+_OWN = {"api": Treatment.INLINE, "wrappers": Treatment.INLINE, "runtime.entry": Treatment.INLINE}
 
 # Small functions of sealed modules, which code that is traced calls on its way.
 _LOOKED_INTO = {
@@ -119,44 +119,44 @@ _TORCHS_REGIONS = (
 )
 
 
-def policy_of_function(filename: str, name: str) -> Policy:
-    policy = policy_of(filename)
-    if policy is Policy.INLINE and name in _TORCHS_REGIONS:
-        return Policy.REGION
+def treatment_of_function(filename: str, name: str) -> Treatment:
+    treatment = treatment_of(filename)
+    if treatment is Treatment.INLINE and name in _TORCHS_REGIONS:
+        return Treatment.REGION
     if is_bookkeeping(filename, name):
-        return Policy.INTERNAL
-    if policy is Policy.SEALED:
+        return Treatment.INTERNAL
+    if treatment is Treatment.SEALED:
         for path, names in _LOOKED_INTO.items():
             if name in names and filename.endswith(path):
-                return Policy.INLINE
-    return policy
+                return Treatment.INLINE
+    return treatment
 
 
 def is_bookkeeping(filename: str, name: str) -> bool:
     """Whether the function returns None, and a replay may leave it out."""
-    return name in _BOOKKEEPING and policy_of(filename) is Policy.SEALED
+    return name in _BOOKKEEPING and treatment_of(filename) is Treatment.SEALED
 
 
 @lru_cache(maxsize=4096)
-def policy_of(filename: str) -> Policy:
+def treatment_of(filename: str) -> Treatment:
     if filename.startswith(_PACKAGE):
-        return _match(_OWN, _module_name(filename[len(_PACKAGE) :]), Policy.INTERNAL)
+        return _match(_OWN, _module_name(filename[len(_PACKAGE) :]), Treatment.INTERNAL)
     if filename.startswith("<frozen "):
-        return _match(_STANDARD, filename[len("<frozen ") : -1], Policy.SEALED)
+        return _match(_STANDARD, filename[len("<frozen ") : -1], Treatment.SEALED)
     for folder in _PACKAGE_FOLDERS:
         _, found, inside = filename.rpartition(folder + os.sep)
         if found:
-            return _match(_LIBRARIES, _module_name(inside), Policy.REGION)
+            return _match(_LIBRARIES, _module_name(inside), Treatment.REGION)
     if filename.startswith(_STANDARD_LIBRARY):
-        return _match(_STANDARD, _module_name(filename[len(_STANDARD_LIBRARY) :]), Policy.SEALED)
-    return Policy.REGION
+        return _match(_STANDARD, _module_name(filename[len(_STANDARD_LIBRARY) :]), Treatment.SEALED)
+    return Treatment.REGION
 
 
 @lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     """Whether a message may point here: neither torch, the standard library nor us."""
     in_torch = f"{os.sep}torch{os.sep}" in filename
-    return policy_of(filename) is Policy.REGION and not in_torch and filename != "<string>"
+    return treatment_of(filename) is Treatment.REGION and not in_torch and filename != "<string>"
 
 
 def library_of(module: object) -> Library:
@@ -166,7 +166,7 @@ def library_of(module: object) -> Library:
         return Library.TENSORS
     if root in sys.stdlib_module_names:
         return Library.STANDARD
-    return Library.SEALED if _LIBRARIES.get(root) is Policy.SEALED else Library.OTHER
+    return Library.SEALED if _LIBRARIES.get(root) is Treatment.SEALED else Library.OTHER
 
 
 def is_installed(filename: str) -> bool:
@@ -177,7 +177,7 @@ def _module_name(path: str) -> str:
     return path.removesuffix(".py").replace(os.sep, ".")
 
 
-def _match(table: dict[str, Policy], module: str, default: Policy) -> Policy:
+def _match(table: dict[str, Treatment], module: str, default: Treatment) -> Treatment:
     while module and module not in table:
         module = module.rpartition(".")[0]
     return table.get(module, default)

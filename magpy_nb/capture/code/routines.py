@@ -18,7 +18,7 @@ from magpy_nb import _C
 from magpy_nb.capture.code.bytecode.listing import Listing, may_loop, slot_names
 from magpy_nb.capture.code.bytecode.probes import Layout, lay_out, reused_for
 from magpy_nb.capture.code.bytecode.rewrites import SUSPENDS
-from magpy_nb.capture.code.libraries import Policy, policy_of_function
+from magpy_nb.capture.code.libraries import Treatment, treatment_of_function
 
 # The bit that options add if the account rules them. The native hook knows it.
 ACCOUNTED = 4
@@ -26,9 +26,9 @@ ALL_OPTION_BITS = 3 | ACCOUNTED
 
 
 class Routine:
-    def __init__(self, code: CodeType, policy: Policy, digest: int) -> None:
+    def __init__(self, code: CodeType, treatment: Treatment, digest: int) -> None:
         self._code = code.replace()  # The original's site refers to this, unseen by the collector.
-        self.policy = policy
+        self.treatment = treatment
         self.digest = digest  # of its content
         self.can_suspend = bool(code.co_flags & SUSPENDS)
         self.may_loop = may_loop(code)
@@ -48,7 +48,7 @@ class Routine:
 
     @cached_property
     def has_loop_probes(self) -> bool:
-        is_region = not self.can_suspend and self.policy is Policy.REGION
+        is_region = not self.can_suspend and self.treatment is Treatment.REGION
         return is_region and self.may_loop and bool(self.listing.loops)
 
     @property
@@ -143,15 +143,15 @@ def _is_top_level(code: CodeType) -> bool:
 
 def _describe(code: CodeType) -> Site:
     site = Site()
-    site.policy = policy = policy_of_function(code.co_filename, code.co_qualname)
+    site.treatment = treatment = treatment_of_function(code.co_filename, code.co_qualname)
     # A class body is run once, for its effects on a namespace.
     is_class_body = not code.co_flags & inspect.CO_OPTIMIZED and not _is_top_level(code)
-    if is_class_body and policy <= Policy.INLINE:
-        site.policy = Policy.PASS
-    if site.policy <= Policy.INLINE:
-        key = policy, _content(code)
+    if is_class_body and treatment <= Treatment.INLINE:
+        site.treatment = Treatment.PASS
+    if site.treatment <= Treatment.INLINE:
+        key = treatment, _content(code)
         known = _routines.get(key)
-        site.routine = known or _routines.setdefault(key, Routine(code, policy, hash(key)))
+        site.routine = known or _routines.setdefault(key, Routine(code, treatment, hash(key)))
         site.routine.sites.add(site)
         site.may_loop = site.routine.may_loop
         site.entry = None if site.routine.can_suspend else site.routine.entry

@@ -32,7 +32,7 @@ def defer_update(
     is_unused = frame.instructions[frame.index + 1].name == "POP_TOP"
     if (
         not is_unused
-        or bar.attributes in r.written
+        or bar.attributes in r.effects.written
         or not all(host.is_data(r, one) for one in shown)
     ):
         return False

@@ -412,4 +412,4 @@ def _put_field(
         r.drop(_C.field(owner.real, real), step)
         r.mark_written(owner)
     r.put(owner.fields, real.__name__, value)
-    r.put(r.written_fields, (owner, real.__name__), descriptor)
+    r.put(r.effects.written_fields, (owner, real.__name__), descriptor)

@@ -200,7 +200,7 @@ class Memory:
 
     def _count_inputs(self, key: int) -> int:
         r = self._r
-        steps = r.twins.get(key) or ([r.outside[key].step] if key in r.outside else [])
+        steps = r.duplicates.get(key) or ([r.outside[key].step] if key in r.outside else [])
         return sum(step in r.inputs for step in steps)
 
     def _count_own_references(self, key: int) -> int:

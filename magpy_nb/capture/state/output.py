@@ -10,7 +10,8 @@ import math
 from typing import Any
 
 from magpy_nb.capture.state.cuts import Cut
-from magpy_nb.capture.state.recorder import Output, Recorder
+from magpy_nb.capture.state.parts import Output
+from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.ir.reasons import Reason
 
 PROMISED_SECONDS = 0.5
@@ -20,14 +21,14 @@ MAX_DELAY_SECONDS = 0.1
 
 def defer(r: Recorder, *call: Any) -> None:
     """Make a call that shows something an effect."""
-    r.push(r.calls, call)
+    r.push(r.effects.calls, call)
     if r.feedback.wants_one_graph:
         return
     checkpoint = r.frame.checkpoint()
     place = checkpoint.frame.routine, checkpoint.position
     if place in r.feedback.prompt_outputs:
         raise Cut(Reason.OUTPUT)
-    r.push(r.outputs, Output(place, r.work_seconds))
+    r.push(r.effects.outputs, Output(place, r.effects.work_seconds))
     r.op_observer.is_timing = True
 
 
@@ -38,18 +39,18 @@ def note_unknown_work(r: Recorder) -> None:
 
 def is_overdue(r: Recorder, position: int) -> bool:
     """Whether the trace has an output at this position, and has held it back for too long."""
-    return position < len(r.outputs) and _delay(r, position) > MAX_DELAY_SECONDS
+    return position < len(r.effects.outputs) and _delay(r, position) > MAX_DELAY_SECONDS
 
 
 def overdue_places(r: Recorder) -> set[tuple[Any, int]]:
-    return {output.place for at, output in enumerate(r.outputs) if is_overdue(r, at)}
+    return {output.place for at, output in enumerate(r.effects.outputs) if is_overdue(r, at)}
 
 
 def room_to_grow(r: Recorder) -> float:
     """How many times longer the work after the first output may take."""
-    delay = _delay(r, 0) if r.outputs else 0
+    delay = _delay(r, 0) if r.effects.outputs else 0
     return MAX_DELAY_SECONDS / delay if delay else math.inf
 
 
 def _delay(r: Recorder, position: int) -> float:
-    return r.work_seconds - r.outputs[position].work_seconds
+    return r.effects.work_seconds - r.effects.outputs[position].work_seconds

@@ -47,7 +47,7 @@ class Reader(Journal):
     __slots__ = """
         entry_grad_mode frame grad_mode inputs instructions last_operation feedback model_parts
         operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
-        written_inputs has_number_branch repeats twins distinct
+        written_inputs has_number_branch repeats duplicates distinct
     """.split()
     frame: Frame  # the one that is running
 
@@ -59,9 +59,9 @@ class Reader(Journal):
         # Objects whose overlays, or whose use as keys, assume that they are not one another.
         self.distinct: dict[Obj, None] = {}
         # The reads of an item that gave a tensor which the trace knew. Once those have varied, each
-        # gets a shadow of its own: a twin. The steps of twins are kept by their tensor's `id`.
+        # gets a shadow of its own. The steps of such duplicates are kept by their tensor's `id`.
         self.repeats: list[Step] = []
-        self.twins: dict[int, set[Step | None]] = {}
+        self.duplicates: dict[int, set[Step | None]] = {}
         self.inputs: dict[Step, torch.Tensor] = {}
         # The memory of inputs that the graph has written to, and of those read in spite of that.
         self.written_inputs: dict[Step, Span] = {}
@@ -107,9 +107,9 @@ class Reader(Journal):
 
     def wrap(self, real: Any, step: Step) -> Shadow:
         known = self.outside.get(id(real))
-        if known is not None and self._may_have_a_twin(known, step):
+        if known is not None and self._may_be_duplicated(known, step):
             if self.feedback.do_repeats_vary:
-                self.twins.setdefault(id(real), {known.step}).add(step)
+                self.duplicates.setdefault(id(real), {known.step}).add(step)
                 self.snapshots.append(Tensor(real, step, is_result=False))
                 return self.snapshots[-1]
             self.repeats.append(step)
@@ -132,7 +132,7 @@ class Reader(Journal):
                 self.model_parts.add(step)
         return made
 
-    def _may_have_a_twin(self, known: Obj, step: Step) -> bool:
+    def _may_be_duplicated(self, known: Obj, step: Step) -> bool:
         """Whether it is data in a sequence, which the trace has only read."""
         if type(known) is not Tensor or step.function is not _C.item_at or step.note is not None:
             return False
@@ -141,7 +141,7 @@ class Reader(Journal):
 
     def rely_on_identity(self, tensor: Step | None) -> None:
         """For code that could tell whether two inputs are one tensor."""
-        if any(tensor in steps for steps in self.twins.values()):
+        if any(tensor in steps for steps in self.duplicates.values()):
             self.feedback.needs_identities = self.should_retry = True
             raise unmodelled("a tensor that is there twice")
 

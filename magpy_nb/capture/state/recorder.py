@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.capture.state.contexts import Context
 from magpy_nb.capture.state.cuts import Cut, Raised, Transient
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame, OpenLoop
-from magpy_nb.capture.state.host_copies import HostCopy
-from magpy_nb.capture.state.links import Link
 from magpy_nb.capture.state.memory import Memory
 from magpy_nb.capture.state.op_observer import OpObserver
+from magpy_nb.capture.state.parts import Autocast, Autograd, EarlyReads, Effects, Memos
 from magpy_nb.capture.state.reader import Reader, Span
 from magpy_nb.capture.state.shadows import Obj, Plain, Shadow, Tensor
 from magpy_nb.capture.state.sizes import Sizes
@@ -25,77 +23,30 @@ from magpy_nb.ir.steps import Kind, Step
 EARLY_RELEASE_BYTES = 8 << 20
 
 
-class Output(NamedTuple):
-    """An effect that shows something."""
-
-    place: tuple[Any, int]
-    work_seconds: float  # of the trace, so far
-
-
-class Autocast:
-    def __init__(self) -> None:
-        # For a setter and its first arguments: the value before the trace, and now.
-        self.changes: dict[tuple[Any, ...], tuple[Any, Any]] = {}
-        self.depth = 0
-        self.block: Transient | None = None
-
-
 class Recorder(Reader):
     __slots__ = """
-        arguments autocast calls cleared_bytes computed dropped fixed_lookups frames
-        handled has_backward host_copies inputs_must_be_distinct known_subclasses lasting_guards
-        links memory must_be_distinct numbers obligations op_observer open_paths outputs
-        released_bytes results results_by_owner sizes state_reads unaliased unaliased_groups
-        work_seconds written written_fields written_results counter_reads functions inner_steps
-        weight_shapes is_in_backward
+        arguments autocast autograd dropped early_reads effects frames handled
+        inputs_must_be_distinct lasting_guards memory memos must_be_distinct op_observer open_paths
+        results results_by_owner sizes weight_shapes written_results
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
         super().__init__(feedback)
+        self.effects, self.memos, self.early_reads = Effects(), Memos(), EarlyReads()
+        self.autograd, self.autocast = Autograd(), Autocast()
+        self.sizes, self.memory, self.op_observer = Sizes(self), Memory(self), OpObserver()
+
         self.frames = Step(Kind.FRAMES, None, ())
         self.lasting_guards: list[Step] = []  # which no rewinding takes back
-        self.fixed_lookups: dict[Any, Shadow | None] = {}
-        self.state_reads: dict[Any, Shadow] = {}
-        self.computed: dict[Any, Shadow] = {}
-        self.known_subclasses: set[tuple[Any, Any]] = set()
         self.must_be_distinct = self.inputs_must_be_distinct = False
-        self.written: dict[Obj, None] = {}
-        # For each slot or cell that was written, its descriptor.
-        self.written_fields: dict[tuple[Obj, str], Shadow] = {}
-        # Effects that are calls, each a function and its operands.
-        self.calls: list[tuple[Any, ...]] = []
-        self.outputs: list[Output] = []  # those of them that show something
-        self.work_seconds = 0.0  # in ops, since the first output
-        # New objects that have to exist after a replay, even if nothing refers to them.
-        self.obligations: dict[Obj, bool] = {}
         self.handled: Shadow | None = None  # the exception in hand
-
-        self.unaliased: dict[Step, Span] = {}
-        self.unaliased_groups: dict[frozenset[Step], None] = {}
-        self.host_copies: dict[Step, HostCopy | None] = {}
-        self.counter_reads: dict[tuple[Step, int], Step] = {}
-        # Of old gradients that were dropped before the first op, and of each leaf's since then.
-        self.released_bytes = 0
-        self.cleared_bytes: dict[Tensor, int] = {}
-        self.has_backward = False
-        self.links: dict[int, Link] = {}  # autograd's nodes, once a pass has freed some
-        # The custom Functions that autograd has recorded, by the numbers of their nodes, and the
-        # steps that exist only within a `backward` of theirs.
-        self.functions: dict[int, Context] = {}
-        self.inner_steps: dict[Step, None] = {}
-        self.is_in_backward = False
         self.dropped: set[Step | None] = set()
-        self.autocast = Autocast()
         self.results: list[Tensor] = []
         self.results_by_owner: dict[Step, list[Tensor]] = {}
         self.written_results: dict[Step, None] = {}
-        self.numbers: dict[Step, Step] = {}
-        self.sizes = Sizes(self)
         self.weight_shapes = 0  # a hash of those that have been guarded so far
         # For each unrolled loop, and each frame that a recursion starts from.
         self.open_paths: dict[OpenLoop | Frame, list[int]] = {}
-        self.op_observer = OpObserver()
-        self.memory = Memory(self)
         # The steps that read a call's arguments, which its caller holds until it returns.
         self.arguments: set[Step | None] = set()
 
@@ -137,8 +88,8 @@ class Recorder(Reader):
 
     def assume_unaliased(self, source: Step, span: Span) -> None:
         """It is read before the graph, though the graph has written to inputs by this point."""
-        if self.written_inputs and source not in self.unaliased:
-            self.put(self.unaliased, source, span)
+        if self.written_inputs and source not in self.early_reads.unaliased:
+            self.put(self.early_reads.unaliased, source, span)
 
     def require_no_default_device(self, what: str) -> None:
         """For a call that would notice that one has been set aside."""
@@ -153,7 +104,7 @@ class Recorder(Reader):
             raise Cut(Reason.UNMODELLED, "the start of this block")
         block = Transient(base, birth)
         block.fields["<block>"] = None
-        self.put(self.obligations, block, True)
+        self.put(self.effects.obligations, block, True)
         return block
 
     def touch(self, outside: Obj) -> None:
@@ -162,9 +113,9 @@ class Recorder(Reader):
             self.put(self.distinct, outside)
 
     def mark_written(self, outside: Obj) -> None:
-        if outside not in self.written:
+        if outside not in self.effects.written:
             self.touch(outside)
-            self.put(self.written, outside)
+            self.put(self.effects.written, outside)
             self.assign(self, "must_be_distinct", True)
 
     def error(self, cls: type[BaseException]) -> Raised:

@@ -98,7 +98,7 @@ def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
 
 def _require_no_pass(r: Recorder) -> None:
     """Eager sets each `.grad` during the backward pass, and a graph sets them all after it."""
-    if r.is_in_backward:
+    if r.autograd.is_in_backward:
         raise Cut(Reason.CUSTOM_FUNCTION)
 
 
@@ -139,7 +139,7 @@ def _assign_data(r: Recorder, owner: Tensor, value: Tensor) -> None:
         r.memory.note_new_data(old)
     r.mark_written(owner)
     r.put(owner.fields, tensor_values.REBOUND, value)
-    r.put(r.written_fields, (owner, tensor_values.REBOUND), Plain(_DATA))
+    r.put(r.effects.written_fields, (owner, tensor_values.REBOUND), Plain(_DATA))
     # Another input that turned out to be this tensor would see the new data.
     r.assign(r, "inputs_must_be_distinct", True)
 
@@ -166,13 +166,13 @@ def set_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
         if isinstance(old, Tensor) and not old.is_new:
             r.drop(old.real, old.step, has_known_size=True)
             if not r.operations:
-                r.assign(r, "released_bytes", r.released_bytes + old.real.nbytes)
+                r.assign(r.autograd, "released_bytes", r.autograd.released_bytes + old.real.nbytes)
             elif old.step not in r.inputs:
-                r.put(r.cleared_bytes, leaf, old.real.nbytes)
+                r.put(r.autograd.cleared_bytes, leaf, old.real.nbytes)
                 r.memory.note_cleared(old.real)
         r.mark_written(leaf)
     r.put(leaf.fields, "grad", value)
-    r.put(r.written_fields, (leaf, "grad"), Plain(GRAD))
+    r.put(r.effects.written_fields, (leaf, "grad"), Plain(GRAD))
 
 
 def call(

@@ -138,13 +138,13 @@ class _Arguments:
             return operand if isinstance(operand, Step) else kind(operand)
         if not (kind is float and self._is_an_update()) and not r.varies(value):
             return kind(r.pin(value))
-        return r.numbers.setdefault(value.step, Step(Kind.HOST, kind, (value.step,)))
+        return r.memos.numbers.setdefault(value.step, Step(Kind.HOST, kind, (value.step,)))
 
     def _is_an_update(self) -> bool:
         """Of weights. Its numbers are bound to be changed, if only after many steps."""
         on_weights = bool(self.tensors) and self.tensors[0][1].requires_grad
         return not self.r.grad_mode and (
-            self.r.has_backward or (on_weights and self.op.name.endswith("_"))
+            self.r.autograd.has_backward or (on_weights and self.op.name.endswith("_"))
         )
 
 
@@ -180,8 +180,8 @@ def record(
         _check_shapes(r, node, operands)
         written = [pair for pair in operands if storage_id(pair[1]) in observer.written]
         note_written(r, node, written)
-    if r.twins:
-        _check_twins(r, operands, real)
+    if r.duplicates:
+        _check_duplicates(r, operands, real)
     index = _Index(operands)
     same = index.same(real)
     if isinstance(real, tuple | list) and not observer.dispatches:
@@ -211,7 +211,7 @@ def record(
     return result
 
 
-def _check_twins(r: Recorder, operands: Operands, real: Any) -> None:
+def _check_duplicates(r: Recorder, operands: Operands, real: Any) -> None:
     """Of two operands in the same memory, nothing says which one a view has come from."""
     for storage in map(storage_id, filter(is_dense, tensors_in([real]))):
         owners = {shadow.node.owner for shadow, tensor in operands if storage_id(tensor) == storage}
@@ -245,8 +245,8 @@ def count_operation(r: Recorder) -> None:
         if type(step) is TensorStep:
             step.scope = r.frame.scope
     r.assign(r, "operations", r.operations + 1)
-    if r.outputs:
-        r.assign(r, "work_seconds", r.op_observer.seconds)
+    if r.effects.outputs:
+        r.assign(r.effects, "work_seconds", r.op_observer.seconds)
     r.assign(r, "last_operation", len(r.steps))
     if r.trailing_branch is not None:
         r.assign(r, "trailing_branch", None)
@@ -262,7 +262,7 @@ def _changes_a_flag(r: Recorder, op: Op, tensor: Tensor) -> bool:
             return False
         if tensor.is_new and tensor.tensor.requires_grad:
             _refresh_specs(r, tensor.node.owner)
-            r.put(r.host_copies, tensor.node.owner, None)
+            r.put(r.early_reads.host_copies, tensor.node.owner, None)
             return True
     raise Cut(Reason.TENSOR_OP, f"{op.name}()")
 
@@ -300,13 +300,13 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         elif owner not in r.written_inputs:
             r.put(r.written_inputs, owner, scalars.span_of(r, owner))
         if node.function.namespace == "autograd":
-            r.put(r.host_copies, owner, None)
+            r.put(r.early_reads.host_copies, owner, None)
     node.writes = tuple(dict.fromkeys(shadow.node.owner for shadow, _ in written))
 
 
 def note_changing(r: Recorder, owner: Step) -> None:
     """A backward pass that is under way may have written to it."""
-    r.put(r.host_copies, owner, None)
+    r.put(r.early_reads.host_copies, owner, None)
     if not isinstance(owner, TensorStep):
         r.put(r.written_inputs, owner, scalars.span_of(r, owner))
 
@@ -340,7 +340,7 @@ def require_grad(r: Recorder, tensor: Tensor) -> Run[None]:
     op = Op("method", "requires_grad_")
     r.steps.append(TensorStep(op, (tensor.node,), {}, r.grad_mode, r.frame.origin()))
     _refresh_specs(r, tensor.node.owner)
-    r.put(r.host_copies, tensor.node.owner, None)
+    r.put(r.early_reads.host_copies, tensor.node.owner, None)
     count_operation(r)
 
 

@@ -43,7 +43,7 @@ def note_op(r: Recorder, node: TensorStep) -> None:
     is_repeatable &= not any(size.late for size in sizes if size is not None)
     if len(copies) < len(set(tensors)) or not is_repeatable:
         for owner in node.writes:
-            r.put(r.host_copies, owner, None)
+            r.put(r.early_reads.host_copies, owner, None)
         return
     operands = {step: copy.step for step, copy in copies.items()}
     for owner in node.writes:
@@ -58,7 +58,7 @@ def note_op(r: Recorder, node: TensorStep) -> None:
     offset = _whole(node.args[0]) if is_literal else None
     if base or not node.base:
         r.put(
-            r.host_copies,
+            r.early_reads.host_copies,
             node,
             HostCopy(call, sources, offset, length, base.step if base else None),
         )
@@ -68,7 +68,7 @@ def note_op(r: Recorder, node: TensorStep) -> None:
         both = Step(Kind.HOST, _C.make_tuple, (operands[owner], call))
         step, before = Step(Kind.HOST, _C.item_at, (both, 0)), copies[owner]
         offset = None if increment is None or before.offset is None else before.offset + increment
-        r.put(r.host_copies, owner, HostCopy(step, sources, offset))
+        r.put(r.early_reads.host_copies, owner, HostCopy(step, sources, offset))
 
 
 def _increment(node: TensorStep, copies: dict[Step, HostCopy]) -> int | None:
@@ -88,22 +88,22 @@ def _whole(number: float) -> int | None:
 
 def read_counter(r: Recorder, tensor: Step, value: Any) -> Step | None:
     """What `.item()` gives, from plain arithmetic. That is ten times as fast as a host copy."""
-    copy = r.host_copies.get(tensor)
+    copy = r.early_reads.host_copies.get(tensor)
     if copy is None or not copy.offset or tensor.kind is Kind.TENSOR or tensor.spec is None:
         return None
     if tensor.spec.dtype not in _COUNTER_DTYPES or _whole(value - copy.offset) is None:
         return None
     if _whole(value) is None or read_early(r, tensor) is None:
         return None
-    if (tensor, copy.offset) not in r.counter_reads:
+    if (tensor, copy.offset) not in r.early_reads.counter_reads:
         first = Step(Kind.HOST, _BASE.item, (tensor,))
         if tensor.spec.dtype.is_floating_point:
             r.guard(float.is_integer, first)
         r.guard(operator.le, 0, first)
         r.guard(operator.lt, first, _EXACT_BELOW - copy.offset)
         total = Step(Kind.HOST, operator.add, (first, copy.offset))
-        r.put(r.counter_reads, (tensor, copy.offset), total)
-    return r.counter_reads[tensor, copy.offset]
+        r.put(r.early_reads.counter_reads, (tensor, copy.offset), total)
+    return r.early_reads.counter_reads[tensor, copy.offset]
 
 
 def read_early(r: Recorder, tensor: Step) -> Step | None:
@@ -112,8 +112,8 @@ def read_early(r: Recorder, tensor: Step) -> Step | None:
     if copy is None or (r.written_inputs and r.feedback.has_aliases):
         return None
     # The counters of a `_foreach` op all have the same sources.
-    if r.written_inputs and copy.sources not in r.unaliased_groups:
-        r.put(r.unaliased_groups, copy.sources)
+    if r.written_inputs and copy.sources not in r.early_reads.unaliased_groups:
+        r.put(r.early_reads.unaliased_groups, copy.sources)
         for source in copy.sources:
             r.assume_unaliased(source, span_of(r, source))
     return copy.step
@@ -126,8 +126,8 @@ def span_of(r: Recorder, tensor: Step) -> Span:
 
 
 def _host_copy(r: Recorder, tensor: Step) -> HostCopy | None:
-    if tensor in r.host_copies or tensor.kind is Kind.TENSOR:
-        copy = r.host_copies.get(tensor)
+    if tensor in r.early_reads.host_copies or tensor.kind is Kind.TENSOR:
+        copy = r.early_reads.host_copies.get(tensor)
         base = tensor.base and _host_copy(r, tensor.base)
         return copy if copy is None or copy.base is (base.step if base else None) else None
     return HostCopy(tensor, frozenset([tensor]), offset=0)

@@ -148,7 +148,7 @@ class Escape:
         elif value.base is types.CellType and (contents := value.fields[CONTENTS]) is not None:
             self.build(setattr, made, CONTENTS, self(contents))
         for name, field in value.fields.items():
-            descriptor = self.r.written_fields.get((value, name))
+            descriptor = self.r.effects.written_fields.get((value, name))
             if descriptor is not None and field is not None:
                 self.build(type(descriptor.real).__set__, self(descriptor), made, self(field))
         attributes = value.attributes
@@ -192,18 +192,18 @@ class Escape:
 
     def _write_back(self) -> None:
         r = self.r
-        for function, *operands in r.calls:
+        for function, *operands in r.effects.calls:
             self.effect(function, *operands)
-        for owner in r.written:
+        for owner in r.effects.written:
             if isinstance(owner.content, Items):
                 self._write_items(owner.content)
             elif isinstance(owner.content, Entries):
                 self._write_entries(owner.content)
-        for (owner, name), descriptor in r.written_fields.items():
+        for (owner, name), descriptor in r.effects.written_fields.items():
             if not owner.is_new:
                 value = self(owner.fields[name] or NONE)
                 self.effect(type(descriptor.real).__set__, self(descriptor), owner.step, value)
-        for made, is_needed in r.obligations.items():
+        for made, is_needed in r.effects.obligations.items():
             if is_needed:
                 self(made)
         while self._unfilled:

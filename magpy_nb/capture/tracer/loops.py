@@ -37,7 +37,7 @@ def arrive(r: Recorder, frame: Frame, index: int, previous: int) -> None:
     ):
         raise Cut(Reason.LOOP)
     else:
-        entered = OpenLoop(loop, frame.checkpoint(), r.operations, len(r.outputs))
+        entered = OpenLoop(loop, frame.checkpoint(), r.operations, len(r.effects.outputs))
         paths.enter_loop(r, frame, entered)
         unrolled.append(entered)
 

@@ -441,7 +441,7 @@ class _Deferred:
 def _closes_quietly(r: Recorder, code: CodeType) -> bool:
     cleanups = [
         has_cleanup
-        for made, has_cleanup in r.obligations.items()
+        for made, has_cleanup in r.effects.obligations.items()
         if isinstance(made, Generator) and made.frame.code.real is code
     ]
     return bool(cleanups) and not any(cleanups)

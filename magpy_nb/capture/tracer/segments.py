@@ -105,7 +105,7 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
         return Ending(None, exit, should_retry=True)
     if r.repeats:
         r.feedback.repeats.add(tuple(map(r.path_of, r.repeats)))
-    if r.twins and r.inputs_must_be_distinct:
+    if r.duplicates and r.inputs_must_be_distinct:
         r.feedback.needs_identities = r.should_retry = True
     if r.should_retry:
         return Ending(None, exit, should_retry=True)
@@ -138,7 +138,7 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
                     r.feedback.split_blocks.add((birth.frame.routine, birth.position))
                     return Ending(None, exit, should_retry=True)
             continue
-        if r.functions and _needs_real_functions(r, escape, operand):
+        if r.autograd.functions and _needs_real_functions(r, escape, operand):
             r.feedback.cuts_functions = True
             return Ending(None, exit, should_retry=True)
         # A history that lives on has to end in the very tensors that escape.
@@ -165,7 +165,7 @@ def _needs_real_functions(r: Recorder, escape: Escape, result: object) -> bool:
     # A result's `grad_fn` is the `ctx`, so what was put on that can be read through it.
     return any(
         isinstance(output, Tensor) and escape.results.includes(output.node)
-        for context in r.functions.values()
+        for context in r.autograd.functions.values()
         if isinstance(context.attributes, Obj) and entries_of(r, context.attributes).keys(r)
         for output in context.outputs
     )
@@ -173,9 +173,12 @@ def _needs_real_functions(r: Recorder, escape: Escape, result: object) -> bool:
 
 def _guard_against_aliases(r: Recorder) -> bool:
     """Return whether the guard holds now."""
-    if not r.unaliased:
+    if not r.early_reads.unaliased:
         return True
-    spans, count = (r.unaliased | r.written_inputs).values(), len(r.unaliased)
+    spans, count = (
+        (r.early_reads.unaliased | r.written_inputs).values(),
+        len(r.early_reads.unaliased),
+    )
     r.guard(_C.are_disjoint, count, *(part for span in spans for part in span.operands))
     return _C.are_disjoint(count, *(part for span in spans for part in span.real))
 

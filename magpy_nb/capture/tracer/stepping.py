@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.capture.code.libraries import Policy
+from magpy_nb.capture.code.libraries import Treatment
 from magpy_nb.capture.state.cuts import Cut, Raised, Transient, unmodelled
 from magpy_nb.capture.state.frames import Frame
 from magpy_nb.capture.state.recorder import EARLY_RELEASE_BYTES, Recorder
@@ -38,7 +38,7 @@ def execute(r: Recorder, frame: Frame, index: int) -> None:
     if frame.has_own_loops:
         loops.arrive(r, frame, index, previous)
     if r.memory.needs_exit and _is_between_steps(frame):
-        if r.released_bytes >= EARLY_RELEASE_BYTES and not r.operations:
+        if r.autograd.released_bytes >= EARLY_RELEASE_BYTES and not r.operations:
             raise Cut(Reason.MEMORY)
         r.memory.note_exit((frame.routine, index))
     if not time & 1023:
@@ -94,7 +94,7 @@ def _unwind(frame: Frame, raised: Raised) -> None:
 
 def _is_between_steps(frame: Frame) -> bool:
     """Whether a cut here would split neither a loop nor an optimiser's method."""
-    is_own = frame.resumed_at is None and frame.routine.policy is Policy.REGION
+    is_own = frame.resumed_at is None and frame.routine.treatment is Treatment.REGION
     return is_own and not any(outer.open_loops for outer in frame.chain())
 
 

@@ -31,7 +31,7 @@ def store(r: Recorder, cell: Shadow, value: Shadow) -> None:
     if not cell.is_new:
         r.drop(_C.cell_content(cell.real), Step(Kind.HOST, _C.cell_content, (cell.step,)))
         r.mark_written(cell)
-        r.put(r.written_fields, (cell, CONTENTS), _DESCRIPTOR)
+        r.put(r.effects.written_fields, (cell, CONTENTS), _DESCRIPTOR)
     r.put(cell.fields, CONTENTS, value)
 
 

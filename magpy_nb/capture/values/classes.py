@@ -28,7 +28,7 @@ def lookup(r: Recorder, cls: Shadow, name: str) -> Shadow | None:
         real = _C.class_entry(r.pin(cls), name)
         if _FLAGS.__get__(cls.real) & _IMMUTABLE and is_plain(real):
             return None if real is _C.MISSING else Plain(real)
-        known, key = r.fixed_lookups, (id(cls.real), name)  # type: ignore[assignment]
+        known, key = r.memos.fixed_lookups, (id(cls.real), name)  # type: ignore[assignment]
     if key not in known:
         known[key] = r.find(_C.class_entry(cls.real, name), _C.class_entry, r.operand(cls), name)
     found: Shadow | None = known[key]
@@ -42,10 +42,10 @@ def special(r: Recorder, value: Shadow, name: str) -> Shadow | None:
 def inherited(r: Recorder, cls: Shadow, start: Shadow, name: str) -> Shadow | None:
     """What `super(start, instance of cls)` finds."""
     key = r.operand(cls), r.operand(start), name
-    if key not in r.fixed_lookups:
+    if key not in r.memos.fixed_lookups:
         real = _C.inherited_entry(cls.real, start.real, name)
-        r.fixed_lookups[key] = r.find(real, _C.inherited_entry, *key)
-    return r.fixed_lookups[key]
+        r.memos.fixed_lookups[key] = r.find(real, _C.inherited_entry, *key)
+    return r.memos.fixed_lookups[key]
 
 
 def inherits(r: Recorder, cls: Shadow, base: type, *names: str) -> bool:
@@ -86,8 +86,8 @@ def is_subclass(r: Recorder, cls: Shadow, base: Shadow) -> bool:
     if isinstance(cls, Plain) and isinstance(base, Plain):
         return outcome
     key = r.operand(cls), r.operand(base)
-    if key not in r.known_subclasses:
-        r.known_subclasses.add(key)
+    if key not in r.memos.known_subclasses:
+        r.memos.known_subclasses.add(key)
         r.expect(outcome, _C.is_subtype, *key)
     return outcome
 

@@ -112,8 +112,8 @@ def compute(
     if not is_plain(real) and type(real) is not tuple:
         raise unmodelled(f"a {type(real).__name__} that native code made")
     key = function, names, *(part if isinstance(part, Step) else repr(part) for part in operands)
-    if key in r.computed and not uses_numpy:  # Two kinds of scalar may have one `repr`.
-        return r.computed[key]
+    if key in r.memos.computed and not uses_numpy:  # Two kinds of scalar may have one `repr`.
+        return r.memos.computed[key]
     if names:
         step = Step(Kind.HOST, _C.call_with_keywords, (function, names, *operands))
     else:
@@ -126,8 +126,8 @@ def compute(
         result.is_volatile |= convert.is_volatile
         result.is_typed = not reads_state and function not in _VARIOUSLY_TYPED
     if reads_state and not names:
-        r.state_reads[function, operands] = result
-    r.computed[key] = result
+        r.memos.state_reads[function, operands] = result
+    r.memos.computed[key] = result
     return result
 
 
@@ -140,11 +140,11 @@ def read_state(
     r: Recorder, function: Callable[..., Any], args: Sequence[Shadow], kwargs: Mapping[str, Shadow]
 ) -> Shadow:
     """Libraries ask about devices that may be absent, and catch the error."""
-    if (function, ()) not in r.state_reads and not args and not kwargs:
+    if (function, ()) not in r.memos.state_reads and not args and not kwargs:
         error = _error_of(function)
         if error is not None:
-            r.state_reads[function, ()] = r.read(error, _error_of, function)
-    known = r.state_reads.get((function, ())) if not args and not kwargs else None
+            r.memos.state_reads[function, ()] = r.read(error, _error_of, function)
+    known = r.memos.state_reads.get((function, ())) if not args and not kwargs else None
     if known is not None and isinstance(known.real, type):
         raise Raised(Transient(r.layout_of(known), r.frame.checkpoint(), known))
     return known or compute(r, function, args, kwargs, reads_state=True, pin=True)

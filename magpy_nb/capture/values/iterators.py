@@ -77,7 +77,7 @@ class SequenceIterator(Iterator):
 
     def rebuild(self, escape: Builder) -> Step | None:
         # A position is set before the effects, when the list may still be shorter.
-        if self.is_exhausted or (self.position and self.source in escape.r.written):
+        if self.is_exhausted or (self.position and self.source in escape.r.effects.written):
             return None
         source = self.source
         is_new = isinstance(source, Obj) and source.is_new
@@ -124,7 +124,7 @@ class EntryIterator(Iterator):
 
     def rebuild(self, escape: Builder) -> Step | None:
         entries, owner = self.entries, self.owner
-        if self.version != entries.version or owner in escape.r.written:
+        if self.version != entries.version or owner in escape.r.effects.written:
             return None
         base: Any = owner.base
         source = escape.filled(owner, self.birth)
@@ -221,13 +221,13 @@ class Generator(Iterator):
             return None
         r.assign(self, "is_running", False)
         # If it is dropped now, closing it runs its handlers.
-        r.put(r.obligations, self, has_cleanup(frame))
+        r.put(r.effects.obligations, self, has_cleanup(frame))
         return item
 
     def _finish(self, r: Recorder, result: Shadow) -> None:
         r.assign(self, "is_running", False)
         r.assign(self, "returned", result)
-        r.put(r.obligations, self, False)
+        r.put(r.effects.obligations, self, False)
 
     def rebuild(self, escape: Builder) -> Step | None:
         frame = self.frame

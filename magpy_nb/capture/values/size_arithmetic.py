@@ -88,9 +88,9 @@ def apply(r: Recorder, function: Callable[..., Any], *numbers: Plain) -> Plain:
         return numbers[0]
     operands = tuple(map(r.operand, numbers))
     key = op, *(part if isinstance(part, Step) else repr(part) for part in operands)
-    if key not in r.computed:
-        r.computed[key] = r.sizes.new(real, Step(Kind.HOST, function, operands), op, *numbers)
-    result = r.computed[key]
+    if key not in r.memos.computed:
+        r.memos.computed[key] = r.sizes.new(real, Step(Kind.HOST, function, operands), op, *numbers)
+    result = r.memos.computed[key]
     assert isinstance(result, Plain)
     return result
 

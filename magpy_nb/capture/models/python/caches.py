@@ -42,7 +42,7 @@ def _call_cached(
     if real is _C.MISSING:
         raise Cut(Reason.UNKNOWN_CALL, "a cached function")
     operands = [operand for _, operand in (*positional, *named.values())]
-    r.push(r.calls, (_C.call_with_keywords, cache.step, tuple(named), *operands))
+    r.push(r.effects.calls, (_C.call_with_keywords, cache.step, tuple(named), *operands))
     step = Step(Kind.HOST, _C.make_tuple, tuple(operand for _, operand in parts))
     return r.find(real, _C.cached_result, cache.step, step) or NONE
 

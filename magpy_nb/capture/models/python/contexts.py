@@ -49,4 +49,4 @@ def _reset(r: Recorder, variable: Obj, token: Shadow, /) -> None:
         raise unmodelled("this reset of a context variable")
     r.put(variable.fields, "<value>", token.fields["<old>"])
     r.put(variable.fields, "<token>", token.fields["<outer>"])
-    r.put(r.obligations, token, False)
+    r.put(r.effects.obligations, token, False)

@@ -10,7 +10,7 @@ import torch
 
 from magpy_nb import _C
 from magpy_nb.capture.autograd import stubs
-from magpy_nb.capture.code.libraries import Policy
+from magpy_nb.capture.code.libraries import Treatment
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.state import output
 from magpy_nb.capture.state.cuts import Cut
@@ -70,7 +70,7 @@ def _guard_stdout(r: Recorder) -> None:
             return
         if isinstance(write, Obj) and classes.is_function(r, write):
             code = classes.member(r, write, types.FunctionType, "__code__") or NONE
-            if _C.site_of(code.real).policy == Policy.SEALED:
+            if _C.site_of(code.real).treatment == Treatment.SEALED:
                 r.guard(_C.is_same, code.step, code.real)
                 return
     raise Cut(Reason.UNKNOWN_CALL, "print() to this stream")

@@ -25,7 +25,8 @@ def _warn(r: Recorder, message: Shadow, category: Any = NONE, stacklevel: Any = 
     is_plain = r.kind(message) is str and isinstance(kind, type) and issubclass(kind, Warning)
     # A trace that writes to the module may have changed its filters, or how it shows warnings.
     is_changed = any(
-        written.real is vars(warnings) or written.real is warnings.filters for written in r.written
+        written.real is vars(warnings) or written.real is warnings.filters
+        for written in r.effects.written
     )
     if frame is None or not is_plain or is_changed or not _only_shows(kind):
         raise Cut(Reason.UNKNOWN_CALL, "this warn()")

@@ -64,7 +64,7 @@ def _run_backward(
         raise _in_eager("a process group may have hooks on it")
     r.memory.before_operation()
     history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
-    if r.functions and r.uses_gpu:
+    if r.autograd.functions and r.uses_gpu:
         raise Cut(Reason.CUSTOM_FUNCTION)
     leaves = yield from _leaves_beneath(r, roots, history)
     arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
@@ -78,7 +78,7 @@ def _run_backward(
     if not retains:
         histories.outline(r, r.results, after_a_pass=True)
     nodes.count_operation(r)
-    r.has_backward = True
+    r.autograd.has_backward = True
     return result
 
 
@@ -140,9 +140,9 @@ def _leaves_beneath(
 
 def _real_pass(r: Recorder, creates_graph: bool = False, totals: Collection[Step] = ()) -> Run[Any]:
     frame, listener = r.frame, r.op_observer.listener
-    if r.functions:
+    if r.autograd.functions:
         r.require_no_default_device("a custom Function's backward")
-        method, frame.callback = backwards.entry_of(r, next(iter(r.functions.values())))
+        method, frame.callback = backwards.entry_of(r, next(iter(r.autograd.functions.values())))
     # Showing a warning runs Python, which would otherwise be a cut for good.
     tolerate = functools.partial(setattr, frame, "is_tolerant", True)
     listener.start(frame.globals.real, tolerate)
@@ -175,7 +175,7 @@ def _grad(r: Recorder, arguments: tuple[Any, ...]) -> Run[Shadow]:
         raise _in_eager("a gradient is one of the graph's inputs")
     r.steps.append(node)
     for seed in arguments[1]:
-        r.put(r.host_copies, seed.owner, None)
+        r.put(r.early_reads.host_copies, seed.owner, None)
     gradients: list[Shadow] = []
     known = {id(shadow.reference()): shadow for shadow in r.results}
     for position, real in enumerate(reals):
@@ -207,8 +207,8 @@ def _backward(
     steps = [leaf.node for leaf in leaves], [total and total.node for total in earlier]
     op = Op("autograd", "backward")
     pairs = zip(leaves, earlier, strict=True)
-    cleared = [leaf for leaf, total in pairs if total is None and leaf in r.cleared_bytes]
-    released = sum(r.cleared_bytes[leaf] for leaf in cleared)
+    cleared = [leaf for leaf, total in pairs if total is None and leaf in r.autograd.cleared_bytes]
+    released = sum(r.autograd.cleared_bytes[leaf] for leaf in cleared)
     r.memory.note_backward(released)
     named = {"cleared": [leaf.node for leaf in cleared]} if released >= EARLY_RELEASE_BYTES else {}
     node = TensorStep(op, (*arguments, *steps, retains), named, r.grad_mode, r.frame.origin())
@@ -250,18 +250,18 @@ def _stash(r: Recorder, key: Shadow, value: Shadow, /) -> None:
         return _unstash(r, key)
     if not isinstance(value, Obj) or value.base is not contextvars.Context or not value.is_new:
         raise _in_eager("its context comes from outside")
-    r.put(r.obligations, value, True)
+    r.put(r.effects.obligations, value, True)
 
 
 def _unstash(r: Recorder, key: Shadow, /) -> None:
     held = [
         made
-        for made, is_due in r.obligations.items()
+        for made, is_due in r.effects.obligations.items()
         if is_due and made.base is contextvars.Context
     ]
     if not held:
         raise Cut(Reason.UNKNOWN_CALL, "the end of a backward pass")
-    r.put(r.obligations, held[-1], False)
+    r.put(r.effects.obligations, held[-1], False)
 
 
 models(torch_compat.stash_in_thread)(_stash)

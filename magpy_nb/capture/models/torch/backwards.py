@@ -46,13 +46,13 @@ def follow(r: Recorder, method: Obj, creates_graph: bool, totals: Collection[Ste
     frame.awaited = next(frame.model)
     first, grad_mode = len(r.steps), r.grad_mode
     r.assign(r, "grad_mode", creates_graph)
-    r.assign(r, "is_in_backward", True)
+    r.assign(r.autograd, "is_in_backward", True)
     try:
         result = yield frame
     except Raised:
         raise Cut(Reason.RAISES, "a backward pass") from None
     r.assign(r, "grad_mode", grad_mode)
-    r.assign(r, "is_in_backward", False)
+    r.assign(r.autograd, "is_in_backward", False)
     context, *gradients = given
     assert isinstance(context, Context)
     unpacked, context.unpacked = context.unpacked or [], None
@@ -88,7 +88,7 @@ def _take_arguments(r: Recorder, frame: Frame, method: Obj, given: list[Shadow])
     """Only the real frame can say which Function the engine has come to."""
     yield WAIT
     real, gradients = frame.read_frame(frame.next, 0)[SLOTS : SLOTS + 2]
-    context = r.functions.get(torch_compat.node_number(real))
+    context = r.autograd.functions.get(torch_compat.node_number(real))
     if context is None or classes.special(r, context, "apply") is not method:
         raise Cut(Reason.CUSTOM_FUNCTION)
     context.unpacked = []

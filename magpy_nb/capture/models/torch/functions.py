@@ -110,14 +110,14 @@ def _attach(r: Recorder, context: Context, result: Shadow, made: set[Tensor]) ->
     for shadow, tensor in ((one, real) for one, real in outputs if isinstance(one, Tensor)):
         unseen.tie(shadow, tensor)
         nodes.refresh_spec(r, shadow.node, tensor)
-        r.put(r.host_copies, shadow.node, None)
+        r.put(r.early_reads.host_copies, shadow.node, None)
         grad_fn = grad_fn or tensor.grad_fn
     if grad_fn is not None:
         context.attachment = TensorStep(
             ATTACH, (*arguments, materializes), {}, True, r.frame.origin()
         )
         r.steps.append(context.attachment)
-        r.put(r.functions, torch_compat.node_number(grad_fn), context)
+        r.put(r.autograd.functions, torch_compat.node_number(grad_fn), context)
         nodes.count_operation(r)
     return new_sequence(tuple, context.outputs) if is_tuple else context.outputs[0]
 

@@ -43,7 +43,7 @@ def _any_has_torch_function(r: Recorder, values: Shadow, /) -> Run[Shadow]:
 
 @models(torch_compat.log_api_usage)
 def _log_usage(r: Recorder, event: Shadow, /) -> None:
-    r.push(r.calls, (torch_compat.log_api_usage, r.pin(event)))
+    r.push(r.effects.calls, (torch_compat.log_api_usage, r.pin(event)))
 
 
 @models(torch_compat.group_tensors)

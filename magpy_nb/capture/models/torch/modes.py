@@ -110,7 +110,7 @@ def _clear_cache(r: Recorder) -> None:
     if r.autocast.changes:
         _switch(r, "clear_autocast_cache")
     else:
-        r.push(r.calls, (torch.clear_autocast_cache,))
+        r.push(r.effects.calls, (torch.clear_autocast_cache,))
 
 
 def _switch(r: Recorder, name: str, *arguments: Any) -> None:
@@ -123,7 +123,7 @@ def _update_obligation(r: Recorder) -> None:
         r.assign(state, "block", r.begin_block(object))
     assert state.block is not None
     is_open = bool(state.depth) or any(first != now for first, now in state.changes.values())
-    r.put(r.obligations, state.block, is_open)
+    r.put(r.effects.obligations, state.block, is_open)
     if not is_open:
         r.assign(state, "block", None)
 

@@ -37,7 +37,7 @@ def _parameter(r: Recorder, data: Shadow, requires_grad: Any = TRUE, *, _tail: b
     made = yield from new_leaf(r, data, requires_grad, _tail)
     assert isinstance(made, Tensor)
     made.cls = made.fields["__class__"] = Plain(torch.nn.Parameter)
-    r.put(r.written_fields, (made, "__class__"), _CLASS)
+    r.put(r.effects.written_fields, (made, "__class__"), _CLASS)
     return made
 
 

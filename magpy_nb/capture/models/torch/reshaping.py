@@ -32,7 +32,7 @@ def count_write(r: Recorder, tensor: Tensor) -> None:
         r.assign(owner, "version", owner.version + 1)
     else:
         bump = torch_compat.required(torch_compat.bump_versions)
-        r.push(r.calls, (bump, Step(Kind.HOST, _C.make_tuple, (owner,))))
+        r.push(r.effects.calls, (bump, Step(Kind.HOST, _C.make_tuple, (owner,))))
 
 
 def _own(r: Recorder, tensor: Shadow, name: str) -> Tensor:
@@ -40,7 +40,7 @@ def _own(r: Recorder, tensor: Shadow, name: str) -> Tensor:
     has_history = any(getattr(result.node, "grad_fn_name", None) for result in r.results)
     if not isinstance(tensor, Tensor) or not tensor.is_new or tensor.tensor.requires_grad:
         raise Cut(Reason.TENSOR_OP, f"{name}(), which reshapes in place,")
-    if any(written.fields.get(tensor_values.REBOUND) is tensor for written in r.written):
+    if any(written.fields.get(tensor_values.REBOUND) is tensor for written in r.effects.written):
         raise Cut(Reason.TENSOR_OP, f"{name}() of what was assigned to .data")
     if has_history:
         raise Cut(Reason.TENSOR_OP, f"{name}() under autograd")

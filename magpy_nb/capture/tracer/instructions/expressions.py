@@ -245,6 +245,6 @@ def _make_function(r: Recorder, frame: Frame, instruction: Instruction) -> None:
     for flag, name in zip((8, 16, 4, 2, 1), names, strict=True):
         made.fields[name] = frame.stack.pop() if instruction.arg & flag else NONE
     if instruction.arg & 16:  # Annotations that are evaluated only when someone asks.
-        r.put(r.written_fields, (made, "__annotate__"), _ANNOTATE)
+        r.put(r.effects.written_fields, (made, "__annotate__"), _ANNOTATE)
     made.fields["__name__"] = Plain(code.real.co_name)
     frame.stack.append(made)
