@@ -135,6 +135,23 @@ def test_script_declines_a_backward_pass():
     assert torch.is_grad_enabled()
 
 
+RECURRENT = """
+    layer, x = nn.LSTM(4, 8, num_layers=2), torch.randn(5, 3, 4)
+    optimiser = torch.optim.SGD(layer.parameters(), 0.1)
+
+    def run(step):
+        optimiser.zero_grad()
+        layer(x)[0].square().mean().backward()
+        optimiser.step()
+"""
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN's LSTM")
+def test_a_step_with_a_recurrent_kernel_runs_eagers_kernels():
+    reason = "torch can't predict what mkldnn_rnn_layer saves"
+    Trainers(RECURRENT).train(8, reason, rtol=0, atol=0)
+
+
 UPDATE = """
     weights = [torch.randn(3), torch.randn(2, 2)]
     for weight in weights:

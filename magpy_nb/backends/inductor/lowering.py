@@ -39,6 +39,7 @@ from magpy_nb.backends.inductor.passes.pooling import spread_pooled_gradients
 from magpy_nb.backends.inductor.passes.refusals import (
     reject_lazy_conjugates,
     reject_overlapping_lists,
+    reject_recurrent_workspaces,
     reject_writes_through_foreign_views,
 )
 from magpy_nb.backends.inductor.passes.releases import (
@@ -209,6 +210,7 @@ def _lower(graph: Graph, steps: Steps, limit: int | None) -> Lowered:
     steps.note("trace to ATen", aten)
     reject_lazy_conjugates(aten)
     reject_overlapping_lists(aten)
+    reject_recurrent_workspaces(aten)
     reject_writes_through_foreign_views(aten)
     in_eager, freed_in_eager = footprint.of_ops(aten), released_bytes(aten)
     literals = lift_literals(traced.module)

@@ -46,7 +46,7 @@ KERNELS = _names(
     _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-    _cudnn_rnn _cudnn_rnn_backward mkldnn_rnn_layer mkldnn_rnn_layer_backward
+    _cudnn_rnn mkldnn_rnn_layer
     """
 )
 # They take a shape or a type from their operand, which may be empty, and no values.

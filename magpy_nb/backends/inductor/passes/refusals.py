@@ -42,6 +42,13 @@ def reject_overlapping_lists(graph: fx.Graph) -> None:
                         raise DeclinedError(f"{node.target} updates tensors that share memory")
 
 
+def reject_recurrent_workspaces(graph: fx.Graph) -> None:
+    """A recurrent kernel leaves its backward pass a buffer whose size only the kernel knows."""
+    for node in nodes.aten_calls(graph):
+        if "rnn" in (name := nodes.family(node)) and name.endswith("_backward"):
+            raise DeclinedError(f"torch can't predict what {name.removesuffix('_backward')} saves")
+
+
 def reject_lazy_conjugates(graph: fx.Graph) -> None:
     """Inductor's kernels would read them as plain memory."""
     for value in map(nodes.value_of, graph.nodes):
