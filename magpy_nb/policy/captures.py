@@ -23,6 +23,6 @@ def is_worth_capturing(place: Place, nesting: Nesting, now: float) -> bool:
         return False
     if nesting.defers(quota, is_loop, now):
         return False
-    if place.account.affords_capture(quota.is_hot, now):
+    if place.account.affords_capture(quota.may_overdraw(now), now):
         return True
     return place.starts_region and quota.may_borrow(is_loop, now)

@@ -43,6 +43,7 @@ class Quota:
         # Of its latest capture: when it ended, and what that says about the next.
         self._ended: float | None = None
         self._is_promising = self._was_wasteful = False
+        self._repaid = 0.0  # when the account's share of the time will have paid for it
         # Since then.
         self._plain_runs, self._plain_seconds = 0, 0.0
         # A hot loop that runs within this place. Its time is no reason to capture the place.
@@ -96,6 +97,11 @@ class Quota:
             return is_loop and self.has_turned_often
         return self._is_promising and self._would_have_paid(now)
 
+    def may_overdraw(self, now: float) -> bool:
+        """Whether a capture may begin with an empty account. Waste is not repeated on credit."""
+        is_owing = self._was_wasteful and not self.has_been_steady and now < self._repaid
+        return self.is_hot and not is_owing
+
     def gives_way(self, now: float) -> bool:
         """Whether it leaves the account to others, such as the loops inside it."""
         return self._was_wasteful and not self._would_have_paid(now)
@@ -120,7 +126,7 @@ class Quota:
             self._not_before = math.inf
 
     def end(self, seconds: float, now: float, cover: Cover = Cover.LESS) -> None:
-        self._ended = now
+        self._ended, self._repaid = now, now + seconds / account.SHARE
         self._was_wasteful = cover is not Cover.WHOLE and seconds > account.STAKE_SECONDS / 2
         self._is_promising = cover is not Cover.LESS and not self._was_wasteful
         if self.is_used_up:

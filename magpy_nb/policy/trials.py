@@ -7,6 +7,7 @@ then runs until it has earned what the next round will cost, and twice as long a
 from __future__ import annotations
 
 import enum
+import math
 import statistics
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class Verdict(NamedTuple):
     jit: float
     plain: float
     is_loss: bool
+    # How much of the gap between the two may be chance, as where turns differ in size.
+    doubt: float = 0.0
 
 
 class Round:
@@ -68,10 +71,14 @@ class Round:
 
     def verdict(self) -> Verdict | None:
         jit, plain = self.means.values()
-        lead = sum(1 if ours <= theirs else -1 for ours, theirs in zip(jit, plain, strict=False))
+        gaps = sorted(theirs - ours for ours, theirs in zip(jit, plain, strict=False))
+        lead = sum(1 if gap >= 0 else -1 for gap in gaps)
         if abs(lead) < self._lead and len(plain) < MAX_PAIRS:
             return None
-        return Verdict(statistics.median(jit), statistics.median(plain), is_loss=lead < 0)
+        ours, theirs = statistics.median(jit), statistics.median(plain)
+        # The sign test's lower bound for the median gap: two standard deviations below its rank.
+        sure_gap = gaps[max(int(len(gaps) / 2 - math.sqrt(len(gaps))), 0)]
+        return Verdict(ours, theirs, lead < 0, max(theirs - ours - max(sure_gap, 0.0), 0.0))
 
 
 class Backoff:
@@ -142,11 +149,11 @@ class Trial:
         return None
 
     def _accept(self, verdict: Verdict, turn: int, now: float) -> None:
-        jit, plain, is_loss = verdict
+        jit, plain, is_loss, doubt = verdict
         is_repeat = self.verdict is not None and self.verdict.is_loss == is_loss
         self.verdict, self._repeats = verdict, self._repeats + 1 if is_repeat else 0
         inside = max(statistics.median(self._round.claims) - self.saving, 0.0)
-        self.saving = 0.0 if is_loss else max(plain - jit - inside, 0.0)
+        self.saving = 0.0 if is_loss else max(plain - jit - doubt - inside, 0.0)
         turns = self._round.turns[Way.TIMED_JIT if is_loss else Way.TIMED_PLAIN]
         wait = turns * max(abs(jit - plain) / account.SHARE, jit + plain) * 2**self._repeats
         if is_loss:

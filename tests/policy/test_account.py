@@ -55,6 +55,19 @@ def test_a_line_search_that_never_repeats_is_captured_ever_less():
     assert sum(sitting.miss(quota, 0.03, 0.1) for _ in range(100_000)) < 10
 
 
+@pytest.mark.parametrize(("has_served", "captures"), [(False, 1), (True, 2)])
+def test_a_costly_capture_of_part_of_a_turn_is_repeated_on_credit_only_if_it_has_served(
+    has_served, captures
+):
+    sitting, quota = Sitting(), Quota()
+    sitting.account.charge(0.15, sitting.now)
+    count = sitting.miss(quota, 0.005, 0.4)
+    if has_served:
+        quota.note_steadiness()
+    assert count + sum(sitting.miss(quota, 0.005, 0.4) for _ in range(6000)) == captures
+    assert any(sitting.miss(quota, 0.005, 0.4) for _ in range(6000))
+
+
 def test_it_does_not_spend_what_its_neighbours_save():
     sitting, quota, captures = Sitting(), Quota(), 0
     for _ in range(1000):

@@ -2,10 +2,11 @@
 
 import collections
 import random
+import statistics
 
 import pytest
 
-from magpy_nb.policy.trials import BURST_TURNS, LEAD, Backoff, Trial, Way
+from magpy_nb.policy.trials import BURST_TURNS, LEAD, MAX_PAIRS, Backoff, Trial, Way
 
 
 class Region:
@@ -58,7 +59,7 @@ def test_no_epoch_runs_as_plain_python_while_its_steps_gain():
 def test_a_short_winner_is_timed_at_once():
     region = Region()
     region.run(2 * LEAD * BURST_TURNS, jit=1e-4, plain=3e-4, claimed=2e-4)
-    assert region.trial.verdict == pytest.approx((1e-4, 3e-4, False))
+    assert region.trial.verdict == pytest.approx((1e-4, 3e-4, False, 0))
 
 
 def test_a_loss_on_small_tensors_does_not_condemn_large_ones():
@@ -106,6 +107,17 @@ def test_a_librarys_own_code_is_hooked_ever_less_until_something_hits():
     backoff = Backoff()
     assert [turn for turn in range(1, 100) if not backoff.skips(0)] == [1, 4, 16, 48, 80]
     assert not any(backoff.skips(hits) for hits in range(1, 100))
+
+
+@pytest.mark.parametrize(("speed", "least", "most"), [(1, 0, 0.005), (2, 0.2, 0.5)])
+def test_turns_of_many_sizes_claim_no_saving_by_chance(speed, least, most):
+    region, shares = Region(noise=0.4), []
+    for _ in range(200):
+        trial = Trial(do_sizes_vary=True)
+        region.run(3 * MAX_PAIRS, jit=0.01 / speed, plain=0.01, trial=trial)
+        assert trial.verdict is not None
+        shares.append(trial.saving / 0.01)
+    assert least <= statistics.fmean(shares) <= most
 
 
 def test_a_turn_claims_only_what_the_regions_inside_it_have_not():
