@@ -93,14 +93,25 @@ class SessionAccount(Account):
 
 
 class RegionAccount(Account):
-    """Pays for one region's captures a second time, so that no other's savings go on them."""
+    """Pays for one region's captures a second time, so that no other's savings go on them.
+
+    A pause refills it, since the user may have changed something. But each refill that is spent
+    while the region has lost more than it has saved makes later pauses count half as much.
+    """
 
     def __init__(self, session: SessionAccount, now: float) -> None:
-        super().__init__(STAKE_SECONDS, SHARE, now)
-        self.saved_seconds = 0.0
+        super().__init__(STAKE_SECONDS, SHARE, now - session.idle_seconds)
+        self.saved_seconds = self._counted_savings = 0.0
         self._session = session
-        self._counted_income, self._renewals = session.idle_seconds, session.renewals
+        self._counted_idleness, self._renewals = session.idle_seconds, session.renewals
         self._returned_at: int | None = None
+        # Its savings less its costs since there was new code, and whether it had any since a pause.
+        self._profit, self._has_spent = 0.0, False
+        self._pause_weight = 1.0
+
+    def add(self, seconds: float, now: float) -> None:
+        super().add(seconds, now)
+        self._profit, self._has_spent = self._profit + seconds, True
 
     def affords_capture(self, is_hot: bool, now: float) -> bool:
         return self._session.affords_capture(is_hot, now) and self.is_solvent(now)
@@ -112,9 +123,23 @@ class RegionAccount(Account):
 
     def balance(self, now: float) -> float:
         session = self._session
-        income = session.idle_seconds + SAVINGS_SHARE * self.saved_seconds
-        self._balance += income - self._counted_income
-        self._counted_income = income
+        saved, self._counted_savings = (
+            self.saved_seconds - self._counted_savings,
+            self.saved_seconds,
+        )
+        self._balance += SAVINGS_SHARE * saved
+        self._profit += saved
+        if idle := session.idle_seconds - self._counted_idleness:
+            self._counted_idleness = session.idle_seconds
+            self._note_pause(idle)
         if session.renewals != self._renewals:
             self._balance, self._renewals = self._stake, session.renewals
-        return super().balance(now)
+            self._profit, self._pause_weight = 0.0, 1.0
+        return super().balance(now - session.idle_seconds)
+
+    def _note_pause(self, seconds: float) -> None:
+        if self._profit >= 0:
+            self._pause_weight = 1.0
+        self._balance += self._pause_weight * seconds
+        if self._has_spent:
+            self._pause_weight, self._has_spent = self._pause_weight / 2, False

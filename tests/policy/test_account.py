@@ -76,6 +76,28 @@ def test_it_does_not_spend_what_its_neighbours_save():
     assert captures <= FREE_CAPTURES + 2
 
 
+def rerun_after_pauses(saved):
+    """The captures in each run of a cell that has more models than a place keeps records."""
+    sitting, quota, captures = Sitting(), Quota(), []
+    for _ in range(40):
+        sitting.now += 30
+        sitting.account.note_idleness(30, sitting.now)
+        sitting.account_of(quota).saved_seconds += saved
+        for _ in range(3):  # The records that it keeps go on hitting.
+            quota.note_steadiness()
+        captures.append(sum(sitting.miss(quota, 0.001, 0.05) for _ in range(3)))
+    return captures
+
+
+def test_pauses_do_not_pay_for_ever_for_captures_that_lose():
+    captures = rerun_after_pauses(saved=0)
+    assert captures[:3] == [3, 3, 3] and sum(captures[20:]) <= 1
+
+
+def test_pauses_go_on_paying_for_a_region_that_gains():
+    assert rerun_after_pauses(saved=0.16) == [3] * 40
+
+
 def test_a_trainers_many_small_regions_share_one_stake():
     sitting, quotas = Sitting(), [Quota() for _ in range(500)]
     for _ in range(600):
