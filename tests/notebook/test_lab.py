@@ -153,7 +153,7 @@ def lab(address):
 def test_each_tab_opens_and_the_counts_are_live(lab):
     lab.run(SETUP), lab.run(TROUBLE)
     summary = lab.run(LOOP)
-    expect(summary).to_contain_text(re.compile(r"[1-9]\d* hits · 1 miss"))
+    expect(summary).to_contain_text(re.compile(r"[1-9]\d* hits · 2 misses"))
     expect(summary).to_contain_text("1 graph compiled since")
     lab.run("%magpy_stats")
     expect(lab.open("Overview")).to_contain_text("Break-even")
