@@ -74,6 +74,8 @@ class Point:
         self.log = log or RegionLog(kind, origin_of(innermost[CODE], self.index))
         self.feedback, self.account = feedback, account
         self.records: list[Record] = []  # the most recently used first
+        self._room = MAX_RECORDS
+        self._pushed_out: set[str] = set()  # the keys of their graphs
         self.empty: list[EmptyRun] = []
         self.empty_runs = self.empty_instructions = 0
         self.last_miss: Explanation | None = None
@@ -116,7 +118,13 @@ class Point:
         self.probe.sleep(self.probe_account.seconds_in_debt(now))
 
     def add(self, record: Record) -> None:
-        self.records = [record, *self.records[: MAX_RECORDS - 1]]
+        """A record that has served, been pushed out and come back shows that room is short."""
+        if record.graph is not None and record.graph.key in self._pushed_out:
+            self._room += MAX_RECORDS
+            self._pushed_out.clear()
+        records = [record, *self.records]
+        self.records, oldest = records[: self._room], records[self._room :]
+        self._pushed_out.update(one.graph.key for one in oldest if one.graph and one.runner.hits)
         self.may_see_tensors = True
         record.runner.on_declined = functools.partial(self._fix_sizes, record)
         self.wake()

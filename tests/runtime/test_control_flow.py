@@ -184,6 +184,16 @@ def test_a_depth_that_a_user_edits_now_and_then_stays_unrolled():
     pair.change("x = x.double()").run(2).expect(hits=4 * 69 + 1, graphs=5)
 
 
+def test_a_sweep_that_is_run_again_keeps_a_record_for_each_model():
+    pair, misses = Pair("def run(): return x.sin()"), []
+    for _ in range(3):
+        for rank in range(1, 13):
+            pair.change(f"x = torch.ones([1] * {rank})").run(70)
+        misses.append(magpy_nb.stats().misses)
+    assert misses == [12, 16, 16]
+    pair.expect(hits=3 * 12 * 70 - 16, graphs=12)
+
+
 def test_a_branch_on_each_of_many_values_is_not_captured_again_and_again():
     pair = Pair("def run(): return sum(1 for a in torch.randn(400) if a > 0)").run(8)
     [region] = magpy_nb.stats()._log.regions
