@@ -11,6 +11,8 @@ import weakref
 import torch
 
 SLACK_BYTES = 24 << 20
+# The rest of the 64 MB: freed memory that the allocator may keep.
+KEPT_HEAP_BYTES = 16 << 20
 
 
 def allowance(eager_peak: int) -> int:

@@ -26,6 +26,7 @@ from magpy_nb.ir.steps import Step
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
+from magpy_nb.runtime.heap import raise_trim_threshold
 from magpy_nb.runtime.makers import CpuMaker, GpuMaker
 from magpy_nb.runtime.openmp import call_with_a_thread_less
 from magpy_nb.runtime.scheduled import EagerTier, Scheduled
@@ -341,6 +342,7 @@ class Graphs:
             backend = replace(backend, cuda_graphs=None)
         key = graph.key, backend
         if key not in self._shared:
+            raise_trim_threshold()
             kind = DynamicGraph if graph.is_dynamic else SharedGraph
             self._shared[key] = kind(self, graph, backend, origin)
         if len(self.log.graphs) < len(self._shared):  # Also after an interrupt just here.
