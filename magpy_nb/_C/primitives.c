@@ -466,6 +466,17 @@ FASTCALL_FUNCTION(dies_quietly)
                                       : NULL;
 }
 
+/* For objects that are in no cycle, which the collector then need not visit. */
+FASTCALL_FUNCTION(untrack)
+{
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (PyObject_IS_GC(args[i])) {
+            PyObject_GC_UnTrack(args[i]);
+        }
+    }
+    Py_RETURN_NONE;
+}
+
 PyMethodDef primitive_functions[] = {
     FASTCALL("item_at", item_at),
     FASTCALL("dict_entry", dict_entry),
@@ -493,5 +504,6 @@ PyMethodDef primitive_functions[] = {
     FASTCALL("are_distinct", are_distinct),
     FASTCALL("are_disjoint", are_disjoint),
     FASTCALL("dies_quietly", dies_quietly),
+    FASTCALL("untrack", untrack),
     {0},
 };

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -150,11 +151,11 @@ class Summaries:
             if session.log is not log:  # The cell reset the session.
                 log, start = session.log, _Start(EventLog())
             if has_code or (log.hits, log.misses) != (start.hits, start.misses):
-                line = self._record(filename, seconds, start, settings.options.verify)
+                make_line = self._record(filename, seconds, start, settings.options.verify)
                 # %%timeit runs one body thousands of times.
                 if not settings.quiet and filename != self._last_shown.filename:
                     self._last_shown.filename = filename
-                    self._show_live(line)
+                    self._show_live(make_line())
             self.ask_for_compiler()
 
     def ask_for_compiler(self) -> None:
@@ -170,7 +171,9 @@ class Summaries:
                 self._shell.display_pub.publish(_display_data(line), transient=transient)
                 return
 
-    def _record(self, filename: str, seconds: float, start: _Start, verifies: bool) -> _Line:
+    def _record(
+        self, filename: str, seconds: float, start: _Start, verifies: bool
+    ) -> Callable[[], _Line]:
         log = session.log
         if log is not self._log:
             self._log, self._findings = log, {}
@@ -205,7 +208,7 @@ class Summaries:
         log.cell_seconds += seconds
         log.cell_jit_seconds += spent.replay_seconds + spent.cost_seconds
         verified = _verified(log) - start.verified if verifies else None
-        return _Line(run, graphs, regions, start, verified)
+        return partial(_Line, run, graphs, regions, start, verified)
 
     def _show_live(self, line: _Line) -> None:
         publish, shown = self._shell.display_pub.publish, line.text()

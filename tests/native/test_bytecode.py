@@ -3,6 +3,7 @@
 import argparse
 import asyncio.base_events
 import dis
+import gc
 import inspect
 import tarfile
 import types
@@ -35,6 +36,12 @@ def test_encoding_gives_back_what_was_decoded(corpus):
         assert copy.co_code == code.co_code
         assert list(copy.co_positions()) == list(code.co_positions())
         assert dis.Bytecode(copy).exception_entries == dis.Bytecode(code).exception_entries
+
+
+def test_a_listing_gives_the_collector_no_instructions_to_visit(corpus):
+    instructions = [one for code in corpus[:100] for one in Listing(code).instructions]
+    parts = [part for one in instructions for part in (one, one.second, one.handler)]
+    assert any(one.handler for one in instructions) and not any(map(gc.is_tracked, parts))
 
 
 def test_depths_fit_the_stack(corpus):

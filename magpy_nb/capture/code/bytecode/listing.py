@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
+from magpy_nb import _C
 from magpy_nb.capture.code.bytecode import dialect
 from magpy_nb.capture.code.bytecode.raw import Raw
 from magpy_nb.capture.code.bytecode.rewrites import rewritten
@@ -78,6 +79,8 @@ class Listing:
                 instruction.target = index_of[target]
             if raw.handler is not None:
                 instruction.handler = Handler(index_of[raw.handler.target], *raw.handler[1:])
+            # A library has tens of thousands, and each full collection would visit them all.
+            _C.untrack(instruction, instruction.second, instruction.handler)
 
         # The variables of inlined comprehensions get their cells only once those start.
         made_first = {raw.arg for raw in raws[:first] if raw.name == "MAKE_CELL"}
