@@ -27,6 +27,7 @@ class Cover(enum.Enum):
 
 class Loop(Protocol):
     turns: int
+    quota: Quota
 
     @property
     def is_asleep(self) -> bool:
@@ -40,6 +41,7 @@ class Quota:
         self.captures, self.has_been_steady = 0, False
         self._not_before = 0.0
         self._renewals = 0
+        self.latest_run_seconds: float | None = None  # of those that no record has fitted
         # Of its latest capture: when it ended, and what that says about the next.
         self._ended: float | None = None
         self._is_promising = self._was_wasteful = False
@@ -61,16 +63,22 @@ class Quota:
         """An inner loop that seldom runs, as an evaluation does, soon stops counting."""
         if (loop := self._inner_loop) is None:
             return
-        has_run = loop.turns != self._inner_turns or loop.is_asleep
+        has_run = loop.turns != self._inner_turns or loop.is_asleep or self._has_time_for(loop)
         self._inner_turns = loop.turns
         self._runs_without_loop = 0 if has_run else self._runs_without_loop + 1
         if self._runs_without_loop >= HOT_RUNS:
             self._inner_loop = None
 
+    def _has_time_for(self, loop: Loop) -> bool:
+        """A loop's turns also pass uncounted under a caller that runs as plain Python."""
+        run, turn = self.latest_run_seconds, loop.quota.latest_run_seconds
+        return run is not None and turn is not None and run > HOT_TURNS * turn
+
     def note_plain_run(self, seconds: float) -> None:
         """For one that no record has fitted."""
         self._plain_runs += 1
         self._plain_seconds += seconds
+        self.latest_run_seconds = seconds
 
     @property
     def is_hot(self) -> bool:

@@ -152,6 +152,9 @@ class Capture:
             elif self.options.is_accounted and not point.records:
                 # Code that had no tensor work is unlikely to have any with other objects.
                 point.quota.postpone(seconds, len(point.empty), now)
+        elif self._ran_out and self._is_hot and not (self.kept or point.records):
+            # It would take all that the account earns, and run out at the same place each time.
+            point.quota.postpone(seconds, point.quota.captures - 1, now)
 
 
 @functools.cache

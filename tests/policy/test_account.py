@@ -141,11 +141,16 @@ def test_a_hot_loop_gets_one_try_though_its_caller_has_left_a_debt(is_loop):
 
 
 @pytest.mark.parametrize(
-    "every, is_asleep, captures", [(1, False, 0), (100, True, 0), (100, False, 1)]
+    "every, is_asleep, turn_seconds, captures",
+    [(1, False, 0.003, 0), (100, True, 0.003, 0), (100, False, 0.0003, 0), (100, False, 0.003, 1)],
+    ids=["counted", "asleep", "short enough to pass unseen", "seldom"],
 )
-def test_a_loop_gives_way_to_an_inner_one_only_while_that_runs(every, is_asleep, captures):
+def test_a_loop_gives_way_to_an_inner_one_only_while_that_may_run(
+    every, is_asleep, turn_seconds, captures
+):
     sitting, training = Sitting(), Quota()
-    evaluation = SimpleNamespace(turns=0, is_asleep=is_asleep)
+    evaluation = SimpleNamespace(turns=0, is_asleep=is_asleep, quota=Quota())
+    evaluation.quota.note_plain_run(turn_seconds)
     sitting.nesting.begin_scouting(training, sitting.now)
     sitting.nesting.note_loop(evaluation, STAKE_SECONDS)
     sitting.nesting.end_scouting(training)

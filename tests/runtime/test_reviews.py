@@ -194,6 +194,19 @@ def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(cloc
     assert counts()["graphs"] == 10 and reasons() == []
 
 
+def test_a_capture_that_runs_out_before_any_tensor_work_is_repeated_ever_less(clock, monkeypatch):
+    monkeypatch.setattr(Quota, "is_hot", True)
+    monkeypatch.setattr(Trial, "choose", lambda *_: Way.JIT)
+    monkeypatch.setattr(Point, "note_futile_stop", lambda *_, **__: None)
+    clock.capture_seconds = STAKE_SECONDS / 5
+    pair = Pair("def run():\n" + " os.getpid()\n" * 10 + " return x * 2", wait=False)
+    for _ in range(200):
+        clock.now += 1
+        pair.run(1)
+    assert counts()["graphs"] == 0
+    assert STAKE_SECONDS < session._driver.account.one_off_seconds < STAKE_SECONDS + SHARE * 100
+
+
 def test_a_function_that_runs_for_the_first_time_has_a_stake_of_its_own(clock):
     clock.capture_seconds = 10 * STAKE_SECONDS
     Pair(DOUBLE, wait=False).run(2).change("x = torch.ones(3)").run(2).expect(hits=1)
