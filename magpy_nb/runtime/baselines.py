@@ -29,9 +29,11 @@ class Baseline:
     replay_seconds: float = 0.0
     is_on_gpu: bool = False
     do_sizes_vary: bool = False
+    # How much of a hit's saving may be chance. The statistics show it, but it pays for nothing.
+    doubt: float = 0.0
 
     def credit(self, log: RegionLog, seconds: float) -> float:
-        """For a hit that took this long on the host. Returns what it has saved."""
+        """For a hit that took this long on the host. Returns what it has surely saved."""
         plain, typical = self.seconds, self.replay_seconds
         if self.is_on_gpu:
             seconds = typical
@@ -47,7 +49,7 @@ class Baseline:
         log.timed_hits += 1
         if self.is_lower_bound:
             log.bounded_hits += 1
-        return plain - seconds
+        return plain - seconds - self.doubt
 
 
 def time_on_copies(

@@ -183,8 +183,10 @@ def _report(point: Point, record: Record, trial: Trial, verdict: Verdict) -> Non
     is_on_gpu = graph is not None and graph.gpu is not None
     # A GPU's hits can't be timed, so nothing would say which sizes a later one stands for.
     if record.is_whole and not (is_on_gpu and record.is_dynamic):
-        plain = verdict.plain - verdict.doubt * record.is_dynamic
-        runner.baseline = Baseline(plain, False, verdict.jit, is_on_gpu, record.is_dynamic)
+        jit, plain, _, doubt = verdict
+        if record.is_dynamic:  # Its turns differ too much for even the statistics to claim that.
+            plain, doubt = plain - doubt, 0.0
+        runner.baseline = Baseline(plain, False, jit, is_on_gpu, record.is_dynamic, doubt)
 
 
 def _cause(point: Point, record: Record | None, verdict: Verdict) -> Cause:

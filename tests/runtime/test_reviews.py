@@ -179,6 +179,20 @@ def test_a_call_whose_probe_sleeps_runs_unhooked_unless_the_user_waits(costs, dr
     assert counts()["hits"] == hits + 1
 
 
+@pytest.mark.parametrize(("least", "saved"), [(0.01, 0.001), (0.009, 0)])
+def test_a_hit_earns_only_the_gap_that_every_pair_has_shown(costs, clock, least, saved):
+    costs[4], account = 0.009, session._driver.account
+    pair = Pair(DOUBLE, wait=False).run(1)
+    (region,) = session.log.regions
+    while not region.timed_hits:
+        clock.plain_seconds = 0.011 if region.timing_runs else least + 1e-9
+        pair.run(1)
+    earned, shown = account.saved_seconds, region.saved_seconds
+    assert new_hits(pair, 1) == 1
+    assert account.saved_seconds - earned == pytest.approx(saved, abs=1e-6)
+    assert region.saved_seconds - shown == pytest.approx(0.002)
+
+
 def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(clock, monkeypatch):
     clock.capture_seconds = STAKE_SECONDS / 5
     steps = "".join(f" y = y * {number}\n os.getpid()\n" for number in range(2, 12))
