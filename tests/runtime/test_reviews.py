@@ -185,7 +185,9 @@ def test_a_hit_earns_only_the_gap_that_every_pair_has_shown(costs, clock, least,
     pair = Pair(DOUBLE, wait=False).run(1)
     (region,) = session.log.regions
     while not region.timed_hits:
+        assert clock.now < 1, "no trial has ended"
         clock.plain_seconds = 0.011 if region.timing_runs else least + 1e-9
+        clock.now += 1e-3  # Otherwise only the JIT moves it.
         pair.run(1)
     earned, shown = account.saved_seconds, region.saved_seconds
     assert new_hits(pair, 1) == 1
