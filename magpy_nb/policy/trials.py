@@ -88,6 +88,9 @@ class Backoff:
     """
 
     def __init__(self) -> None:
+        # Then only a trial decides. A hooked turn may have no hit since a place inside it has been
+        # unhooked, so the back-offs of nested calls would feed each other and starve a winner.
+        self.has_held_hits = False
         self._progress: object = None
         self._turns = self._next_hooked = 0
 
@@ -97,13 +100,9 @@ class Backoff:
             self._progress, self._turns, self._next_hooked = progress, 0, 1
         self._turns += 1
         if self._turns < self._next_hooked:
-            return True
+            return not self.has_held_hits
         self._next_hooked += min(3 * self._next_hooked, MAX_UNHOOKED_TURNS)
         return False
-
-    def excuse(self) -> None:
-        """The turn that it let through is timed as plain Python, so nothing can come of it."""
-        self._next_hooked = self._turns + 1
 
 
 class Trial:

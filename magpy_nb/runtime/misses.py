@@ -89,7 +89,8 @@ class Misses:
             return run_given_up(point, frames, with_regions=point.turns == 1), False
         is_futile = why.is_new_size and point.feedback.dynamic is False
         point.quota.note_miss()
-        if not points.may_capture(point, options):
+        is_early = why.is_new_size and options.is_accounted and point.awaits_more_sizes
+        if is_early or not points.may_capture(point, options):
             point.feedback.uncaptured_misses += bool(point.records)
             self._refuse(point, why, may_count)
             # Its callees would miss for the same reason, and are worth less than the whole is.

@@ -18,6 +18,7 @@ from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind
+from magpy_nb.policy import widening
 from magpy_nb.policy.account import Account, RegionAccount, SessionAccount
 from magpy_nb.policy.captures import is_worth_capturing
 from magpy_nb.policy.nesting import Nesting
@@ -169,6 +170,12 @@ class Point:
     def find_empty_run(self, frames: list[Suspended]) -> EmptyRun | None:
         fitting = (run for run in self.empty if call_without(run.guards.check, frames)[0] < 0)
         return next(fitting, None)
+
+    @property
+    def awaits_more_sizes(self) -> bool:
+        """Sizes that change before any hit may do so at each turn. A few misses will tell."""
+        is_open = self.feedback.dynamic is None and self.feedback.size_limit == widening.SIZES
+        return self.is_loop and is_open and not self.log.hits
 
     @property
     def is_hopeless(self) -> bool:

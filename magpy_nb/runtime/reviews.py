@@ -79,8 +79,6 @@ class Reviewer:
         if way is Way.PLAIN:
             self._note_plain_turn(point, record, trial, start)
         elif way is not Way.JIT:
-            if way is Way.TIMED_PLAIN and point.backoff is not None:
-                point.backoff.excuse()
             if way is Way.TIMED_PLAIN and self._is_listed(point):
                 point.log.timing_runs += 1
             account, graph = self._account, record.graph if record else None

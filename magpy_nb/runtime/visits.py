@@ -7,6 +7,7 @@ from time import perf_counter
 from magpy_nb import _C
 from magpy_nb.ir.frames import Suspended
 from magpy_nb.policy.nesting import Nesting
+from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point
 from magpy_nb.runtime.reviews import Reviewer, Turn
@@ -15,10 +16,10 @@ from magpy_nb.runtime.reviews import Reviewer, Turn
 class Visit:
     """The driver makes one only when a turn misses, or is due for a review."""
 
-    __slots__ = "_nesting _reviewer _scouted _turns _unrecorded_call is_backing_off start".split()
-
-    def __init__(self, reviewer: Reviewer, nesting: Nesting) -> None:
-        self._reviewer, self._nesting = reviewer, nesting
+    def __init__(self, reviewer: Reviewer, nesting: Nesting, log: EventLog) -> None:
+        self._reviewer, self._nesting, self._log = reviewer, nesting, log
+        # The session's hits at the latest turn of each place with no record.
+        self._hits_before: dict[Point, int] = {}
         # The timed turns and the scouted loops, each with the outermost first.
         self._turns: list[Turn] = []
         self._scouted: list[Point] = []
@@ -44,6 +45,8 @@ class Visit:
         self.is_backing_off, self.start = False, start
         # A call may come again within itself, as a decorator's wrapper does.
         if not point.records and point.quota not in self._nesting.calls:
+            self._note_hits(point)
+            self._hits_before[point] = self._log.hits
             self.is_backing_off = reviewer.backs_off(point, frames, options, start)
             if point.is_entry:
                 self._unrecorded_call = point
@@ -61,6 +64,7 @@ class Visit:
     def end(self) -> None:
         """Also after an exception, whose turns say nothing."""
         if self._unrecorded_call is not None:
+            self._note_hits(self._unrecorded_call)
             self._nesting.calls.discard(self._unrecorded_call.quota)
         if self._turns:
             self._reviewer.abandon(self._turns)
@@ -68,6 +72,12 @@ class Visit:
             for loop in self._scouted:
                 self._nesting.end_scouting(loop.quota)
             _C.set_scouting(self._nesting.scouting_seconds(perf_counter()))
+
+    def _note_hits(self, point: Point) -> None:
+        """For a turn that has ended."""
+        hits = self._log.hits
+        if point.backoff is not None and self._hits_before.get(point, hits) != hits:
+            point.backoff.has_held_hits = True
 
     def _scout(self, point: Point, options: Options) -> None:
         loops, nesting, now = self._scouted, self._nesting, perf_counter()

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import math
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import LEAD, Trial, Way
 from magpy_nb.runtime import graphs
 from magpy_nb.runtime.points import Point, Points
+from magpy_nb.runtime.reviews import Reviewer
 from magpy_nb.runtime.session import session
 
 DOUBLE = "def run():\n return x * 2"
@@ -240,25 +240,38 @@ def test_a_call_in_which_nothing_hits_is_hooked_ever_less_while_in_debt(clock, m
     assert run(_C.is_installed)[1]
 
 
-def test_a_timed_plain_turn_does_not_cost_the_loop_inside_its_hits(costs, clock, monkeypatch):
+@pytest.mark.parametrize("unhooked", ["run", "middle"])
+@pytest.mark.parametrize("header", ["if True:", "for _ in iter([None, 0, 0].pop, None):"])
+def test_plain_turns_of_the_code_around_a_winner_do_not_starve_it(
+    costs, monkeypatch, unhooked, header
+):
     monkeypatch.setattr(Point, "note_futile_stop", lambda *_, **__: None)
+    monkeypatch.setattr(Points, "may_capture", lambda _, at, __: at.log.origin.function == "inner")
+    monkeypatch.setattr(Points, "defers", lambda *_: False)
+    monkeypatch.setattr(_C, "set_scouting", lambda _: None)
     costs[4] = FAST
-    names = define("def run():\n os.getpid()\n return inner()\ndef inner(): return x * 2")
-    run, account = magpy_nb.compile(names["run"], backend="eager"), session._driver.account
-    run()
-    points = session._driver.points._points.values()
-    (outer,) = (point for point in points if point.is_entry and point.log.origin.function == "run")
-    outer.records, outer.is_dormant, ways = [], False, iter([Way.TIMED_PLAIN])
-    monkeypatch.setattr(Points, "may_capture", lambda _, point, __: point is not outer)
-    monkeypatch.setattr(outer.trial, "choose", lambda *_: next(ways, Way.JIT))
-    monkeypatch.setattr(account, "has_spare", lambda now: False)
-    hits = []
-    for turn in range(8):
-        outer.next_review = 0 if turn == 4 else math.inf
+    names = define(f"""
+        def inner(): return x * 2
+        def middle(): return inner()
+        def run():
+            {header} middle()
+    """)
+    run = magpy_nb.compile(names["run"], backend="eager")
+    run(), run()
+    monkeypatch.setattr(session._driver.account, "has_spare", lambda now: False)
+    plain_turns, hits = iter(range(3)), []
+
+    def review(reviewer, point, *_):
+        return point.log.origin.function == unhooked and next(plain_turns, None) is not None
+
+    monkeypatch.setattr(Reviewer, "review", review)
+    for point in session._driver.points._points.values():
+        point.next_review = 0
+    for _ in range(12):
         before = counts()["hits"]
         run()
         hits.append(counts()["hits"] - before)
-    assert hits[3:] == [1, 0, 1, 1, 1]
+    assert hits[0] == 0 and all(hits[3:])
 
 
 def test_code_whose_points_have_been_swept_gets_no_second_stake(clock):

@@ -95,6 +95,21 @@ def test_sizes_that_have_kept_missing_are_symbolic_at_the_second_capture(monkeyp
     pair.expect(hits=2, graphs=2)
 
 
+@pytest.mark.parametrize(
+    ("length", "hits", "graphs", "symbolic"), [("turn + 2", 34, 2, 1), ("turn % 2 + 2", 36, 2, 0)]
+)
+def test_a_loops_sizes_that_change_before_any_hit_cost_one_more_capture(
+    length, hits, graphs, symbolic
+):
+    source = f"""
+batches = [torch.ones({length}) for turn in range(40)]
+def run():
+    for batch in iter([None, *batches].pop, None): y = batch * 2
+"""
+    Pair(source, wait=False).run(1).expect(hits=hits, graphs=graphs)
+    assert sum(shared.graph.is_dynamic for shared in session.graphs.distinct()) == symbolic
+
+
 def test_a_region_in_debt_is_not_captured_on_what_another_has_saved(clock):
     clock.capture_seconds = 2 * STAKE_SECONDS
     pair = Pair("def run(): return x * 2", wait=False).run(1)
