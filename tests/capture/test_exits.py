@@ -128,13 +128,13 @@ def test_unknown_call_in_a_frame_that_cannot_be_resumed(use):
 def test_unknown_call_while_an_exception_is_handled():
     check(
         """
-        import sys
+        import sys, traceback
         def run():
             y = x + 1
             try:
                 {}["k"]
             except KeyError:
-                name = sys.exc_info()[0].__name__
+                name = traceback.format_exc(0)
             return y * 2, name, sys.exc_info()[0]
     """,
         graphs=2,

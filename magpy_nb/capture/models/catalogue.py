@@ -6,6 +6,8 @@ from magpy_nb.capture.models.python import (
     combinations,
     contexts,
     copies,
+    deques,
+    interpreter,
     iterators,
     mappings,
     objects,

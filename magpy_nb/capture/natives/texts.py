@@ -1,7 +1,8 @@
-"""Regular expressions and torch's version, on text that is taken as constant."""
+"""Regular expressions, JSON and torch's version, on text that is taken as constant."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,13 +17,14 @@ from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Obj, Plain, Shadow
 from magpy_nb.capture.values import classes, host
-from magpy_nb.capture.values.stores import constant
+from magpy_nb.capture.values.stores import MAX_ITEMS, constant, new_dict, new_sequence
 
 # These never give back an instance of a subclass, nor ask it anything.
 OF_EXACT_TEXT = frozenset(
     getattr(str, name)
     for name in "split rsplit strip startswith endswith find count replace lower upper".split()
 )
+_loads = json.loads
 _SEARCHES = "match fullmatch search findall split sub subn".split()
 _ON_MATCHES = "group groups start end span __getitem__".split()
 
@@ -73,6 +75,27 @@ for _function in (
     re.escape,
 ):
     _model_pure(_function)
+
+
+@models(json.loads)
+def _parse(r: Recorder, text: Shadow, /) -> Shadow:
+    """For settings, as in an environment variable. Data would need a record for each text."""
+    if not isinstance(text, Plain) or r.kind(text) is not str or r.varies(text):
+        raise unmodelled("parsing this JSON")
+    if len(text.real) > MAX_ITEMS:
+        raise unmodelled("parsing so much JSON")
+    r.frame.is_tolerant = True
+    return _parsed(r, attempt(_loads, (), r.pin(text)), host.MAX_NESTING)
+
+
+def _parsed(r: Recorder, value: Any, depth: int) -> Shadow:
+    if type(value) not in (dict, list):
+        return Plain(value)
+    if not depth:
+        raise unmodelled("a deeply nested value")
+    if type(value) is list:
+        return new_sequence(list, [_parsed(r, item, depth - 1) for item in value])
+    return new_dict(r, [(Plain(key), _parsed(r, item, depth - 1)) for key, item in value.items()])
 
 
 @models(torch_compat.compare_versions)

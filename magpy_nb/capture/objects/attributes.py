@@ -295,6 +295,9 @@ def _get_field(
         return owner.fields[name]
     if owner.is_new and name in getattr(definer, "__match_args__", ()) and is_native:
         return items_of(r, owner).get(r, Plain(definer.__match_args__.index(name)))
+    if definer is type and name == "__annotations__" and _has_annotations(owner.real):
+        r.guard(_has_annotations, owner.step)
+        return classes.field(r, owner, name, descriptor)
     is_readable = type(real) is types.MemberDescriptorType or definer in _READABLE
     if (
         not is_readable
@@ -310,6 +313,11 @@ def _get_field(
         except Exception:
             raise unmodelled("an annotation that can't be evaluated") from None
     return classes.field(r, owner, name, descriptor)
+
+
+def _has_annotations(cls: type) -> bool:
+    """Otherwise a read of them would make them."""
+    return type(vars(type)["__dict__"].__get__(cls).get("__annotations__")) is dict
 
 
 def attributes_of(r: Recorder, owner: Obj) -> Obj | None:
@@ -404,6 +412,8 @@ def _put_field(
         r.kind(value)
         r.put(owner.fields, MATERIALIZES if name == "materialize_grads" else name, value)
         return
+    if name == "__dict__" and type(real) is types.GetSetDescriptorType and owner.base is object:
+        return replace_attributes(r, owner, descriptor, value or NONE)
     is_slot = type(real) is types.MemberDescriptorType and not isinstance(r.class_of(owner), Plain)
     if not is_slot or _C.native_base(real.__objclass__) is real.__objclass__ or value is None:
         raise unmodelled(f"setting {name} on a {name_of_type(owner)}")
@@ -413,3 +423,16 @@ def _put_field(
         r.mark_written(owner)
     r.put(owner.fields, real.__name__, value)
     r.put(r.effects.written_fields, (owner, real.__name__), descriptor)
+
+
+def replace_attributes(r: Recorder, owner: Obj, descriptor: Shadow, value: Shadow) -> None:
+    """For `self.__dict__ = shared`, in an object that the run has made."""
+    if not owner.is_new or not isinstance(value, Obj) or r.class_of(value).real is not dict:
+        raise unmodelled(f"setting __dict__ on a {name_of_type(owner)}")
+    if not set(map(type, namespace(r, value).keys(r) if value.is_new else value.real)) <= {str}:
+        raise unmodelled("an attribute whose name is no string")
+    if isinstance(owner.attributes, Obj) and owner.attributes.fields.get("<owner>") is owner:
+        r.remove(owner.attributes.fields, "<owner>")
+    r.assign(owner, "attributes", value)
+    r.put(owner.fields, "__dict__", value)
+    r.put(r.effects.written_fields, (owner, "__dict__"), descriptor)

@@ -27,6 +27,19 @@ class Identity(Transient):
         self.target = target
 
 
+class Address(Transient):
+    """What `id` gives for plain data, of which equal values may or may not be one object.
+
+    Its one use is `memo[id(value)] = value`, which tells `deepcopy` what it would do anyway.
+    """
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Plain, birth: Checkpoint) -> None:
+        super().__init__(int, birth)
+        self.target = target
+
+
 class Cut(Exception):
     """Ends the trace, at `checkpoint` or else before the current instruction."""
 

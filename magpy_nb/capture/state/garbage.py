@@ -50,6 +50,9 @@ class Garbage:
             del suspects[key]
         return tensors
 
+    def objects(self) -> list[Any]:
+        return list(self._found.values())
+
     def add_history(self, tensor: torch.Tensor) -> None:
         """Nothing tells who else holds a history, so this takes the tensor for its last owner."""
         for owners in _saved_tensors(tensor, self._nodes):

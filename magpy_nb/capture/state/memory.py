@@ -84,6 +84,10 @@ class Memory:
             size = _C.reachable_bytes(_ARRAY_TYPES, real)
             self._r.push(self._drops, _Drop(step, size, self._r.operations))
 
+    def dropped_objects(self) -> list[Any]:
+        """Those that this keeps alive."""
+        return [*self._suspects.values(), *self._cleared.values(), *self._garbage.objects()]
+
     def note_new_data(self, tensor: torch.Tensor) -> None:
         """For an input whose `.data` is about to be replaced, which a replay does at its end."""
         if torch_compat.tensors_sharing(tensor) == 1:

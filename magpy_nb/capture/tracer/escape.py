@@ -11,12 +11,13 @@ from typing import Any
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.autograd.results import Results
 from magpy_nb.capture.state.builder import Rebuildable
-from magpy_nb.capture.state.cuts import Identity, Transient
+from magpy_nb.capture.state.cuts import Address, Identity, Transient
 from magpy_nb.capture.state.frames import Checkpoint
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import NONE, Obj, Shadow, Tensor
 from magpy_nb.capture.values.cells import CONTENTS
 from magpy_nb.capture.values.iterators import VIEWS
+from magpy_nb.capture.values.queues import Queue
 from magpy_nb.capture.values.stores import Entries, Items
 from magpy_nb.ir.steps import Kind, Step
 
@@ -104,7 +105,7 @@ class Escape:
             return self.results(value.node)
         if base in (set, frozenset):
             return self._set(value)
-        if isinstance(value, Identity) and not value.target.is_new:
+        if isinstance(value, Identity | Address) and value.target.step is not None:
             return self.build(id, value.target.step)
         if isinstance(value, Transient):
             made = value.rebuild(self) if isinstance(value, Rebuildable) else None
@@ -113,7 +114,7 @@ class Escape:
             return made
         cls = self(value.cls or NONE)
         if issubclass(base, tuple):
-            items = self.build(_C.make_tuple, *map(self, value.content.known))
+            items = self._tuple(value.content.known)
             return items if cls is tuple else self.build(base.__new__, cls, items)
         if base is types.FunctionType:
             return self._function(fields)
@@ -133,6 +134,8 @@ class Escape:
             parts = (self(fields[name]) for name in ("func", "args", "keywords"))
             self.build(vars(base)["__setstate__"], made, self.build(_C.make_tuple, *parts, None))
             return made
+        if base is collections.deque:
+            return self.build(base, (), value.content.limit)
         names = _CONSTRUCTOR_FIELDS.get(base)
         if names is not None:
             return self.build(base, *(self(fields[name]) for name in names))
@@ -141,8 +144,12 @@ class Escape:
     def _fill(self, value: Obj) -> None:
         made, content = self._made[value], value.content
         if value.base is list and content is not None and content.known:
-            self.build(list.extend, made, self.build(_C.make_tuple, *map(self, content.known)))
+            self.build(list.extend, made, self._tuple(content.known))
+        elif isinstance(content, Queue):
+            self.build(collections.deque.extend, made, self._tuple(content.items))
         elif isinstance(content, Entries) and not content.is_set:
+            if content.hidden is not None:
+                raise CannotEscape(content.hidden.birth)
             for key, item in content.written.values():
                 self.build(_setter(value), made, self(key), self(item))
         elif value.base is types.CellType and (contents := value.fields[CONTENTS]) is not None:
@@ -151,10 +158,13 @@ class Escape:
             descriptor = self.r.effects.written_fields.get((value, name))
             if descriptor is not None and field is not None:
                 self.build(type(descriptor.real).__set__, self(descriptor), made, self(field))
-        attributes = value.attributes
+        attributes = None if "__dict__" in value.fields else value.attributes
         has_attributes = isinstance(attributes, Obj) and attributes.content.written
         if attributes and has_attributes and self._made.get(attributes) is not _UNDER_WAY:
             self(attributes)
+
+    def _tuple(self, items: list[Shadow]) -> Step:
+        return self.build(_C.make_tuple, *map(self, items))
 
     def _set(self, value: Obj) -> Any:
         assert isinstance(value, Transient)
@@ -199,6 +209,8 @@ class Escape:
                 self._write_items(owner.content)
             elif isinstance(owner.content, Entries):
                 self._write_entries(owner.content)
+            elif isinstance(owner.content, Queue):
+                self.effect(collections.deque.extend, owner.step, self._tuple(owner.content.items))
         for (owner, name), descriptor in r.effects.written_fields.items():
             if not owner.is_new:
                 value = self(owner.fields[name] or NONE)
@@ -213,9 +225,7 @@ class Escape:
             self.effect(torch_compat.set_grad_enabled, r.grad_mode)
 
     def _write_items(self, items: Items) -> None:
-        added = self.build(
-            _C.make_tuple, *map(self, items.known if items.is_replaced else items.appended)
-        )
+        added = self._tuple(items.known if items.is_replaced else items.appended)
         if items.is_replaced:
             self.effect(list.__setitem__, items.owner.step, slice(None), added)
         else:

@@ -32,6 +32,8 @@ def identical(r: Recorder, left: Shadow, right: Shadow) -> bool:
         left, right = right, left
     assert isinstance(left, Obj)
     if left.base in (tuple, frozenset) and r.kind(right) is left.base:
+        if _holds_the_new(left) != _holds_the_new(right):
+            return False
         raise unmodelled("`is` on tuples")
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         if left.real is right.real:
@@ -43,3 +45,11 @@ def identical(r: Recorder, left: Shadow, right: Shadow) -> bool:
     if not (isinstance(right, Plain) and right.real is None and left.cls is not None):
         r.guard(operator.is_not, left.step, r.operand(right))
     return False
+
+
+def _holds_the_new(value: Shadow) -> bool:
+    """Whether it is a tuple with an item that the run has made, and that is no constant."""
+    if not isinstance(value, Obj) or not value.is_new or value.base is not tuple:
+        return False
+    made = (item for item in value.content.known if isinstance(item, Obj) and item.is_new)
+    return any(item.base not in (tuple, frozenset, slice) for item in made)

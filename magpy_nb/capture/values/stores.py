@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from magpy_nb import _C
-from magpy_nb.capture.state.cuts import Cut, Identity, Transient, unmodelled
+from magpy_nb.capture.state.cuts import Address, Cut, Identity, Transient, unmodelled
 from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import (
@@ -33,6 +33,7 @@ from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
 
 MAX_ITEMS = 5000
+_HIDDEN = "a dict with the id() of plain data among its keys"
 Pair = tuple[Shadow, Shadow]
 
 # Python functions that hash what is only ever equal to itself.
@@ -151,6 +152,8 @@ class Entries:
         self.removed: dict[Any, Shadow] = {}
         # Stores under keys that are left symbolic. Nothing is known of the dict after one.
         self.blind_writes: list[Pair] = []
+        # The key of a store that was left out, as an `Address` is. The dict can't be listed then.
+        self.hidden: Address | None = None
         # Counts changes to the keys, which an iterator over them doesn't survive.
         self.version = 0
         # A set's order depends on its history, so it is known only if items were just added.
@@ -191,6 +194,8 @@ class Entries:
 
     def lookup(self, r: Recorder, token: Any, key: Shadow | None) -> Shadow | None:
         self._refuse_blindness()
+        if self.hidden is not None and type(token) is not _AddressOf:
+            raise unmodelled(_HIDDEN)
         if token in self.written:
             return self.written[token][1]
         if self.owner.step is None or token in self.removed:
@@ -201,6 +206,10 @@ class Entries:
 
     def set(self, r: Recorder, key: Shadow, value: Shadow) -> None:
         owner = self.owner
+        if isinstance(key, Address) and key.target is value and owner.is_new and not self.is_set:
+            r.assign(self, "hidden", self.hidden or key)
+            r.assign(self, "version", self.version + 1)
+            return
         if not self.is_set and not (self.written or self.removed) and self._is_changing(r, key):
             step = Step(Kind.HOST, _C.dict_entry, (owner.step, key.step))
             r.drop(_C.dict_entry(owner.real, key.real), step)
@@ -264,6 +273,8 @@ class Entries:
 
     def keys(self, r: Recorder) -> dict[Any, Shadow]:
         self._refuse_blindness()
+        if self.hidden is not None:
+            raise unmodelled(_HIDDEN)
         first = {} if self.owner.is_new else self._read_keys(r)
         keys = {token: key for token, key in first.items() if token not in self.removed}
         for token, (key, _) in self.written.items():
@@ -333,6 +344,8 @@ def token_of(r: Recorder, key: Shadow) -> Any:
             refuse_nan(r, key)
         return r.pin(key)
     assert isinstance(key, Obj)
+    if isinstance(key, Address):
+        raise unmodelled("the id() of plain data as a key")
     if isinstance(key, Identity):
         return _AddressOf(_distinct(r, key.target))
     cls = r.class_of(key)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import copyreg
+import functools
 import types
 from typing import Any
 
@@ -94,6 +95,25 @@ def _reduce_ordered(r: Recorder, value: Obj, /) -> Shadow:
         raise unmodelled(f"copying this {name_of_type(value)}")
     pairs = EntryIterator(r, value, "items")
     return new_sequence(tuple, [cls, new_sequence(tuple, []), NONE, NONE, pairs])
+
+
+@models(functools.partial.__reduce__)
+def _reduce_partial(r: Recorder, value: Obj, /) -> Shadow:
+    if value.is_new or not isinstance(r.class_of(value), Plain):
+        raise unmodelled(f"copying this {name_of_type(value)}")
+    attributes.attributes_of(r, value)  # Until something asks for them, the state has None.
+    return r.read(value.real.__reduce__(), functools.partial.__reduce__, value.step)
+
+
+@models(vars(functools.partial)["__setstate__"])
+def _restore_partial(r: Recorder, value: Obj, state: Shadow, /) -> None:
+    parts = items_of(r, state).all(r) if r.class_of(state).real is tuple else []
+    is_usual = [r.class_of(part).real for part in parts[1:]] == [tuple, dict, dict]
+    if not is_usual or classes.special(r, parts[0], "__call__") is None:
+        raise unmodelled("this state of a partial")
+    attributes.replace_attributes(r, value, Plain(vars(functools.partial)["__dict__"]), parts[3])
+    for name, part in zip(("func", "args", "keywords"), parts, strict=False):
+        r.put(value.fields, name, part)
 
 
 @models(object.__getstate__)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import copy
 import types
 import weakref
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.natives.table import methods, models
 from magpy_nb.capture.objects import attributes, calls, operators
-from magpy_nb.capture.state.cuts import Cut, Identity, Transient, unmodelled
+from magpy_nb.capture.state.cuts import Address, Cut, Identity, Transient, unmodelled
 from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import (
@@ -100,9 +101,24 @@ def _vars(r: Recorder, owner: Shadow, /) -> Run[Shadow]:
 
 @models(id)
 def _id(r: Recorder, value: Shadow, /) -> Shadow:
-    if not isinstance(value, Obj) or r.kind(value) in (tuple, frozenset, slice):
+    if isinstance(value, Plain):
+        return Address(value, r.frame.checkpoint())
+    if r.kind(value) is tuple and r.frame.code.real.co_filename == copy.__file__:
+        value = _first_shadow(r, value)  # `deepcopy` asks this of no tuple that is a constant.
+    elif r.kind(value) in (tuple, frozenset, slice):
         raise unmodelled(f"id() of a {name_of_type(value)}")
+    assert isinstance(value, Obj)
     return Identity(value, r.frame.checkpoint())
+
+
+def _first_shadow(r: Recorder, value: Shadow) -> Shadow:
+    """A tuple from outside gets a shadow each time that it is read."""
+    if value.step is None:
+        return value
+    first = r.memos.state_reads.setdefault((id, id(value.real)), value)
+    if first is not value:
+        r.guard(_C.is_same, value.step, first.step)
+    return first
 
 
 @models(*(vars(owner)["__or__"] for owner in (type, types.UnionType, types.GenericAlias)))
@@ -341,3 +357,22 @@ def _format(r: Recorder, value: Shadow, spec: Shadow, /) -> Run[Shadow]:
 @models(vars(types.FunctionType)["__get__"])
 def _bind_function(r: Recorder, function: Shadow, owner: Shadow, cls: Shadow = NONE, /) -> Shadow:
     return function if identical(r, owner, NONE) else new_method(function, owner)
+
+
+@models(types.MethodType.__eq__)
+def _methods_eq(r: Recorder, left: Obj, right: Shadow, /) -> Shadow:
+    if r.kind(right) is not types.MethodType or not isinstance(right, Obj):
+        return operators.NOT_IMPLEMENTED
+    functions, owners = (
+        [classes.member(r, side, types.MethodType, name) or NONE for side in (left, right)]
+        for name in ("__func__", "__self__")
+    )
+    if not all(classes.is_function(r, function) for function in functions):
+        raise unmodelled("comparing these methods")
+    return boolean(identical(r, *functions) and identical(r, *owners))
+
+
+@models(types.MethodType.__ne__)
+def _methods_ne(r: Recorder, left: Obj, right: Shadow, /) -> Shadow:
+    answer = _methods_eq(r, left, right)
+    return FALSE if answer is TRUE else TRUE if answer is FALSE else answer

@@ -1,0 +1,221 @@
+"""Calls of the standard library that training frameworks make in the middle of a step."""
+
+import json
+import sys
+
+import pytest
+from harness import Pair, check
+
+SETUP = "import copy, importlib.util, json, sys, weakref\n"
+
+
+def program(*lines, setup=""):
+    """The lines come between two tensor ops, so a cut among them is a break."""
+    body = "".join(f"    {line}\n" for line in ("h = x * 2", *lines))
+    return f"{SETUP}{setup}\ndef run():\n{body}    return h + 1, seen\n"
+
+
+def test_an_exit_stack_inside_a_training_step():
+    Pair("""
+        net = nn.Linear(4, 1)
+        optimiser = torch.optim.SGD(net.parameters(), 0.1)
+        log = []
+        @contextlib.contextmanager
+        def noted(name):
+            log.append(name)
+            try:
+                yield name
+            finally:
+                log.append("end of " + name)
+        def run():
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(noted("outer"))
+                stack.enter_context(noted("inner"))
+                loss = net(x).sum()
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    """).run().expect(hits=2)
+
+
+def test_an_exit_stack_that_a_cut_leaves_open():
+    lines = (
+        "seen = []",
+        "with contextlib.ExitStack() as stack:",
+        "    stack.push(lambda *error: seen.append(error))",
+        "    os.getcwd()",
+    )
+    check(program(*lines), graphs=2, breaks=1)
+
+
+@pytest.mark.parametrize("call", ["sys.exc_info()[0]", "type(sys.exception())"])
+def test_the_exception_in_hand(call):
+    lines = f"seen = [{call}]", "try: {}['key']", f"except KeyError: seen.append({call})"
+    check(program(*lines, f"seen.append({call})"))
+
+
+def test_an_exception_that_a_caller_has_in_hand():
+    pair = check(program("seen = sys.exc_info()[0]"))
+    try:
+        raise KeyError
+    except KeyError:
+        pair.run(2)
+    assert pair.jitted.wrap(pair.jitted.names["run"])()[1] is None
+
+
+@pytest.mark.parametrize("limit", [None, 0, 2])
+def test_a_new_deque(limit):
+    lines = (
+        f"queue = collections.deque([1, h], maxlen={limit})",
+        "queue.append(h.sin()); queue.appendleft(4); queue.append(queue)",
+        "seen = [queue, len(queue), queue and queue.popleft()]",
+        "try: seen.append(queue.pop())",
+        "except IndexError: pass",
+        "queue.append(5)",
+    )
+    pair = Pair(program(*lines)).run().expect(hits=2)
+    assert pair.jitted.wrap(pair.jitted.names["run"])()[1][0].maxlen == limit
+
+
+@pytest.mark.parametrize("limit", [None, 0, 1, 5])
+def test_appending_to_a_deque_from_outside(limit):
+    lines = "seen = [len(queue)]", "queue.append(h); queue.append((1, [2]))", "seen += [len(queue)]"
+    pair = Pair(program(*lines, setup=f"queue = collections.deque(maxlen={limit})"))
+    pair.run(6).expect(hits=5)
+    pair.change("queue = collections.deque([1, 2, 3], 3)").run(2)
+
+
+def test_a_deque_from_outside_is_read_after_its_appends():
+    lines = "queue.append(len(queue))", "seen = sum(queue), queue[-1], queue.popleft()"
+    Pair(program(*lines, setup="queue = collections.deque([7])")).run().expect(2, 2, 1)
+
+
+def test_two_deques_that_become_one():
+    lines = "first.append(1)", "seen = len(second)"
+    pair = check(program(*lines, setup="first, second = collections.deque(), collections.deque()"))
+    pair.change("second = first").run(2)
+
+
+def test_a_finalizer_runs_when_a_deque_pushes_its_object_out():
+    setup = """
+class Noisy:
+    def __del__(self): log.append("freed")
+log, queue = [], collections.deque([1, 2], 2)"""
+    pair = check(program("queue.append(3)", "seen = len(log)", setup=setup))
+    pair.change("queue.append(Noisy())").run(3)
+
+
+def test_settings_in_json(monkeypatch):
+    monkeypatch.setenv("OPTIONS", '{"sizes": [1, 2.5, null], "name": {"a": true}}')
+    pair = check(program("seen = json.loads(os.getenv('OPTIONS'))", "seen['more'] = h"))
+    monkeypatch.setenv("OPTIONS", "{}")
+    pair.run(2)
+    monkeypatch.setenv("OPTIONS", "{")
+    pair.run(2, raises=json.JSONDecodeError)
+
+
+def test_a_search_for_a_package_is_repeated(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    lines = "found = importlib.util.find_spec('optional_extra')", "seen = found and found.name"
+    pair = check(program(*lines))
+    (tmp_path / "optional_extra.py").touch()
+    sys.path_importer_cache.pop(str(tmp_path))
+    pair.run().expect(hits=4)
+    assert pair.jitted.wrap(pair.jitted.names["run"])()[1] == "optional_extra"
+
+
+def test_a_search_that_asks_the_users_finder(monkeypatch):
+    class Finder:
+        def find_spec(self, name, *rest):
+            if name == "optional_extra":
+                print("asked")
+
+    pair = check(program("seen = importlib.util.find_spec('optional_extra')"))
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Finder()])
+    pair.run().expect(hits=4, graphs=3, breaks=1)
+
+
+SHARED = """
+class State:
+    shared = {"count": 0}
+    def __init__(self):
+        self.lost = 1
+        self.old, self.__dict__ = None, self.shared
+        self.count += 1
+"""
+
+
+def test_objects_that_share_their_attributes():
+    lines = "a, b = State(), State()", "seen = a, b, a.count, hasattr(a, 'lost'), State.shared"
+    check(program(*lines, setup=SHARED))
+
+
+def test_the_attributes_that_an_object_had_before():
+    lines = (
+        "a = Box(); a.first = h; old = a.__dict__",
+        "a.__dict__ = new = {'second': 2}; a.third = 3; old['fourth'] = 4",
+        "seen = old, a, new",
+    )
+    check(program(*lines, setup="class Box: pass"))
+
+
+WEAK = """
+class Box: scale = 2
+owner = [Box()]
+reference = weakref.ref(owner[0])
+"""
+
+
+def test_a_weak_reference_to_what_the_run_has_not_read():
+    lines = "global last", "last = h", "seen = reference().scale, reference() is reference()"
+    pair = check(program(*lines, setup=WEAK + "last = x * 1"))
+    pair.change("owner[0].scale = 3").run(2)
+
+
+def test_a_weak_reference_whose_owner_the_run_comes_to_drop():
+    lines = "global spare", "seen = [reference() is None]", "spare = []"
+    pair = check(program(*lines, "seen += [reference() is None]", setup=WEAK + "spare = []"))
+    for _ in range(3):
+        pair.change("spare = [Box()]; reference = weakref.ref(spare[0])").run(1)
+
+
+def test_comparing_methods():
+    setup = "class Box:\n def f(self): pass\n def g(self): pass\na, b = Box(), Box()\nkept = a.f"
+    pair = check(program("seen = a.f == kept, a.f != a.g, b.f == kept, kept == 1", setup=setup))
+    pair.change("kept = b.f").run(2)
+
+
+SETTINGS = """
+def scale(value, by): return value * by
+@dataclasses.dataclass
+class Settings:
+    name: str
+    size: int
+    sizes: list
+pair = ([1], 2)
+settings = Settings("first", 1000, [3])
+settings.scale, settings.pairs = functools.partial(scale, [4], by=2), [pair, pair]
+"""
+
+
+def test_a_deep_copy_whose_memo_holds_the_fields():
+    lines = (
+        "memo = {id(value): value for value in (settings.name, settings.size, settings.sizes)}",
+        "made = copy.deepcopy(settings, memo)",
+        "del memo",
+        "seen = made, made.scale(), made.scale.args, made.scale.keywords, Settings.__annotations__",
+    )
+    pair = check(program(*lines, setup=SETTINGS))
+    made = pair.jitted.wrap(pair.jitted.names["run"])()[1][0]
+    assert made.pairs[0] is made.pairs[1]
+    assert made.scale() == [4, 4]
+    pair.change("settings.name = 'second'; settings.pairs[1] = ([1], 2)").run(2)
+
+
+@pytest.mark.parametrize(
+    "use", ["len(memo)", "key in memo", "id(name) in memo", "[*memo] == [key]"]
+)
+def test_a_dict_that_is_keyed_by_the_address_of_text(use):
+    source = program("memo = {}", "memo[id(name)] = name", f"seen = {use}", setup="name = 'a b'")
+    pair = Pair(source.replace("key", "_key") + "_key = id(name)").run()
+    pair.expect(hits=2, graphs=2, breaks=1)
