@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import Counter
+from collections.abc import Hashable
 from typing import Protocol
 
 from magpy_nb.policy import account
@@ -21,7 +23,7 @@ class Cover(enum.Enum):
     """How much of a turn a capture has made into graphs."""
 
     WHOLE = enum.auto()
-    UNBROKEN = enum.auto()  # up to an inner loop, or to a last branch
+    UNBROKEN = enum.auto()  # up to an inner loop
     LESS = enum.auto()
 
 
@@ -48,6 +50,7 @@ class Quota:
         self._repaid = 0.0  # when the account's share of the time will have paid for it
         # Since then.
         self._plain_runs, self._plain_seconds = 0, 0.0
+        self._misses_by_cause: Counter[Hashable] = Counter()
         # A hot loop that runs within this place. Its time is no reason to capture the place.
         self._inner_loop: Loop | None = None
         self._inner_turns = self._runs_without_loop = 0
@@ -59,7 +62,19 @@ class Quota:
     def note_inner_loop(self, loop: Loop) -> None:
         self._inner_loop, self._runs_without_loop = loop, 0
 
-    def note_miss(self) -> None:
+    def is_rare(self, cause: Hashable) -> bool:
+        """Whether another cause of misses is the better one to spend on.
+
+        A loop is often hooked anew at its first turn, which is seldom like the rest.
+        """
+        counts = self._misses_by_cause
+        return 2 * counts[cause] < max(counts.values(), default=0)
+
+    def note_miss(self, cause: Hashable = None) -> None:
+        self._misses_by_cause[cause] += 1
+        self._watch_inner_loop()
+
+    def _watch_inner_loop(self) -> None:
         """An inner loop that seldom runs, as an evaluation does, soon stops counting."""
         if (loop := self._inner_loop) is None:
             return
@@ -130,6 +145,7 @@ class Quota:
     def begin(self, weight: int = 1) -> None:
         self.captures += weight
         self._plain_runs, self._plain_seconds = 0, 0.0
+        self._misses_by_cause.clear()
         if self.is_used_up:
             self._not_before = math.inf
 

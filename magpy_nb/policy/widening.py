@@ -32,5 +32,8 @@ class Observations:
             seen.add(value)
         return seen
 
+    def at(self, key: int) -> Collection[Any]:
+        return self._seen.get(key, ())
+
     def clear(self) -> None:
         self._seen.clear()

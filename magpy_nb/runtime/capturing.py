@@ -116,7 +116,9 @@ class Capture:
 
     def _cover(self, point: Point, monitor: Monitor) -> Cover:
         record = next((record for at, record in self.kept if at is point and record.graph), None)
-        if record is not None and record.is_whole:
+        if record is not None and (
+            record.is_whole or (monitor.covers_turn and point is self.point)
+        ):
             return Cover.WHOLE
         ends_at_a_loop = record and record.cause and record.cause.reason is Reason.LOOP
         return Cover.UNBROKEN if ends_at_a_loop and not monitor.breaks else Cover.LESS

@@ -127,9 +127,9 @@ class Driver:
         if doubtful:
             closest = None
             return self._serve(point, frames, options, may_count, start, doubtful)
-        why, closest = self._misses.explain(point, closest, options), None
+        diagnosis, closest = self._misses.diagnose(point, closest, options), None
         point.log.miss_seconds += perf_counter() - start
-        return self._misses.serve(point, frames, options, why, may_count)
+        return self._misses.serve(point, frames, options, diagnosis, may_count)
 
     def _go_on(self, record: Record, frames: list[Suspended]) -> Any:
         """In the interpreter, from where the record has ended."""

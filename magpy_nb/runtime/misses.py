@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -37,6 +38,14 @@ class Failure(NamedTuple):
     found: Any
 
 
+class Diagnosis(NamedTuple):
+    """What is kept of a `Failure`, which may hold the user's objects."""
+
+    why: Explanation
+    cause: Hashable  # the same for misses at the same guard
+    may_be_size: bool
+
+
 def interpret(frames: list[Suspended], with_regions: bool = True) -> Any:
     """Run the frames as plain Python, from just past the probe that suspended them."""
     return _C.resume(frames, None, with_regions, False)
@@ -55,9 +64,13 @@ class Misses:
     def __init__(self, points: Points, graphs: Graphs) -> None:
         self._points, self._graphs = points, graphs
 
-    def explain(self, point: Point, closest: Failure | None, options: Options) -> Explanation:
+    def diagnose(self, point: Point, closest: Failure | None, options: Options) -> Diagnosis:
         if closest is None:
-            return FIRST_RUN
+            return Diagnosis(FIRST_RUN, None, may_be_size=False)
+        why, cause = self._explain(point, closest, options), (id(closest.record), closest.step)
+        return Diagnosis(why, cause, why.is_new_size or type(closest.found) is int)
+
+    def _explain(self, point: Point, closest: Failure, options: Options) -> Explanation:
         if closest.step == closest.record.graph_step:
             return OTHER_VALUES
         # Putting a miss into words takes longer than a small region does.
@@ -72,10 +85,10 @@ class Misses:
         point: Point,
         frames: list[Suspended],
         options: Options,
-        why: Explanation,
+        diagnosis: Diagnosis,
         may_count: bool,
     ) -> Served:
-        points = self._points
+        points, (why, cause, may_be_size) = self._points, diagnosis
         if self._is_blocked(point):
             return run_given_up(point, frames, with_regions=False), False
         if point.is_entry and not point.may_see_tensors and self._is_bare(point, frames, options):
@@ -88,9 +101,9 @@ class Misses:
             point.deferred_turns += may_count
             return run_given_up(point, frames, with_regions=point.turns == 1), False
         is_futile = why.is_new_size and point.feedback.dynamic is False
-        point.quota.note_miss()
-        is_early = why.is_new_size and options.is_accounted and point.awaits_more_sizes
-        if is_early or not points.may_capture(point, options):
+        point.quota.note_miss(cause)
+        waits = point.quota.is_rare(cause) or (may_be_size and point.awaits_more_sizes)
+        if (waits and options.is_accounted) or not points.may_capture(point, options):
             point.feedback.uncaptured_misses += bool(point.records)
             self._refuse(point, why, may_count)
             # Its callees would miss for the same reason, and are worth less than the whole is.

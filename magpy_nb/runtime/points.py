@@ -293,10 +293,10 @@ class Points:
         return point
 
     def _sweep(self) -> None:
-        """Forget the places that have no record, in code that is gone."""
+        """Forget the places that have no record and hold none, in code that is gone."""
         # A list of its items would allocate, and another thread may run during a collection.
         for key, point in self._points.copy().items():
-            if not point.records and not point.routine.sites:
+            if not (point.records or point.quota.holds_hot_loop or point.routine.sites):
                 self._points.pop(key, None)
                 others = [one for one in self._by_probe.pop(point.probe, []) if one is not point]
                 if others:

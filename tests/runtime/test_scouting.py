@@ -110,6 +110,49 @@ def run():
     assert sum(shared.graph.is_dynamic for shared in session.graphs.distinct()) == symbolic
 
 
+@pytest.mark.parametrize("use", ["x[:, :n].sum()", "torch.ones(n - 1)"])
+def test_what_follows_from_a_changing_length_is_symbolic_as_soon_as_that_is(use):
+    source = f"""
+x = torch.ones(2, 64)
+def run():
+    n = 40
+    for _ in iter([None, *range(12)].pop, None):
+        y = torch.zeros(n), {use}
+        n += 1
+"""
+    Pair(source, wait=False).run(1).expect(hits=6, graphs=2)
+
+
+def test_a_loops_commonest_miss_is_captured_and_not_that_of_its_first_turn(monkeypatch):
+    source = """
+is_first, batch = False, x
+def run():
+    global is_first
+    for _ in iter([None, *range(9)].pop, None):
+        y = x.sin() if is_first else batch.cos()
+        is_first = False
+"""
+    pair = Pair(source, wait=False).run(1)
+    with monkeypatch.context() as in_debt:
+        in_debt.setattr(Points, "may_capture", lambda *_: False)
+        pair.change("is_first, batch = True, x.double()").run(1)
+    pair.change("is_first = True").run(1).expect(hits=7 + 7, graphs=2)
+
+
+def test_a_turn_that_leaves_only_its_last_branch_is_no_wasted_capture(monkeypatch):
+    covers = {}
+    monkeypatch.setattr(quota.Quota, "end", lambda one, *args: covers.update({one: args[-1]}))
+    source = """
+def run():
+    for _ in iter([None, *range(9)].pop, None):
+        if x.sum() > 1e9: break
+"""
+    Pair(source, wait=False).run(1)
+    (loop,) = (one for one in session._driver.points._points.values() if one.is_loop)
+    (record,) = loop.records
+    assert not record.is_whole and covers[loop.quota] is quota.Cover.WHOLE
+
+
 def test_a_region_in_debt_is_not_captured_on_what_another_has_saved(clock):
     clock.capture_seconds = 2 * STAKE_SECONDS
     pair = Pair("def run(): return x * 2", wait=False).run(1)

@@ -17,7 +17,9 @@ from magpy_nb.ir import sizes
 from magpy_nb.ir.graph import PART, Op
 from magpy_nb.ir.specs import Varies
 from magpy_nb.ir.steps import Kind, Step, TensorStep, steps_in
+from magpy_nb.policy.widening import widens
 
+_SHIFTS = operator.add, operator.sub, operator.iadd, operator.isub
 SIZE = Op("method", "size")
 _TESTS: dict[Any, Op] = {
     _C.is_equal: Op("operator", "eq"),
@@ -141,7 +143,18 @@ class Sizes:
         if r.feedback.dynamic is False or r.kind(value) not in INTEGERS or value.real < 0:
             return False
         is_expected = is_limit or (bool(r.feedback.dynamic) and r.varies(value))
+        assert value.step is not None
+        is_expected |= value.step.function in _SHIFTS and self.follows_a_size(value.step)
         return is_expected or r.widens(value, r.feedback.size_limit)
+
+    def follows_a_size(self, step: Step) -> bool:
+        """Whether just one of its operands has varied enough to be a size.
+
+        While that was a constant, so was the result, which therefore has no observations yet.
+        """
+        feedback = self._r.feedback
+        paths = (self._r.path_of(arg) for arg in step.args if isinstance(arg, Step))
+        return sum(widens(feedback.values.at(path), feedback.size_limit) for path in paths) == 1
 
     def _carry_in(self, value: Plain) -> TensorStep | int:
         r, step, real = self._r, value.step, int(value.real)

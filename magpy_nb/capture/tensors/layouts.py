@@ -19,7 +19,7 @@ from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Plain, Shadow, Shape, Tensor
 from magpy_nb.capture.state.sizes import SIZE
 from magpy_nb.capture.values import size_arithmetic
-from magpy_nb.ir.graph import Op
+from magpy_nb.ir.graph import GETITEM, Op
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.sizes import SMALLEST
 from magpy_nb.ir.specs import TensorSpec, Varies
@@ -48,6 +48,7 @@ def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
     seen = r.feedback.layouts.add(key, (spec.shape, spec.stride))
     alike = [layout for layout in seen if len(layout[0]) == len(spec.shape)]
     is_expected = bool(dynamic) and not _is_models_own(r, value.node)
+    is_expected |= _is_growing_window(r, value.node)
     if not (is_expected or widening.widens(alike, r.feedback.size_limit)):
         return spec
     dims = range(len(spec.shape))
@@ -59,6 +60,18 @@ def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
         [dim for dim in sizes if spec.shape[dim] >= SMALLEST],
         [dim for dim in (dims if is_expected else strides) if spec.stride[dim] >= SMALLEST],
     )
+
+
+def _is_growing_window(r: Recorder, step: Step) -> bool:
+    """Such as `tokens[:, :length]`, where only one bound changes."""
+    index = step.args[1] if step.function is GETITEM.resolve() else None
+    parts = index.args if isinstance(index, Step) and index.function is _C.make_tuple else [index]
+    slices = (part for part in parts if isinstance(part, Step) and part.function is slice)
+    return any(_has_one_bound(part) and r.sizes.follows_a_size(part) for part in slices)
+
+
+def _has_one_bound(bounds: Step) -> bool:
+    return sum(isinstance(bound, Step) for bound in bounds.args) == 1
 
 
 def _is_models_own(r: Recorder, step: Step) -> bool:

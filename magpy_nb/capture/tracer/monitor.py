@@ -68,6 +68,8 @@ class Monitor:
         self.seconds = 0.0  # of its own work
         # The first trace, if it held no tensor work and nothing needed it.
         self.empty_trace: Trace | None = None
+        # Whether the first trace has all the ops of a turn, though it may leave its last branch.
+        self.covers_turn = False
         self._start_at, self._on_idle = start_at, on_idle
         self._has_ended_trace = False
         self._recorder: Recorder | None = None
@@ -284,7 +286,7 @@ class Monitor:
             return None
         suspended = segments.read_frames(frame, index)
         self._start = self._start_at(suspended)
-        self._origin = frame.origin(index)
+        self._origin, self._first_index = frame.origin(index), index
         self._entries = [outer.keep_entry for outer in frame.chain() if outer.keep_entry]
         if not self._start.is_affordable:
             if self._has_kept_work:
@@ -337,6 +339,7 @@ class Monitor:
         r.op_observer.stop()
         operations = r.operations
         self.instructions += r.instructions
+        ends_turn = exit is None or (not exit.frame.caller and exit.position <= self._first_index)
         trace, exit, should_retry = segments.conclude(r, self._origin, exit, result)
         inputs = dict(r.inputs)
         self._close(r)
@@ -353,6 +356,7 @@ class Monitor:
                 break
         kept = trace.operations if trace is not None else 0
         self._count_breaks(cause, kept, lost=operations - kept)
+        self.covers_turn |= self._traces == 1 and ends_turn and 0 < kept == operations
         self._empty_traces = 0 if kept else self._empty_traces + 1
         if trace is None:
             return
