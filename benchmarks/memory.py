@@ -108,6 +108,23 @@ optimiser = torch.optim.AdamW(model.parameters())
 """,
         STEPS,
     ),
+    "training, checkpointed blocks": (
+        """
+from torch.utils.checkpoint import checkpoint
+class Net(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x = x + checkpoint(block, x, use_reentrant=False)
+        return x
+model = Net(
+    nn.Sequential(nn.Linear(16, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 16))
+    for _ in range(8)
+)
+x, y = torch.randn(N // 512, 16), torch.randint(16, (N // 512,))
+optimiser = torch.optim.SGD(model.parameters(), 1e-2)
+""",
+        STEPS,
+    ),
     "training, large model, Adam": (
         LARGE_MODEL + "optimiser = torch.optim.Adam(model.parameters(), 1e-4)",
         STEPS,

@@ -26,6 +26,7 @@ from magpy_nb.verify import gate
 
 SETUP = """
 import random
+from torch.utils.checkpoint import checkpoint
 w = nn.Parameter(torch.ones(4))
 calls = itertools.count(1)
 class Mortal:
@@ -47,6 +48,7 @@ BREAKS = {
     Reason.CHANGING_VALUE: ("h = F.dropout(h, rate)", "rate = random.random()"),
     Reason.BACKWARD: ("(w * h).sum().backward(inputs=[w])", ""),
     Reason.CUSTOM_FUNCTION: ("h = h + Twice.apply(w)", ""),
+    Reason.CHECKPOINT: ("h = h + checkpoint(torch.sin, w, use_reentrant=True)", ""),
     Reason.RAISES: ("try: h @ h[:2]\n except RuntimeError: pass", ""),
     Reason.RECURSION: ("h = h + walk(depth)", "depth = next(calls) % 6"),
 }

@@ -13,7 +13,7 @@ from torch import fx
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.backends import number_ops
-from magpy_nb.ir.graph import DEFINE, Graph, Node, Op, Ref, Subgraph
+from magpy_nb.ir.graph import CHECKPOINT, DEFINE, Graph, Node, Op, Ref, Subgraph
 
 GraphFunction = Callable[..., tuple[torch.Tensor, ...]]
 
@@ -117,8 +117,18 @@ def to_module(graph: Graph) -> fx.GraphModule:
 
     Changing numbers stay tensors, so that the module can be traced.
     """
-    target = fx.Graph()
-    values = [target.placeholder(f"input_{index}") for index in range(len(graph.inputs))]
+    whole = Subgraph(len(graph.inputs), graph.nodes, graph.outputs)
+    return _module(whole, _entry_mode(graph), vector_inputs=graph.numbers)
+
+
+def _module(
+    graph: Subgraph,
+    entry_mode: bool,
+    vector_inputs: Sequence[int] = (),
+    number_inputs: Sequence[int] = (),
+) -> fx.GraphModule:
+    target, root = fx.Graph(), torch.nn.Module()
+    values = [target.placeholder(f"input_{index}") for index in range(graph.parameters)]
 
     def convert(value: Any) -> Any:
         kind = type(value)
@@ -130,11 +140,11 @@ def to_module(graph: Graph) -> fx.GraphModule:
             return slice(*map(convert, _parts(value)))
         return value
 
-    vectors = [values[index] for index in graph.numbers]
+    vectors = [values[index] for index in vector_inputs]
     lists = target.call_function(number_ops.unpack, tuple(vectors)) if vectors else None
     unpacked: set[fx.Node] = set()
-    numbers: set[fx.Node] = set()
-    entry_mode = mode = _entry_mode(graph)
+    numbers = {values[index] for index in number_inputs}
+    mode = entry_mode
     for node in graph.nodes:
         if node.grad_enabled != mode:
             mode = node.grad_enabled
@@ -148,6 +158,11 @@ def to_module(graph: Graph) -> fx.GraphModule:
             unpacked.add(call)
         elif node.op == DEFINE:
             call = target.call_function(_definer(node.args[0]), args[1:])
+        elif node.op == CHECKPOINT:
+            changing = [at for at, operand in enumerate(args[2]) if operand in numbers]
+            name = f"block_{len(values)}"
+            root.add_module(name, _module(node.args[0], True, number_inputs=changing))
+            call = target.call_function(node.op.resolve(), (target.get_attr(name), *args[1:]))
         elif operands & numbers:
             call = target.call_function(number_ops.taking_numbers(node.op), args, kwargs)
         else:
@@ -158,7 +173,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
     if mode != entry_mode:
         target.call_function(torch_compat.set_grad_enabled, (entry_mode,))
     target.output(convert(graph.outputs))
-    return fx.GraphModule(torch.nn.Module(), target)
+    return fx.GraphModule(root, target)
 
 
 def switches_grad_mode(graph: Graph) -> bool:

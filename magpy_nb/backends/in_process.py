@@ -22,7 +22,7 @@ from magpy_nb.backends.fx_module import (
 )
 from magpy_nb.backends.outputs import conforming, copy_with_strides
 from magpy_nb.interrupts import open_to_signals, whole_imports
-from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.graph import CHECKPOINT, Graph
 
 
 def compile_in_process(
@@ -72,6 +72,9 @@ def _count_runs(module: fx.GraphModule) -> list[None]:
 
 
 def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
+    # Another compiler would merge or drop the ops that move the generator's state.
+    if any(node.op == CHECKPOINT and node.args[1] for node in graph.nodes):
+        raise DeclinedError("a checkpointed block draws random numbers")
     if backend.function is not None:
         return backend.function
     if graph.overlapping:
@@ -83,6 +86,8 @@ def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
         raise DeclinedError("TorchScript can't trace a backward pass")
     if "function" in namespaces:
         raise DeclinedError("TorchScript can't trace a custom Function")
+    if "recomputation" in namespaces:
+        raise DeclinedError("TorchScript can't trace a checkpoint")
     if "mode" in namespaces:
         raise DeclinedError("TorchScript can't switch autocast")
     if any(node.op.name.startswith("_fused") for node in graph.nodes):

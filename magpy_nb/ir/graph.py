@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from magpy_nb import torch_compat
-from magpy_nb.ir import branches, functions, gradients, sizes
+from magpy_nb.ir import branches, functions, gradients, recomputation, sizes
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
 
@@ -29,6 +29,7 @@ NAMESPACES: dict[str, Any] = {
     "operator": operator,
     "autograd": gradients,
     "function": functions,
+    "recomputation": recomputation,
     "branch": branches,
     "size": sizes,
     "mode": torch,  # the switches of autocast
@@ -52,6 +53,8 @@ class Op:
 # Picks one of a call's several results.
 PART = Op("operator", "getitem")
 ATTACH, DEFINE = Op("function", "attach"), Op("function", "define")
+CHECKPOINT = Op("recomputation", "checkpoint")
+WITH_SUBGRAPH = DEFINE, CHECKPOINT
 GETITEM = Op("method", "__getitem__")
 # Their results depend on how tensors lie in storage, which a backend is free to change.
 STORAGE_OPS = frozenset(
@@ -108,10 +111,11 @@ def _call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], numbers: li
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Nodes that an op takes as its first argument, and calls later.
+    """Nodes that an op takes as its first argument, and calls.
 
     Its values are numbered apart: its parameters, and then its nodes' results. A parameter is a
-    tensor, None or a changing number. The nodes draw nothing, and write only to their own results.
+    tensor, None or a changing number, and a checkpointed block's may be a size. The nodes write
+    only to their own results.
     """
 
     parameters: int
@@ -188,7 +192,7 @@ class Graph:
     @property
     def all_nodes(self) -> list[Node]:
         """With those of its subgraphs."""
-        inner = (node.args[0].nodes for node in self.nodes if node.op == DEFINE)
+        inner = (node.args[0].nodes for node in self.nodes if node.op in WITH_SUBGRAPH)
         return [*self.nodes, *itertools.chain.from_iterable(inner)]
 
     @property
@@ -268,7 +272,7 @@ def rewritten(nodes: Iterable[Node], rewrite: Callable[[Node], Node]) -> tuple[N
     """Those of their subgraphs too."""
 
     def within(node: Node) -> Node:
-        if node.op != DEFINE:
+        if node.op not in WITH_SUBGRAPH:
             return node
         subgraph, *others = node.args
         subgraph = replace(subgraph, nodes=rewritten(subgraph.nodes, rewrite))

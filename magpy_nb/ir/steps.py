@@ -70,6 +70,7 @@ class TensorStep(Step):
     """
 
     __slots__ = (
+        "block",
         "edge",
         "grad_enabled",
         "grad_fn_name",
@@ -115,6 +116,8 @@ class TensorStep(Step):
         # The owners of the memory that it writes to.
         self.writes: tuple[Step, ...] = ()
         self.random_device: Any = None
+        # The number of the checkpointed block that it lies in.
+        self.block: int | None = None
         # Of its result: autograd's state. The edge is its node's number, and which output it is.
         self.version = 0
         self.grad_fn_name: str | None = None

@@ -10,9 +10,17 @@ from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.lookup import BACKWARD, HISTORY, REPLAY, MissingError, find, torch_module
+from magpy_nb.torch_compat.lookup import (
+    BACKWARD,
+    CHECKPOINTS,
+    HISTORY,
+    REPLAY,
+    MissingError,
+    find,
+    torch_module,
+)
 
-current_pass: Callable[[], int] = find("_C._current_graph_task_id", HISTORY)
+current_pass: Callable[[], int] = find("_C._current_graph_task_id", HISTORY, CHECKPOINTS)
 pass_retains_graph: Callable[[], bool] = find(
     "_C._autograd._get_current_graph_task_keep_graph", HISTORY
 )

@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
-from magpy_nb.torch_compat.lookup import BACKWARD, FUNCTIONS, HISTORY, Missing, find
+from magpy_nb.torch_compat.lookup import BACKWARD, CHECKPOINTS, FUNCTIONS, HISTORY, Missing, find
 
 has_torch_function = find("_C._has_torch_function")
 has_torch_function_unary = find("_C._has_torch_function_unary")
@@ -45,6 +46,17 @@ unwrap_if_dead = find("_C._functorch.unwrap_if_dead")
 # The attribute of a Function that holds the class of its contexts.
 CONTEXT_CLASS = "_backward_cls"
 find(f"autograd.Function.{CONTEXT_CLASS}", FUNCTIONS, BACKWARD, HISTORY)
+
+# Checkpoints.
+
+# The generator that turns the hooks on and off. Newer versions keep the old name for a wrapper.
+checkpoint_steps = find("utils.checkpoint._checkpoint_without_reentrant_generator_impl") or find(
+    "utils.checkpoint._checkpoint_without_reentrant_generator", CHECKPOINTS
+)
+# The module's variables that, unless they are None, override a call's options.
+CHECKPOINT_OVERRIDES = ("_checkpoint_debug_enabled", "_enable_checkpoint_early_stop")
+for _name in CHECKPOINT_OVERRIDES:
+    find(f"utils.checkpoint.{_name}", CHECKPOINTS)
 
 # TorchScript.
 

@@ -159,7 +159,7 @@ def test_hook_that_is_added_later_runs(hook):
     assert any("backward pass runs in eager" in reason for reason in explanations())
 
 
-def test_checkpoint_and_custom_function_run_in_eager():
+def test_checkpoint_and_custom_function_in_one_step():
     pair = Pair(MODEL).change("""
         from torch.utils.checkpoint import checkpoint
         class Flip(torch.autograd.Function):

@@ -198,3 +198,33 @@ def test_a_branch_on_each_of_many_values_is_not_captured_again_and_again():
     pair = Pair("def run(): return sum(1 for a in torch.randn(400) if a > 0)").run(8)
     [region] = magpy_nb.stats()._log.regions
     assert region.records == 1 and magpy_nb.stats().hits == 6 and pair.error is None
+
+
+OVER_TIME = """
+    cell = nn.Linear(4, 4)
+    for p in cell.parameters(): p.grad = p.detach() * 0
+    def run():
+        cell.zero_grad()
+        state, loss, rows = x, 0, torch.zeros(length, 4)
+        for t in range(length):
+            rows[t] = state = cell(state).tanh()
+            loss += state.square().sum()
+        (loss + rows.mean()).backward()
+"""
+
+
+def test_each_of_a_few_lengths_is_a_whole_training_step():
+    pair = Pair(OVER_TIME)
+    for length in [*range(2, 9)] * 3:
+        pair.change(f"length = {length}").run(1)
+    pair.expect(hits=14, graphs=7)
+
+
+def test_a_training_loop_of_many_lengths_is_rolled():
+    pair = Pair(OVER_TIME)
+    for length in range(2, 20):
+        pair.change(f"length = {length}").run(1)
+    misses = magpy_nb.stats().misses
+    for length in range(20, 25):
+        pair.change(f"length = {length}").run(1)
+    assert magpy_nb.stats().misses == misses

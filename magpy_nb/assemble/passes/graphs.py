@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb import _C
+from magpy_nb.assemble.passes.blocks import fold_blocks
 from magpy_nb.assemble.passes.sizes import check_views, drop_unused_sizes
 from magpy_nb.assemble.passes.windows import settle_windows
 from magpy_nb.ir.graph import PART, Graph, History, Op, Ref
@@ -48,11 +49,12 @@ def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
     # Such a result may be the view itself, or have saved it and so notice later writes to its base.
     is_tracked = any(spec.requires_grad for spec in _specs(outputs))
     nodes, copies = settle_windows(nodes, written, may_copy=not (overlapping or is_tracked))
-    refs = {step: Ref(index) for index, step in enumerate([*inputs, *nodes])}
-    refs |= {step: refs[stand_in] for step, stand_in in (unpacked | copies).items()}
+    folded, parts = fold_blocks(nodes, outputs)
+    refs = {step: Ref(index) for index, step in enumerate([*inputs, *folded])}
+    refs |= {step: refs[stand_in] for step, stand_in in (unpacked | copies | parts).items()}
     graph = Graph(
         inputs=_specs(inputs),
-        nodes=tuple(as_node(node, refs) for node in nodes),
+        nodes=tuple(as_node(node, refs) for node in folded),
         outputs=tuple(refs[step] for step in outputs),
         output_specs=tuple(map(_freed, outputs, _specs(outputs))),
         histories=_histories(outputs),

@@ -10,7 +10,7 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
-from magpy_nb.ir import numbers, torch_settings
+from magpy_nb.ir import numbers, recomputation, torch_settings
 from magpy_nb.ir.graph import RECURRENT_OPS, STORAGE_OPS, Graph, Node, Ref, refs_in
 
 # A run copies what it writes to, and the check holds results twice. Past this, kernels take so long
@@ -99,7 +99,8 @@ def check_node(node: Node, operands: Sequence[Any]) -> None:
 
 def check_call(op: Any, args: Sequence[Any], is_differentiated: bool) -> None:
     name = op.__name__.removesuffix(".default")
-    if op.namespace != "aten" or ("linalg" in name and name != "linalg_vector_norm"):
+    is_known = op.namespace == "aten" or op.name() == recomputation.SWAP
+    if not is_known or ("linalg" in name and name != "linalg_vector_norm"):
         raise DeclinedError(f"it holds {op.name()}")
     if is_differentiated and name in _CHANGED_GRADIENTS:
         tensors = torch_compat.leaves(args[_CHANGED_GRADIENTS[name]])

@@ -12,7 +12,7 @@ from magpy_nb import _C
 from magpy_nb.backends.eager import hazards
 from magpy_nb.backends.eager.tape import TO_LIST, StandIns, Tape, on_own_storage
 from magpy_nb.ir import branches, functions
-from magpy_nb.ir.graph import DEFINE, PART, Graph, Op, refs_in, resolved
+from magpy_nb.ir.graph import CHECKPOINT, DEFINE, PART, Graph, Node, Op, refs_in, resolved
 from magpy_nb.ir.schedule import Call, Schedule
 
 _EXPECT = Op("branch", "expect")
@@ -34,7 +34,11 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
         elif node.op == _EXPECT:
             tape.note(Call(branches.expect, args, {}, needs_host=True))
         elif node.op == DEFINE:
-            functions.define(functools.partial(args[0], caller=tape.run_within_pass), *args[1:])
+            functions.define(functools.partial(args[0], caller=tape.run_within), *args[1:])
+        elif node.op == CHECKPOINT:
+            changing = [values[ref.index] for ref in used[at] if ref.index in numbers]
+            block = functools.partial(args[0], caller=functools.partial(_run, tape, changing))
+            values[first + at] = tape.run(node, (block, *args[1:]), {}, [])
         elif node.op == PART and type(args[0]) is not Tensor:
             values[first + at] = args[0][args[1]]
             if type(args[0]) is StandIns:
@@ -49,3 +53,11 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
             if last_use.get(index, at) == at:
                 values.pop(index, None)
     return tape.finish([values[ref.index] for ref in graph.outputs])
+
+
+def _run(
+    tape: Tape, changing: list[float], node: Node, args: Any, kwargs: Any, given: list[Any]
+) -> Any:
+    """For a node of a checkpointed block, whose other numbers are sizes."""
+    numbers = [one for one in given if any(one is number for number in changing)]
+    return tape.run_within(node, args, kwargs, numbers)

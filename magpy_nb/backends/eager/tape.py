@@ -80,14 +80,15 @@ class Tape:
         torch_compat.set_grad_enabled(node.grad_enabled)
         return self._run(node, args, kwargs, given, torch_compat.dispatching_to(self))
 
-    def run_within_pass(
-        self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]
-    ) -> Any:
-        """For a node of a custom Function's `backward`. The tape is listening already."""
+    def run_within(self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]) -> Any:
+        """For a node of a subgraph. The tape is listening already."""
         outer = self._usable, self._met_numbers, self._has_literal, self._is_differentiated
-        result = self._run(node, args, kwargs, given, contextlib.nullcontext())
-        self._usable, self._met_numbers, self._has_literal, self._is_differentiated = outer
-        return result
+        if self._gpu is None:
+            hazards.check_node(node, torch_compat.leaves((args, kwargs)))
+        try:
+            return self._run(node, args, kwargs, given, contextlib.nullcontext())
+        finally:
+            self._usable, self._met_numbers, self._has_literal, self._is_differentiated = outer
 
     def _run(
         self,

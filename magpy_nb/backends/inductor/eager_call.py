@@ -13,6 +13,7 @@ from magpy_nb import torch_compat
 from magpy_nb.backends.fx_module import bound_call
 from magpy_nb.backends.outputs import copy_with_strides
 from magpy_nb.ir.graph import Ref
+from magpy_nb.ir.recomputation import swap_random_state
 from magpy_nb.ir.specs import TensorSpec
 
 RELEASE = "magpy_nb.release.default"
@@ -93,6 +94,7 @@ def _release(
 OWN_OPS: dict[str, Callable[..., Any]] = {
     RELEASE: _release,
     "magpy_nb.require.default": require,
+    "magpy_nb.swap_random_state.default": swap_random_state,
 }
 
 

@@ -175,12 +175,20 @@ def _compile_with_history(graph: Graph, folder: Path) -> Artifact:
 def traceable_module(graph: Graph, steps: Steps = UNWATCHED) -> fx.GraphModule:
     recorded = to_module(graph)
     steps.note("as captured", recorded.graph)
-    steps.run(assert_one_hot_classes, recorded.graph)
-    steps.run(spell_out_fused_ops, recorded.graph)
-    steps.run(build_literals_from_sizes, recorded.graph)
+    for block in recorded.children():
+        assert isinstance(block, fx.GraphModule)
+        _prepare_ops(block.graph, UNWATCHED)
+        block.recompile()
+    _prepare_ops(recorded.graph, steps)
     steps.run(release_cleared_gradients, recorded.graph)
     recorded.recompile()
     return recorded
+
+
+def _prepare_ops(graph: fx.Graph, steps: Steps) -> None:
+    steps.run(assert_one_hot_classes, graph)
+    steps.run(spell_out_fused_ops, graph)
+    steps.run(build_literals_from_sizes, graph)
 
 
 @declining_unknown_sizes()

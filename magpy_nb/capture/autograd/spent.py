@@ -133,6 +133,7 @@ class SpentResults:
             node.function.namespace == "autograd"
             or not node.grad_enabled  # Its history is a custom Function's, or a later write's.
             or node.random_device is not None
+            or node.block is not None
             or position in self._under_autocast
             or any(last_write.get(step.owner, -1) >= position for step in (node, *operands))
         ):

@@ -76,12 +76,18 @@ _WAYS_TO_TENSORS = frozenset(
 # What `magpy_nb.compile` returns is traced through when one region calls another.
 _OWN = {"api": Treatment.INLINE, "wrappers": Treatment.INLINE, "runtime.entry": Treatment.INLINE}
 
+# They are traced into, but what they call when they run as plain Python is no region.
+_CHECKPOINTS = os.path.join("torch", "utils", "checkpoint.py"), ("checkpoint", "_checkpoint_impl")
+
 # Small functions of sealed modules, which code that is traced calls on its way.
 _LOOKED_INTO = {
     os.path.join(*path.split("/")): frozenset(names.split())
     for path, names in {
         "logging/__init__.py": "Logger.debug Logger.info Logger.isEnabledFor "
         "Logger.getEffectiveLevel Manager.disable",
+        "torch/utils/checkpoint.py": "checkpoint _checkpoint_impl checkpoint_sequential "
+        "checkpoint_sequential.<locals>.run_function "
+        "checkpoint_sequential.<locals>.run_function.<locals>.forward",
         "torch/utils/data/dataloader.py": "DataLoader.__len__ DataLoader._index_sampler "
         "DataLoader._auto_collation",
         "torch/utils/data/dataset.py": "TensorDataset.__len__ Subset.__len__",
@@ -130,6 +136,11 @@ def treatment_of_function(filename: str, name: str) -> Treatment:
             if name in names and filename.endswith(path):
                 return Treatment.INLINE
     return treatment
+
+
+def is_sealed_unless_traced(filename: str, name: str) -> bool:
+    path, names = _CHECKPOINTS
+    return name in names and filename.endswith(path)
 
 
 def is_bookkeeping(filename: str, name: str) -> bool:

@@ -18,7 +18,11 @@ from magpy_nb import _C
 from magpy_nb.capture.code.bytecode.listing import Listing, may_loop, slot_names
 from magpy_nb.capture.code.bytecode.probes import Layout, lay_out, reused_for
 from magpy_nb.capture.code.bytecode.rewrites import SUSPENDS
-from magpy_nb.capture.code.libraries import Treatment, treatment_of_function
+from magpy_nb.capture.code.libraries import (
+    Treatment,
+    is_sealed_unless_traced,
+    treatment_of_function,
+)
 
 # The bit that options add if the account rules them. The native hook knows it.
 ACCOUNTED = 4
@@ -155,6 +159,8 @@ def _describe(code: CodeType) -> Site:
         site.routine.sites.add(site)
         site.may_loop = site.routine.may_loop
         site.entry = None if site.routine.can_suspend else site.routine.entry
+    if is_sealed_unless_traced(code.co_filename, code.co_qualname):
+        site.treatment = Treatment.SEALED
     return site
 
 

@@ -20,6 +20,7 @@ from magpy_nb.capture.models.python import (
 from magpy_nb.capture.models.torch import (
     addresses,
     autograd,
+    checkpoints,
     conversions,
     devices,
     functions,

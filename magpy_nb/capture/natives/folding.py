@@ -51,6 +51,7 @@ class Array(Rebuildable):
             raise unmodelled("an array that shares its memory with a tensor")
 
     def read(self, r: Recorder) -> np.ndarray:
+        r.recomputed.note_read(self.owner)
         tensor = self.owner.fields.get(_TENSOR)
         if isinstance(tensor, Tensor) and any(
             isinstance(step, TensorStep) and tensor.node.owner in step.writes for step in r.steps
@@ -173,6 +174,7 @@ def write(r: Recorder, array: Shadow, function: Callable[..., Any], *args: Shado
     if not isinstance(array, Array):
         raise unmodelled("writing to an array from outside")
     array.refuse_shared()
+    r.recomputed.note_write(r, array.owner)
     convert, value = Constants(r), array.value
     reals = [convert(one) for one in args]
     convert.guard_contents()

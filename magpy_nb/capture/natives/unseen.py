@@ -25,6 +25,7 @@ def run(r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Shadow
     next(recording)
     try:
         reals = [_real(r, value) for value in (*args, *kwargs.values())]
+        nodes.before_second_run(r, op, reals)
         real = attempt(op.resolve(), tuple(kwargs), *reals)
     finally:
         r.op_observer.stop()

@@ -421,6 +421,7 @@ def _put_field(
         step = Step(Kind.HOST, _C.field, (owner.step, r.operand(descriptor)))
         r.drop(_C.field(owner.real, real), step)
         r.mark_written(owner)
+    r.recomputed.note_write(r, owner, real.__name__)
     r.put(owner.fields, real.__name__, value)
     r.put(r.effects.written_fields, (owner, real.__name__), descriptor)
 
@@ -433,6 +434,9 @@ def replace_attributes(r: Recorder, owner: Obj, descriptor: Shadow, value: Shado
         raise unmodelled("an attribute whose name is no string")
     if isinstance(owner.attributes, Obj) and owner.attributes.fields.get("<owner>") is owner:
         r.remove(owner.attributes.fields, "<owner>")
+    r.recomputed.note_write(r, owner)
+    if isinstance(owner.attributes, Obj):
+        r.recomputed.note_write(r, owner.attributes.content)
     r.assign(owner, "attributes", value)
     r.put(owner.fields, "__dict__", value)
     r.put(r.effects.written_fields, (owner, "__dict__"), descriptor)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.capture.code.libraries import Treatment, is_bookkeeping
+from magpy_nb.capture.code.libraries import is_bookkeeping
 from magpy_nb.capture.natives import arrays, progress, scripts, table, texts
 from magpy_nb.capture.state.cuts import Cut, Transient, unmodelled
 from magpy_nb.capture.state.frames import Frame
@@ -199,7 +199,7 @@ def code_of(r: Recorder, function: Obj) -> Plain:
     code = _member(r, function, "__code__")
     assert isinstance(code, Plain)
     site = _C.site_of(code.real)
-    if site.treatment > Treatment.INLINE:
+    if site.routine is None:
         raise Cut(Reason.UNKNOWN_CALL, f"{code.real.co_qualname}()")
     if not function.is_new and "<routine>" not in function.fields:
         function.fields["<routine>"] = None

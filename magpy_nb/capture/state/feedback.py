@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+from magpy_nb.policy.quota import FREE_CAPTURES
 from magpy_nb.policy.widening import (
     ALIASES,
     MAX_REMEMBERED,
@@ -23,11 +25,12 @@ class Paths:
         self._taken: dict[Any, list[list[int]]] = {}
         # Routines. All places share this, since each level of a recursion would find the same.
         self.wild_recursions = wild_recursions
+        self._before_a_pass: set[Any] = set()
 
     def start(self, key: Any) -> list[int] | None:
         """A new path, to be filled in. None if there have been too many."""
         taken = self._taken.setdefault(key, [])
-        if _are_many(taken):
+        if self._are_many(key):
             return None
         del taken[:-MAX_REMEMBERED]
         taken.append([])
@@ -35,11 +38,20 @@ class Paths:
 
     def forget(self) -> None:
         """All but what has led to a cut."""
-        self._taken = {key: taken for key, taken in self._taken.items() if _are_many(taken)}
+        self._taken = {key: taken for key, taken in self._taken.items() if self._are_many(key)}
 
+    def note_backward(self, followed: Iterable[list[int]]) -> None:
+        """A backward pass is in one graph with these paths."""
+        ids = set(map(id, followed))
+        self._before_a_pass |= {key for key, seen in self._taken.items() if id(seen[-1]) in ids}
 
-def _are_many(paths: list[list[int]]) -> bool:
-    return widens({tuple(path) for path in paths if any(path)}, PATHS)
+    def _are_many(self, key: Any) -> bool:
+        """A rolled loop leaves its backward pass to eager, so each length is worth a record."""
+        paths = {tuple(path) for path in self._taken[key] if any(path)}
+        longest = max(paths, key=len, default=())
+        are_lengths = key in self._before_a_pass and all(p == longest[: len(p)] for p in paths)
+        # The last free capture is left for rolling it.
+        return len(paths) + 1 >= FREE_CAPTURES if are_lengths else widens(paths, PATHS)
 
 
 class Feedback:
@@ -64,6 +76,8 @@ class Feedback:
         self.split_blocks: set[tuple[Any, int]] = set()
         # Whether a custom Function's `backward` could not be part of a graph.
         self.cuts_functions = False
+        # If the history of a checkpointed block has outlived a trace: why.
+        self.checkpoint_obstacle: str | None = None
         # How tensors have been repeated in sequences, and whether the code could tell.
         self.repeats: set[tuple[int, ...]] = set()
         self.needs_identities = False

@@ -13,6 +13,7 @@ from magpy_nb.capture.state.memory import Memory
 from magpy_nb.capture.state.op_observer import OpObserver
 from magpy_nb.capture.state.parts import Autocast, Autograd, EarlyReads, Effects, Memos
 from magpy_nb.capture.state.reader import Reader, Span
+from magpy_nb.capture.state.recomputed import Recomputed
 from magpy_nb.capture.state.shadows import Obj, Plain, Shadow, Tensor
 from magpy_nb.capture.state.sizes import Sizes
 from magpy_nb.ir import default_device
@@ -27,13 +28,13 @@ class Recorder(Reader):
     __slots__ = """
         arguments autocast autograd dropped early_reads effects frames handled
         inputs_must_be_distinct lasting_guards memory memos must_be_distinct op_observer open_paths
-        results results_by_owner sizes weight_shapes written_results
+        recomputed results results_by_owner sizes weight_shapes written_results
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
         super().__init__(feedback)
         self.effects, self.memos, self.early_reads = Effects(), Memos(), EarlyReads()
-        self.autograd, self.autocast = Autograd(), Autocast()
+        self.autograd, self.autocast, self.recomputed = Autograd(), Autocast(), Recomputed()
         self.sizes, self.memory, self.op_observer = Sizes(self), Memory(self), OpObserver()
 
         self.frames = Step(Kind.FRAMES, None, ())
@@ -113,6 +114,7 @@ class Recorder(Reader):
             self.put(self.distinct, outside)
 
     def mark_written(self, outside: Obj) -> None:
+        self.recomputed.refuse("its function has an effect")
         if outside not in self.effects.written:
             self.touch(outside)
             self.put(self.effects.written, outside)

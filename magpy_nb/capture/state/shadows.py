@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 import weakref
 from collections.abc import Generator, Sequence
@@ -17,6 +18,8 @@ T = TypeVar("T")
 # It yields a Frame that is about to be entered, or WAIT for the instruction's real result.
 Run: TypeAlias = Generator[Any, Any, T]
 WAIT, CALLED = object(), object()
+# Tells which of two things the run has made first.
+births = itertools.count()
 
 INTEGERS = (int, np.int64, np.int32)
 FLOATS = (float, np.float64, np.float32)
@@ -81,13 +84,14 @@ class Shape(Plain):
 class Obj(Shadow):
     """An object with identity. One that the run made has no `real`: it is all in these fields."""
 
-    __slots__ = ("attributes", "base", "cls", "content", "fields")
+    __slots__ = ("attributes", "base", "born", "cls", "content", "fields")
 
     def __init__(
         self, base: type, cls: Shadow | None, real: Any = None, step: Step | None = None
     ) -> None:
         self.real = real
         self.step = step
+        self.born = next(births) if step is None else -1
         self.base = base  # the native class that lays it out
         self.cls = cls  # None until it is guarded
         self.attributes: Obj | None = None  # its __dict__
@@ -111,7 +115,7 @@ class Tensor(Obj):
         self.is_guarded = is_result
         self.shape: Plain | None = None  # once it is known to vary, and has been asked for
         if not is_result:
-            self.real, self.step = real, step
+            self.real, self.step, self.born = real, step, -1
 
     @property
     def tensor(self) -> torch.Tensor:

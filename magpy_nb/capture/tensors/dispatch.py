@@ -98,6 +98,7 @@ def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
 
 def _require_no_pass(r: Recorder) -> None:
     """Eager sets each `.grad` during the backward pass, and a graph sets them all after it."""
+    r.recomputed.refuse("its function uses a `.grad`")
     if r.autograd.is_in_backward:
         raise Cut(Reason.CUSTOM_FUNCTION)
 
@@ -137,6 +138,7 @@ def _assign_data(r: Recorder, owner: Tensor, value: Tensor) -> None:
         raise unmodelled("this assignment to .data")
     if tensor_values.REBOUND not in owner.fields:
         r.memory.note_new_data(old)
+    r.recomputed.note_new_data(r)
     r.mark_written(owner)
     r.put(owner.fields, tensor_values.REBOUND, value)
     r.put(r.effects.written_fields, (owner, tensor_values.REBOUND), Plain(_DATA))
@@ -239,6 +241,7 @@ def run_unseen(r: Recorder, op: Op, *args: Shadow) -> Tensor:
         tensor_values.guarded(r, value) if isinstance(value, Tensor) else value.real
         for value in args
     ]
+    nodes.before_second_run(r, op, reals)
     sizes = (real.nbytes for real in reals if isinstance(real, torch.Tensor))
     if op.name not in _SHARING_MEMORY and max(sizes, default=0) > r.memory.allowance:
         raise Cut(Reason.TENSOR_OP, f"{op.name}() of a large tensor, inside a native call,")

@@ -211,6 +211,12 @@ def record(
     return result
 
 
+def before_second_run(r: Recorder, op: Op, reals: Sequence[Any]) -> None:
+    """A checkpoint's hooks would count what both runs of the op save."""
+    if r.grad_mode and any(tensor.requires_grad for tensor in tensors_in(reals)):
+        r.recomputed.refuse(f"its function holds {op.name}() inside a native call")
+
+
 def _check_duplicates(r: Recorder, operands: Operands, real: Any) -> None:
     """Of two operands in the same memory, nothing says which one a view has come from."""
     for storage in map(storage_id, filter(is_dense, tensors_in([real]))):

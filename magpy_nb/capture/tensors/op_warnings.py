@@ -74,7 +74,8 @@ def _always_warns(
     named = {name: _real(r, value) for name, value in kwargs.items()}
     changed = r.op_observer.written | r.op_observer.reshaped
     storages = map(storage_id, tensors_in([reals, [*named.values()]]))
-    if r.op_observer.random_device or not changed.isdisjoint(storages):
+    # A checkpoint's hooks would count what a second run saves.
+    if r.op_observer.random_device or r.recomputed.open or not changed.isdisjoint(storages):
         return has_warned_before(r)
     listener = Listener(__name__)
     listener.start({})

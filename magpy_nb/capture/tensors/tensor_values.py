@@ -112,6 +112,7 @@ def read_by_name(r: Recorder, value: Tensor, name: str) -> Shadow:
 
 
 def _read(r: Recorder, value: Tensor, reader: Callable[[Any], Any]) -> tuple[Any, Step]:
+    r.recomputed.refuse("its function reads a tensor's values")
     tensor = guarded(r, value)
     if tensor.requires_grad and reader in (int, float):
         raise unmodelled("a conversion that warns")

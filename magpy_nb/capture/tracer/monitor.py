@@ -38,7 +38,7 @@ MAX_EMPTY_TRACES = 60
 MAX_SURPRISES = 2
 # After these the same instruction can be traced, as the first of the next trace.
 _RESTARTS = (Reason.NUMBER_FROM_TENSOR, Reason.MEMORY)
-_TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD)
+_TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD, Reason.CHECKPOINT)
 
 
 class Start(Protocol):

@@ -10,6 +10,7 @@ from magpy_nb import _C
 from magpy_nb.capture.autograd import subgraphs
 from magpy_nb.capture.state import output
 from magpy_nb.capture.state.frames import Checkpoint, Frame
+from magpy_nb.capture.state.recomputed import SPLIT, STALE
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Obj, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.tensors import layouts
@@ -140,6 +141,10 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
             continue
         if r.autograd.functions and _needs_real_functions(r, escape, operand):
             r.feedback.cuts_functions = True
+            return Ending(None, exit, should_retry=True)
+        # A later pass would have to run the checkpointed function itself.
+        if r.recomputed.blocks and escape.results.has_history:
+            r.feedback.checkpoint_obstacle = STALE if r.recomputed.is_stale else SPLIT
             return Ending(None, exit, should_retry=True)
         # A history that lives on has to end in the very tensors that escape.
         if escape.results.has_history and escape.results.has_detached:

@@ -20,6 +20,7 @@ def new_cell(value: Shadow) -> Obj:
 
 def load(r: Recorder, cell: Shadow) -> Shadow | None:
     assert isinstance(cell, Obj)
+    r.recomputed.note_read(cell)
     if CONTENTS not in cell.fields:
         r.touch(cell)
         cell.fields[CONTENTS] = r.find(_C.cell_content(cell.real), _C.cell_content, cell.step)
@@ -28,6 +29,7 @@ def load(r: Recorder, cell: Shadow) -> Shadow | None:
 
 def store(r: Recorder, cell: Shadow, value: Shadow) -> None:
     assert isinstance(cell, Obj)
+    r.recomputed.note_write(r, cell)
     if not cell.is_new:
         r.drop(_C.cell_content(cell.real), Step(Kind.HOST, _C.cell_content, (cell.step,)))
         r.mark_written(cell)
@@ -39,4 +41,5 @@ def clear(r: Recorder, cell: Shadow) -> None:
     assert isinstance(cell, Obj)
     if not cell.is_new:
         raise unmodelled("deleting a variable that a closure from outside shares")
+    r.recomputed.note_write(r, cell)
     r.put(cell.fields, CONTENTS, None)

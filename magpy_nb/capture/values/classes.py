@@ -114,6 +114,7 @@ def member(r: Recorder, owner: Obj, cls: type, name: str) -> Shadow | None:
 
 
 def field(r: Recorder, owner: Obj, name: str, descriptor: Shadow) -> Shadow | None:
+    r.recomputed.note_read(owner, name)
     if name not in owner.fields and not owner.is_new:
         real = _C.field(owner.real, descriptor.real)
         owner.fields[name] = r.find(real, _C.field, owner.step, r.operand(descriptor))

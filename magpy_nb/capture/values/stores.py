@@ -57,6 +57,7 @@ class Items:
 
     def __init__(self, owner: Obj, items: list[Shadow]) -> None:
         self.owner = _anything_new(owner.base) if owner.is_new else owner
+        self.born = owner.born
         # The items from before the trace come first, unless they have been moved into `known`.
         self.has_unread = not owner.is_new
         self.unread = _C.size_of(owner.real) if self.has_unread else 0
@@ -104,6 +105,7 @@ class Items:
         return self.known
 
     def append(self, r: Recorder, item: Shadow) -> None:
+        r.recomputed.note_write(r, self)
         r.push(self.known, item)
         if not self.owner.is_new:
             r.mark_written(self.owner)
@@ -123,6 +125,7 @@ class Items:
         self._note_change(r, set(gone).difference(items))
 
     def _note_change(self, r: Recorder, gone: Iterable[Shadow]) -> None:
+        r.recomputed.note_write(r, self)
         for old in gone:
             if isinstance(old, Obj) and old.step is not None:
                 r.drop(old.real, old.step)
@@ -147,6 +150,7 @@ class Entries:
 
     def __init__(self, owner: Obj) -> None:
         self.owner = _anything_new(owner.base) if owner.is_new else owner
+        self.born = owner.born
         self.is_set = issubclass(owner.base, set | frozenset)
         self.written: dict[Any, Pair] = {}
         self.removed: dict[Any, Shadow] = {}
@@ -170,6 +174,7 @@ class Entries:
         owner = self.owner
         if self.written or self.removed or self.blind_writes or not self._is_changing(r, key):
             return self.lookup(r, token_of(r, key), key)
+        r.recomputed.note_read(self)
         if self.is_set:
             contains = vars(owner.base)["__contains__"]
             is_there = r.expect(contains(owner.real, key.real), contains, owner.step, key.step)
@@ -196,6 +201,7 @@ class Entries:
         self._refuse_blindness()
         if self.hidden is not None and type(token) is not _AddressOf:
             raise unmodelled(_HIDDEN)
+        r.recomputed.note_read(self, token)
         if token in self.written:
             return self.written[token][1]
         if self.owner.step is None or token in self.removed:
@@ -207,6 +213,7 @@ class Entries:
     def set(self, r: Recorder, key: Shadow, value: Shadow) -> None:
         owner = self.owner
         if isinstance(key, Address) and key.target is value and owner.is_new and not self.is_set:
+            r.recomputed.note_write(r, self)
             r.assign(self, "hidden", self.hidden or key)
             r.assign(self, "version", self.version + 1)
             return
@@ -214,6 +221,7 @@ class Entries:
             step = Step(Kind.HOST, _C.dict_entry, (owner.step, key.step))
             r.drop(_C.dict_entry(owner.real, key.real), step)
             r.mark_written(owner)
+            r.recomputed.note_write(r, self)
             r.push(self.blind_writes, (key, value))
             r.assign(self, "version", self.version + 1)
             return
@@ -225,6 +233,7 @@ class Entries:
             is_replacement = self._before_write(r, token, key)
             if not is_replacement:
                 r.assign(self, "version", self.version + 1)
+        r.recomputed.note_write(r, self, token)
         r.put(self.written, token, (key, value))
         self._remember(r, set.add, key)
 
@@ -232,6 +241,7 @@ class Entries:
         token = token_of(r, key)
         value = self.lookup(r, token, key)
         if value is not None:
+            r.recomputed.note_write(r, self, token)
             if token not in self.written:
                 self._before_write(r, token, key)
             else:
@@ -263,6 +273,7 @@ class Entries:
             r.assign(self, "history", None)
 
     def size(self, r: Recorder) -> Plain:
+        r.recomputed.note_read(self)
         if self.owner.is_new or self.written or self.removed or self.blind_writes:
             return Plain(len(self.keys(r)))
         if self._size is None:
@@ -275,6 +286,7 @@ class Entries:
         self._refuse_blindness()
         if self.hidden is not None:
             raise unmodelled(_HIDDEN)
+        r.recomputed.note_read(self)
         first = {} if self.owner.is_new else self._read_keys(r)
         keys = {token: key for token, key in first.items() if token not in self.removed}
         for token, (key, _) in self.written.items():
@@ -405,6 +417,7 @@ def items_of(r: Recorder, value: Shadow) -> Items:
         if base is list:
             r.touch(value)
     items: Items = value.content
+    r.recomputed.note_read(items)
     return items
 
 

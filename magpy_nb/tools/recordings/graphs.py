@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.ir.graph import DEFINE, Graph, History, Node, Ref, Scope, Subgraph
+from magpy_nb.ir.graph import WITH_SUBGRAPH, Graph, History, Node, Ref, Scope, Subgraph
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import Freedom, TensorSpec
 from magpy_nb.tools.recordings import fields, operators, values
@@ -174,7 +174,7 @@ def decode_origin(content: Any) -> Origin:
 def _encode_node(node: Node) -> dict[str, Any]:
     content: dict[str, Any] = {"op": operators.name_of(node.op)}
     args = list(node.args)
-    if node.op == DEFINE:
+    if node.op in WITH_SUBGRAPH:
         subgraph = args.pop(0)
         content["subgraph"] = {
             "parameters": subgraph.parameters,
@@ -190,7 +190,7 @@ def _encode_node(node: Node) -> dict[str, Any]:
 def _decode_node(content: Any, known_values: int, shown: tuple[Any, ...] = ()) -> Node:
     argument, op = values.decoder(known_values), operators.named(field(content, "op", fields.text))
     named = optional(content, "kwargs", fields.mapping) or {}
-    first = (field(content, "subgraph", _decode_subgraph),) if op == DEFINE else ()
+    first = (field(content, "subgraph", _decode_subgraph),) if op in WITH_SUBGRAPH else ()
     return Node(
         op,
         (*first, *field(content, "args", each(argument))),

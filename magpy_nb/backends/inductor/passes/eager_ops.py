@@ -22,6 +22,7 @@ from magpy_nb.backends.inductor.passes.checks import INDICES_CHECKED
 from magpy_nb.backends.inductor.trusted import is_trusted
 from magpy_nb.backends.outputs import empty_like_spec
 from magpy_nb.ir.graph import Ref
+from magpy_nb.ir.recomputation import SWAP, swap_random_state
 from magpy_nb.ir.specs import TensorSpec
 
 # As generated code spells it.
@@ -54,6 +55,9 @@ torch.library.define(
     "(int number, Tensor[] tensors, SymInt[] sizes, Tensor token) -> Tensor[]",
 )
 torch.library.register_fake("magpy_nb::eager_call", _fake_eager_call)
+
+_STATE_BYTES = len(swap_random_state(None))
+torch.library.register_fake(SWAP, lambda state: torch.empty(_STATE_BYTES, dtype=torch.uint8))
 
 
 def leave_ops_to_eager(graph: fx.Graph, gpu: torch.device | None) -> tuple[EagerCall, ...]:

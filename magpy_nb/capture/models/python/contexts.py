@@ -13,6 +13,7 @@ from magpy_nb.ir.reasons import Reason
 
 
 def _context_value(r: Recorder, variable: Obj) -> Shadow | None:
+    r.recomputed.refuse("its function uses a context variable")
     if "<value>" not in variable.fields:
         r.touch(variable)
         real = variable.real.get(_C.MISSING)

@@ -35,6 +35,7 @@ def _deque(r: Recorder, iterable: Shadow | None = None, maxlen: Shadow = NONE) -
 def _queue_of(r: Recorder, owner: Shadow) -> Queue:
     if r.kind(owner) is not deque or not isinstance(owner, Obj):
         raise Cut(Reason.RAISES, "a method of deque")
+    r.recomputed.note_write(r, owner)  # Even a look counts, so that no block relies on one.
     if owner.content is None:
         r.touch(owner)
         limit = r.read(_C.field(owner.real, _LIMIT), _C.field, owner.step, _LIMIT)

@@ -17,6 +17,7 @@ from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects import operators
 from magpy_nb.capture.state.cuts import Cut, Transient
 from magpy_nb.capture.state.reader import is_dense
+from magpy_nb.capture.state.recomputed import STALE
 from magpy_nb.capture.state.recorder import EARLY_RELEASE_BYTES, Recorder
 from magpy_nb.capture.state.shadows import CALLED, NONE, WAIT, Obj, Run, Shadow, Tensor
 from magpy_nb.capture.tensors import dispatch, nodes, op_warnings, tensor_values
@@ -62,6 +63,9 @@ def _run_backward(
     if accumulates and r.pin(host.read_state(r, _has_process_group, (), {})):
         # DistributedDataParallel reduces gradients in native hooks, which nothing can ask about.
         raise _in_eager("a process group may have hooks on it")
+    r.recomputed.refuse("its function holds a backward pass")
+    if r.recomputed.is_stale:
+        raise Cut(Reason.CHECKPOINT, STALE)
     r.memory.before_operation()
     history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
     if r.autograd.functions and r.uses_gpu:
@@ -79,6 +83,7 @@ def _run_backward(
         histories.outline(r, r.results, after_a_pass=True)
     nodes.count_operation(r)
     r.autograd.has_backward = True
+    r.feedback.paths.note_backward(r.open_paths.values())
     return result
 
 
@@ -143,6 +148,8 @@ def _real_pass(r: Recorder, creates_graph: bool = False, totals: Collection[Step
     if r.autograd.functions:
         r.require_no_default_device("a custom Function's backward")
         method, frame.callback = backwards.entry_of(r, next(iter(r.autograd.functions.values())))
+    if r.recomputed.blocks:
+        frame.is_tolerant = True  # The engine runs their functions again.
     # Showing a warning runs Python, which would otherwise be a cut for good.
     tolerate = functools.partial(setattr, frame, "is_tolerant", True)
     listener.start(frame.globals.real, tolerate)
