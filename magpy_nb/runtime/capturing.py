@@ -191,12 +191,8 @@ class _Start:
         if not self._is_wanted:
             return
         capture = self._capture
-        # So many small collections would bring on a full one, which takes longer than a capture.
-        collector.pause(self)
-        try:
+        with collector.paused():
             assembled = assemble(trace, inputs)
-        finally:
-            collector.resume(self)
         if (excess := _excess(capture.log, self._point, assembled.graph)) is not None:
             capture.refusal = Cause(Reason.CACHE_FULL, excess, trace.origin)
             return

@@ -6,8 +6,10 @@ and a threshold that another thread sets meanwhile is told from ours, and stays.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
+from collections.abc import Iterator
 
 _NEVER = 2**31 - 7
 
@@ -27,6 +29,16 @@ def resume(pauser: object) -> None:
     _pausers.discard(pauser)
     if not _pausers and gc.get_threshold()[0] == _NEVER:
         gc.set_threshold(_users_threshold)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For work that makes many objects. Its small collections would bring on a full one."""
+    pause(pauser := object())
+    try:
+        yield
+    finally:
+        resume(pauser)
 
 
 def _resume_in_child() -> None:
