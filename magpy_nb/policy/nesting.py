@@ -33,7 +33,7 @@ class Nesting:
 
     def gives_way(self, quota: Quota, is_loop: bool) -> bool:
         """The code around a hot loop runs far less often, and so does what that code calls."""
-        is_beside = not is_loop and any(call.holds_hot_loop for call in self.calls.copy())
+        is_beside = not is_loop and any(call.is_outside_hot_loop for call in self.calls.copy())
         return (quota.holds_hot_loop or is_beside) and not quota.has_run_for_long
 
     def note_loop(self, loop: Loop, capture_seconds: float) -> None:

@@ -54,10 +54,17 @@ class Quota:
         # A hot loop that runs within this place. Its time is no reason to capture the place.
         self._inner_loop: Loop | None = None
         self._inner_turns = self._runs_without_loop = 0
+        # For a loop: whether a frame that has begun it is still running.
+        self.is_turning = False
 
     @property
     def holds_hot_loop(self) -> bool:
         return self._inner_loop is not None
+
+    @property
+    def is_outside_hot_loop(self) -> bool:
+        """Whether it holds one, and is now running other code."""
+        return (loop := self._inner_loop) is not None and not loop.quota.is_turning
 
     def note_inner_loop(self, loop: Loop) -> None:
         self._inner_loop, self._runs_without_loop = loop, 0

@@ -42,6 +42,7 @@ class Driver:
     def drive(self, frames: list[Suspended], options: Options) -> Any:
         """Run the frames to their end. They come back here each time that they reach a probe."""
         visit: Visit | None = None
+        loops: tuple[Point, ...] = ()
         counted_at = None  # One run of a region is one hit or one miss, however it is cut.
         try:
             while True:
@@ -50,6 +51,8 @@ class Driver:
                 if point is not None and point.starts_region:
                     counted_at = None
                     point.turns += 1
+                    if point.is_loop and not point.quota.is_turning:
+                        point.quota.is_turning, loops = True, (*loops, point)
                     is_due = point.turns >= point.next_review and not options.wait
                     if is_due or not point.records or not (visit is None or visit.is_idle):
                         visit = visit or Visit(self._reviewer, self.points.nesting, self.log)
@@ -72,6 +75,8 @@ class Driver:
                         visit.note_return()
                     return result
         finally:
+            for loop in loops:
+                loop.quota.is_turning = False
             if visit is not None:
                 visit.end()
 

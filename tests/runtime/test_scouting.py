@@ -1,6 +1,7 @@
 """A loop's first turn is not captured, under default options and on a made-up clock."""
 
 import pytest
+import torch
 from harness import Pair, counts, explanations
 
 import magpy_nb
@@ -178,3 +179,18 @@ def test_the_set_up_code_of_a_costly_loop_is_not_captured(clock):
     source = "def prepare(): return x.sin()\ndef fit(): prepare(); epoch()"
     Pair(f"{SETUP}{source}\ndef run():\n for _ in turns(5): fit()", wait=False).run(1)
     assert set(magpy_nb.stats().to_frame("graphs").function) == {"epoch"}
+
+
+@pytest.mark.parametrize("work", ["os.getpid(); y = batch * 2", "os.getpid(); double(batch)"])
+def test_what_runs_within_a_costly_loop_does_not_give_way_to_it(clock, work):
+    clock.capture_seconds = STAKE_SECONDS / 15
+    source = f"""
+wide = x.double()
+def double(batch): return batch * 2
+def run():
+    for batch in iter([None, *[wide] * 9, *[x] * 3].pop, None):
+        {work}
+"""
+    Pair(source, wait=False).run(1)
+    dtypes = [one.graph.inputs[0].dtype for one in session.graphs.distinct()]
+    assert dtypes == [torch.float32, torch.float64]
