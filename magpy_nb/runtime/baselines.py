@@ -49,7 +49,8 @@ class Baseline:
         log.timed_hits += 1
         if self.is_lower_bound:
             log.bounded_hits += 1
-        return plain - seconds - self.doubt
+        # A winner's slow hit is no cost of ours: what has slowed it would have slowed Python too.
+        return max(plain - seconds - self.doubt, min(self.seconds - typical - self.doubt, 0.0))
 
 
 def time_on_copies(

@@ -195,6 +195,15 @@ def test_a_hit_earns_only_the_gap_that_every_pair_has_shown(costs, clock, least,
     assert region.saved_seconds - shown == pytest.approx(0.002)
 
 
+def test_a_winners_slow_hit_leaves_no_debt(costs):
+    costs[4], account = FAST, session._driver.account
+    pair = Pair(DOUBLE, wait=False).run(30)
+    (region,) = session.log.regions
+    earned, shown, costs[4] = account.saved_seconds, region.saved_seconds, SLOW
+    assert earned > 0 and new_hits(pair, 1) == 1
+    assert account.saved_seconds == earned and region.saved_seconds < shown
+
+
 def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(clock, monkeypatch):
     clock.capture_seconds = STAKE_SECONDS / 5
     steps = "".join(f" y = y * {number}\n os.getpid()\n" for number in range(2, 12))
