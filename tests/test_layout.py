@@ -9,7 +9,7 @@ import magpy_nb
 ROOT = Path(magpy_nb.__file__).parent
 # Each may import those before it.
 LAYERS = """
-    _C errors requirements interrupts policy torch_compat ir
+    _C collector errors requirements interrupts policy torch_compat ir
     capture.code capture.state capture.autograd capture.values capture.tensors capture.natives
     capture.objects capture.models capture.tracer
     assemble backends verify builds report runtime wrappers api tools notebook __main__

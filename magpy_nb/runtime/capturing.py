@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, collector
 from magpy_nb.assemble.record import assemble, assemble_guards
 from magpy_nb.capture.code.libraries import is_users
-from magpy_nb.capture.tracer import collector
 from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.errors import GraphBreakError
 from magpy_nb.ir.frames import Suspended

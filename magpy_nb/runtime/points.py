@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from magpy_nb import _C
+from magpy_nb import _C, collector
 from magpy_nb.capture.code.routines import Routine
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import origin_of
-from magpy_nb.capture.tracer import collector
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
@@ -204,11 +203,11 @@ class Points:
         key = _key(frames, option_bits)
         point = self._points.get(key)
         if point is None and len(frames) == 1:
+            start = perf_counter()
+            account = RegionAccount(self._account, start)
             with collector.paused():
-                start = perf_counter()
-                account = RegionAccount(self._account, start)
                 point = Point(frames, option_bits, None, self._new_feedback(), account)
-                self._account.charge_since(start, perf_counter())  # That has decoded its code.
+            self._account.charge_since(start, perf_counter())  # That has decoded its code.
             if point.is_entry and _C.is_outermost():
                 self._note_new_code(point)
             return self._register(point) if point.starts_region else None

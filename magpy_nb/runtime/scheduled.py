@@ -9,10 +9,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from magpy_nb import collector
 from magpy_nb.backends.declined import cause_of, summary
 from magpy_nb.backends.eager.linking import Linked
 from magpy_nb.backends.fx_module import GraphFunction
-from magpy_nb.capture.tracer import collector
 from magpy_nb.errors import is_strict
 from magpy_nb.ir.branches import WrongBranchError
 from magpy_nb.ir.graph import Graph
@@ -104,12 +104,12 @@ class Scheduled:
         if progress is None or not progress.attempts_left:
             return self._fall_back(*inputs)
         if self._is_due(progress):
-            with collector.paused():
-                start = perf_counter()
-                try:
+            start = perf_counter()
+            try:
+                with collector.paused():
                     self._advance(key, progress, inputs)
-                finally:
-                    self._owner.account.charge_since(start, perf_counter())
+            finally:
+                self._owner.account.charge_since(start, perf_counter())
             if key in self._ready:
                 return self(*inputs)
         start, outputs = perf_counter(), self._fall_back(*inputs)

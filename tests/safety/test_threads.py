@@ -12,9 +12,8 @@ import torch
 from harness import Pair, counts, define
 
 import magpy_nb
-from magpy_nb import _C
+from magpy_nb import _C, collector
 from magpy_nb.capture.state.op_observer import OpObserver
-from magpy_nb.capture.tracer import collector
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.points import Points
@@ -132,6 +131,22 @@ def test_overlapping_pauses_leave_the_collector_as_it_was(was_on):
         assert (gc.isenabled(), gc.get_threshold()) == (was_on, THRESHOLDS)
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="its collector has other generations")
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_pause_brings_on_no_full_collection(is_on):
+    gc.collect()
+    (gc.enable if is_on else gc.disable)()
+    before, kept = [one["collections"] for one in gc.get_stats()], []
+    try:
+        for _ in range(200):
+            with collector.paused():
+                kept.append([[] for _ in range(10 * THRESHOLDS[0])])
+        after = [one["collections"] for one in gc.get_stats()]
+    finally:
+        gc.enable()
+    assert [new > old for old, new in zip(before, after, strict=True)] == [is_on, is_on, False]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -14,7 +14,7 @@ from time import perf_counter
 from types import CodeType
 from typing import Any, ClassVar
 
-from magpy_nb import _C
+from magpy_nb import _C, collector
 from magpy_nb.capture.code.bytecode.listing import Listing, may_loop, slot_names
 from magpy_nb.capture.code.bytecode.probes import Layout, lay_out, reused_for
 from magpy_nb.capture.code.bytecode.rewrites import SUSPENDS
@@ -122,7 +122,9 @@ class Site(_C.Site):
         return self._lay_out(code, with_probes=False)
 
     def _lay_out(self, code: CodeType, with_probes: bool) -> Layout:
-        start, layout = perf_counter(), self.routine.layout_for(code, with_probes)
+        start = perf_counter()
+        with collector.paused():
+            layout = self.routine.layout_for(code, with_probes)
         Site.charge(perf_counter() - start)
         return layout
 

@@ -16,13 +16,13 @@ from typing import Any, Protocol
 
 import torch
 
-from magpy_nb import _C
+from magpy_nb import _C, collector
 from magpy_nb.capture.state.cuts import Cut, Raised
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import CALLED, WAIT, Plain, Shadow
-from magpy_nb.capture.tracer import collector, loops, segments
+from magpy_nb.capture.tracer import loops, segments
 from magpy_nb.capture.tracer.stepping import MismatchError, advance, check_top, execute
 from magpy_nb.capture.values.iterators import Generator
 from magpy_nb.errors import InternalError, is_strict

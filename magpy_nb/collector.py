@@ -28,12 +28,21 @@ def pause(pauser: object) -> None:
 def resume(pauser: object) -> None:
     _pausers.discard(pauser)
     if not _pausers and gc.get_threshold()[0] == _NEVER:
-        gc.set_threshold(_users_threshold)
+        _collect_young()
+        if not _pausers and gc.get_threshold()[0] == _NEVER:  # A finalizer may have run.
+            gc.set_threshold(_users_threshold)
+
+
+def _collect_young() -> None:
+    """Left to itself, the collector might make a full pass, which takes longer than a capture."""
+    young, middle, _ = gc.get_count()
+    if gc.isenabled() and young > _users_threshold > 0:
+        gc.collect(int(middle > gc.get_threshold()[1]))
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For work that makes many objects. Its small collections would bring on a full one."""
+    """For work that makes many objects."""
     pause(pauser := object())
     try:
         yield
