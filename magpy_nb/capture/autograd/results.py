@@ -45,6 +45,8 @@ class Results:
         if node not in self._made:
             node.is_watched = True
             self._made[node] = self._make(node)
+            if node in self._escape.r.autograd.retained:
+                self._escape.build(torch_compat.TensorBase.retain_grad, self._made[node])
         return self._made[node]
 
     def includes(self, node: Step) -> bool:

@@ -72,6 +72,8 @@ class Autograd:
     functions: dict[int, Context] = field(default_factory=dict)
     inner_steps: dict[Step, None] = field(default_factory=dict)
     is_in_backward: bool = False
+    # The results that `retain_grad` has been called on.
+    retained: dict[Step, Tensor] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)

@@ -87,9 +87,12 @@ def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
             return (yield from nodes.record(r, Op("attribute", name), [owner], {}, tail))
         if name == "is_leaf" and owner.is_new:
             return Plain(owner.tensor.is_leaf)
+        if name == "retains_grad" and owner.is_new:
+            return Plain(owner.node in r.autograd.retained)
         if name in ("is_leaf", "retains_grad") and not owner.is_new:
             return classes.member(r, owner, torch_compat.TensorBase, name) or NONE
-        if name == "grad" and owner.tensor.is_leaf:  # Reading that of any other tensor warns.
+        # Reading that of any other tensor warns.
+        if name == "grad" and (owner.tensor.is_leaf or owner.node in r.autograd.retained):
             return grad_of(r, owner)
         if name == "grad_fn" and not tensor_values.guarded(r, owner).requires_grad:
             return NONE
@@ -148,6 +151,8 @@ def _assign_data(r: Recorder, owner: Tensor, value: Tensor) -> None:
 
 def _assign_grad(r: Recorder, leaf: Tensor, value: Shadow) -> None:
     """The real assignment checks that the two fit, so both are guarded."""
+    if leaf.node in r.autograd.retained:  # A later pass in the graph would add to the old one.
+        raise unmodelled("setting a retained .grad")
     if isinstance(value, Tensor):
         tensor_values.guarded(r, leaf)
         tensor_values.guarded(r, value)

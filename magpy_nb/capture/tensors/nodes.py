@@ -287,6 +287,8 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         tensor_values.refuse_rebound(shadow)  # No node would count the write in its version.
         owner = shadow.node.owner
         r.rely_on_identity(owner)
+        if any(result.owner is owner for result in r.autograd.retained):
+            raise Cut(Reason.TENSOR_OP, f"{node.function.name}() after retain_grad()")
         if owner in r.sizes.sources:
             raise Cut(Reason.DATA_DEPENDENT, "an earlier op")
         sizes.watch(shadow.node)

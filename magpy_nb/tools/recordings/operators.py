@@ -35,7 +35,7 @@ LISTED: dict[str, Op] = {
     **_named("operator", "operator", f"{_BINARY} and_ or_ lt le eq ne gt ge"),
     **_named("operator", "operator", " ".join(f"i{name}" for name in f"{_BINARY} and or".split())),
     **_named("operator", "operator", "neg pos abs invert getitem"),
-    **_named("attribute", "attribute", "T mT H mH real imag data"),
+    **_named("attribute", "attribute", "T mT H mH real imag data grad"),
     # Bindings that ATen has under another name, or that tell of a tensor's layout.
     **_named("torch", "torch", "asarray spmm numel is_same_size result_type"),
     **_named("method", "method", "bool byte char short int long half bfloat16 float double"),

@@ -12,7 +12,7 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.capture.autograd import histories
-from magpy_nb.capture.models.torch import backwards
+from magpy_nb.capture.models.torch import backwards, retained
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects import operators
 from magpy_nb.capture.state.cuts import Cut, Transient
@@ -79,6 +79,7 @@ def _run_backward(
     else:
         storages = {storage_id(seed.tensor) for seed in gradients}
         result = yield from _backward(r, arguments, leaves, retains, storages)
+    retained.read_gradients(r)
     if not retains:
         histories.outline(r, r.results, after_a_pass=True)
     nodes.count_operation(r)
