@@ -28,7 +28,7 @@ class Effects:
     written: dict[Obj, None] = field(default_factory=dict)
     # For each slot or cell that was written, its descriptor.
     written_fields: dict[tuple[Obj, str], Shadow] = field(default_factory=dict)
-    # Each is a function and its operands.
+    # Each is a function and its operands, of which a result may be given as its shadow.
     calls: list[tuple[Any, ...]] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)  # the calls that show something
     work_seconds: float = 0.0  # in ops, since the first output
@@ -74,6 +74,11 @@ class Autograd:
     is_in_backward: bool = False
     # The results that `retain_grad` has been called on.
     retained: dict[Step, Tensor] = field(default_factory=dict)
+    # Of the writes that are effects: the inputs that they change, the results that they take,
+    # and how many of those inputs each other one is guarded to lie apart from.
+    deferred_targets: dict[Step, Span] = field(default_factory=dict)
+    deferred_values: dict[Step, None] = field(default_factory=dict)
+    apart: dict[Step, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)

@@ -25,10 +25,10 @@ from magpy_nb.capture.state.shadows import (
     Shadow,
     Tensor,
 )
-from magpy_nb.capture.tensors import layouts, nodes, tensor_values
+from magpy_nb.capture.tensors import deferred, indices, layouts, nodes, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.operator_table import Operator
-from magpy_nb.capture.values.stores import constant, items_of
+from magpy_nb.capture.values.stores import constant
 from magpy_nb.ir.graph import GETITEM, NAMESPACES, Op
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.specs import TensorSpec
@@ -80,6 +80,8 @@ def is_field(name: str) -> bool:
 
 def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
     if isinstance(owner, Tensor):
+        if r.autograd.deferred_targets:  # Such a write changes `is_leaf`, of views too.
+            tensor_values.guarded(r, owner)
         if name in _FIXED_FIELDS:
             real = getattr(tensor_values.guarded(r, owner), name)
             return layouts.field(r, owner, name) or Plain(real)
@@ -194,6 +196,8 @@ def call(
         raise Cut(Reason.TENSOR_OP, "pin_memory()")
     if name == "equal" and len(args) == 2 and not kwargs:
         return _are_equal(r, *args)
+    if tail and not kwargs and deferred.applies(r, op, args):
+        return (yield from deferred.write(r, op, args))
     if op in (GETITEM, nodes.SETITEM) and tail and _is_moving_window(r, *args[:2]):
         return (yield from _through_window(r, *args))
     return (yield from nodes.record(r, op, args, kwargs, tail))
@@ -215,7 +219,7 @@ def operate(r: Recorder, op: Operator, left: Shadow, right: Shadow, tail: bool) 
     else:
         _check_method(r, right, op.reflected)
         function = getattr(operator, op.method) if op.in_place else function
-    return (yield from nodes.record(r, Op("operator", function.__name__), [left, right], {}, tail))
+    return (yield from call(r, Op("operator", function.__name__), [left, right], {}, tail))
 
 
 def operate_on_one(r: Recorder, name: str, value: Tensor, tail: bool) -> Run[Shadow]:
@@ -301,20 +305,10 @@ def _is_moving_window(r: Recorder, tensor: Shadow, index: Shadow) -> bool:
     """Whether this is a view of an input at an offset that changes, as `X[i : i + n]` is."""
     if not isinstance(tensor, Tensor) or tensor.is_new or tensor.real.requires_grad:
         return False
-    parts = items_of(r, index).all(r) if r.kind(index) is tuple else [index]
-    leaves = [
-        leaf
-        for part in parts
-        for leaf in (host.slice_parts(r, part) if r.kind(part) is slice else [part])
-    ]
-    numbers = [leaf for leaf in leaves if isinstance(leaf, Plain)]
-    is_basic = len(numbers) == len(leaves) and all(
-        r.kind(leaf) in (*INTEGERS, type(None), type(...)) and not (leaf.step and leaf.step.late)
-        for leaf in numbers
-    )
+    numbers = indices.basic_parts(r, index) or []
     # The graph knows how a size relates to its other sizes, so that is better left to it.
     offsets = (n for n in numbers if type(n.real) in INTEGERS and not r.sizes.is_pure(n))
-    return is_basic and any(r.varies(offset) for offset in offsets)
+    return any(r.varies(offset) for offset in offsets)
 
 
 def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) -> Run[Shadow]:

@@ -198,6 +198,10 @@ def record(
         real is None and not node.writes
     ):
         raise Cut(Reason.TENSOR_OP, f"{op.name}()")
+    if r.autograd.deferred_values and r.grad_mode:
+        results = tensors_in([operands[0][1] if real is None else real])
+        if any(tensor.requires_grad for tensor in results):
+            keep_order_of_gradients(r, [shadow for shadow, _ in operands])
     r.steps.append(node)
     layouts.check_structure(r, node, real)
     if node.writes and type(real) is list and r.kind(args[0]) is list:
@@ -209,6 +213,15 @@ def record(
     size_tensors.note_op(r, node, args)
     count_operation(r)
     return result
+
+
+def keep_order_of_gradients(r: Recorder, operands: Sequence[Shadow]) -> None:
+    """For an op that autograd records. An earlier write that is an effect would come after it.
+
+    If both take one tensor, its gradients would be summed in another order, and round otherwise.
+    """
+    if any(isinstance(one, Tensor) and one.node in r.autograd.deferred_values for one in operands):
+        raise Cut(Reason.TENSOR_OP, "a use of a tensor after a write under autograd")
 
 
 def before_second_run(r: Recorder, op: Op, reals: Sequence[Any]) -> None:
@@ -289,6 +302,8 @@ def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
         r.rely_on_identity(owner)
         if any(result.owner is owner for result in r.autograd.retained):
             raise Cut(Reason.TENSOR_OP, f"{node.function.name}() after retain_grad()")
+        if any(value.owner is owner for value in r.autograd.deferred_values):
+            raise Cut(Reason.TENSOR_OP, f"{node.function.name}() under autograd")
         if owner in r.sizes.sources:
             raise Cut(Reason.DATA_DEPENDENT, "an earlier op")
         sizes.watch(shadow.node)

@@ -50,7 +50,21 @@ def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
         r.uses_gpu |= not tensor.is_cpu
         if spec.free is not None:
             layouts.guard_free_numbers(r, value)
+    if r.autograd.deferred_targets and value.node.owner in r.inputs:
+        _guard_apart(r, value.node.owner)
     return tensor
+
+
+def _guard_apart(r: Recorder, source: Step) -> None:
+    """From the inputs that only an effect will write to."""
+    targets = r.autograd.deferred_targets
+    if r.autograd.apart.get(source) != len(targets):
+        spans = scalars.span_of(r, source), *targets.values()
+        reals = (part for span in spans for part in span.real)
+        if source in targets or not _C.are_disjoint(1, *reals):
+            raise Cut(Reason.TENSOR_OP, "a use of a tensor after a write under autograd")
+        r.guard(_C.are_disjoint, 1, *(part for span in spans for part in span.operands))
+        r.put(r.autograd.apart, source, len(targets))
 
 
 def _take_new_data(r: Recorder, value: Tensor) -> None:

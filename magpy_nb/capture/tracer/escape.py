@@ -203,7 +203,7 @@ class Escape:
     def _write_back(self) -> None:
         r = self.r
         for function, *operands in r.effects.calls:
-            self.effect(function, *operands)
+            self.effect(function, *(self(x) if isinstance(x, Tensor) else x for x in operands))
         for owner in r.effects.written:
             if isinstance(owner.content, Items):
                 self._write_items(owner.content)

@@ -80,6 +80,7 @@ def _apply(r: Recorder, cls: Shadow, /, *args: Shadow, _tail: bool, **named: Sha
     if is_recorded and dirty:
         raise Cut(Reason.CUSTOM_FUNCTION)
     if is_recorded:
+        nodes.keep_order_of_gradients(r, inputs)
         context.inputs = inputs
         result = yield from _attach(r, context, result, set(r.results[first:]))
     else:
