@@ -162,7 +162,43 @@ def test_long_loop_is_replayed_by_the_turn(monkeypatch):
             for k in range(50):
                 y = y * 0.5 + k
             return y
-    """).run(2).expect(hits=43 + 50)
+    """).run(2).expect(hits=47 + 50)
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["for _ in range(600):", "for _ in reversed([0] * 600):", "while len(ys) < 600:"],
+)
+def test_a_loop_that_will_be_too_long_is_rolled_after_a_few_turns(monkeypatch, header):
+    lengths, check_budget = [], loops._check_budget
+
+    def noting(r, *rest):
+        lengths.append(r.operations)
+        check_budget(r, *rest)
+
+    monkeypatch.setattr(loops, "MAX_OPERATIONS", 500)
+    monkeypatch.setattr(loops, "_check_budget", noting)
+    Pair(f"""
+        @torch.no_grad()
+        def run():
+            ys = [x]
+            {header}
+                ys.append(x.sin())
+            return ys[-1]
+    """).run(1)
+    assert 0 < max(lengths) < 60 and magpy_nb.stats().hits > 530
+
+
+def test_a_few_layers_are_unrolled_though_the_first_are_large(monkeypatch):
+    monkeypatch.setattr(loops, "MAX_OPERATIONS", 20)
+    check("""
+        layers = [lambda y: y.sin().cos().sin().cos()] * 2 + [torch.tanh] * 9
+        def run():
+            y = x
+            for layer in layers:
+                y = layer(y)
+            return y
+    """)
 
 
 def test_loop_that_ends_on_a_tensors_value():

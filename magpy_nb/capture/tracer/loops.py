@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from magpy_nb.capture.code.bytecode.listing import Loop
 from magpy_nb.capture.code.routines import Routine
 from magpy_nb.capture.state import output, paths
@@ -16,6 +18,9 @@ MAX_INSTRUCTIONS = 300_000
 MAX_INSTRUCTIONS_WITHOUT_TENSORS = 15_000
 # Beyond this multiple of them, the trace ends wherever it is.
 HARD_LIMIT = 5
+# A shorter loop may be over layers, whose first turns say little about the rest.
+MIN_TURNS_LEFT = 16
+_SIZED_ITERATORS = tuple(type(it) for it in (iter(range(0)), iter([]), iter(()), reversed([])))
 
 
 def arrive(r: Recorder, frame: Frame, index: int, previous: int) -> None:
@@ -80,9 +85,32 @@ def _check_budget(r: Recorder, frame: Frame, unrolled: OpenLoop) -> None:
     has_tensors = r.operations > unrolled.operations
     if not has_tensors and r.instructions - unrolled.entry.time > MAX_INSTRUCTIONS_WITHOUT_TENSORS:
         raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
+    if _will_be_too_long(r, frame, unrolled):
+        raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
     if r.operations > MAX_OPERATIONS or r.instructions > MAX_INSTRUCTIONS:
         for outer in (loop for caller in frame.chain() for loop in caller.open_loops):
             # A loop that makes up little of the trace is not what made it long.
             is_long = r.operations - outer.operations > MAX_OPERATIONS // 2
             if is_long or r.instructions - outer.entry.time > MAX_INSTRUCTIONS // 2:
                 raise Cut(Reason.LOOP, checkpoint=outer.entry)
+
+
+def _will_be_too_long(r: Recorder, frame: Frame, unrolled: OpenLoop) -> bool:
+    """To unroll it up to the limit, and then go back, would take longer than most captures."""
+    turns, totals = unrolled.turns, r.open_paths[unrolled]
+    if turns < 2 or (left := _turns_left(r, frame, unrolled)) < MIN_TURNS_LEFT:
+        return False
+    operations = totals[-1] + left * min(totals[0], totals[-1] - totals[-2])
+    instructions = (r.instructions - unrolled.entry.time) * (1 + left / turns)
+    return operations > MAX_OPERATIONS or instructions > MAX_INSTRUCTIONS
+
+
+def _turns_left(r: Recorder, frame: Frame, unrolled: OpenLoop) -> int:
+    loop = unrolled.loop
+    if loop.header != loop.body and not loop.can_exit_early:
+        iterator = frame.read_stack(frame.instructions[loop.header].depth - 1)
+        if type(iterator) in _SIZED_ITERATORS:
+            return operator.length_hint(iterator)
+    elif not r.grad_mode:  # Under autograd, a wrong guess would cost the backward pass its graph.
+        return unrolled.turns * MIN_TURNS_LEFT // 2
+    return 0
