@@ -12,11 +12,12 @@ from magpy_nb.tools.recordings import graphs
 
 def step(body, use="checkpoint(block, h, use_reentrant=False)", between="", rest=""):
     return f"""
-import numpy as np
+import contextvars, numpy as np
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 torch.manual_seed(0)
 w, scale, seen, constant = torch.randn(4, requires_grad=True), 0.5, [], torch.ones(4)
 layers = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3), nn.Linear(4, 4), nn.Tanh())
+setting = contextvars.ContextVar("setting", default=2)
 norm, w.grad = nn.BatchNorm1d(2), x + 1
 checkpoint(torch.sin, w, use_reentrant=False)  # The first call imports TorchDynamo.
 def block(t, *more, **named):
@@ -54,6 +55,10 @@ WHOLE = {
     "its own writes": step("own = t * 2; own[1] = 0; own += t.sin(); return own.relu_()"),
     "its own containers": step("own = [t]; own.append({1: t.exp()}); return own[1][1]"),
     "a part without grad": step("with torch.no_grad(): k = t.max()\n    return (t * k).sin()"),
+    "a context variable": step("return (t * setting.get()).sin()"),
+    "a context variable that it resets": step(
+        "old = setting.set(3); t = t * setting.get(); setting.reset(old); return t.sin()"
+    ),
     "nothing saved": step("return t + 1"),
     "no history": step("return t.exp()", using("x")),
     "a write to its result": step("return t.exp()", using("h") + ".mul_(2)"),
@@ -106,6 +111,16 @@ CUT = {
     ),
     "a late binding": step(
         "pass", "sum([checkpoint(lambda: (h * k).sin(), use_reentrant=False) for k in (2, 3)])"
+    ),
+    "a context variable that changes": step(
+        "return (t * setting.get()).sin()",
+        between="old = setting.set(3)",
+        rest="setting.reset(old)",
+    ),
+    "a context variable that it leaves set": step(
+        "return (t * setting.get()).sin(), setting.set(3)",
+        f"(pair := {using('h')})[0]",
+        rest="setting.reset(pair[1])",
     ),
     "new data": step("return (t * constant).sin()", between="constant.data = constant + 1"),
     "a value": step("return t.sin() if t.sum() > 0 else t.cos()"),

@@ -13,7 +13,7 @@ from magpy_nb.ir.reasons import Reason
 
 
 def _context_value(r: Recorder, variable: Obj) -> Shadow | None:
-    r.recomputed.refuse("its function uses a context variable")
+    r.recomputed.note_read(variable)
     if "<value>" not in variable.fields:
         r.touch(variable)
         real = variable.real.get(_C.MISSING)
@@ -38,6 +38,8 @@ def _set(r: Recorder, variable: Obj, value: Shadow, /) -> Shadow:
     token = r.begin_block(Token)
     token.fields |= {"<variable>": variable, "<old>": _context_value(r, variable)}
     token.fields["<outer>"] = variable.fields.get("<token>")
+    if r.recomputed.open is None:  # A block that resets it again has changed nothing.
+        r.recomputed.note_write(r, variable)
     r.put(variable.fields, "<value>", value)
     r.put(variable.fields, "<token>", token)
     r.assign(r, "must_be_distinct", True)
@@ -48,6 +50,7 @@ def _set(r: Recorder, variable: Obj, value: Shadow, /) -> Shadow:
 def _reset(r: Recorder, variable: Obj, token: Shadow, /) -> None:
     if not isinstance(token, Obj) or variable.fields.get("<token>") is not token:
         raise unmodelled("this reset of a context variable")
+    r.recomputed.note_write(r, variable if r.recomputed.open is None else token)
     r.put(variable.fields, "<value>", token.fields["<old>"])
     r.put(variable.fields, "<token>", token.fields["<outer>"])
     r.put(r.effects.obligations, token, False)

@@ -104,6 +104,7 @@ class _Steps(Iterator):
         if (
             len(r.effects.calls) > self.first_effect
             or not r.grad_mode
+            or any(is_due and one.born > self.born for one, is_due in r.effects.obligations.items())
             or any(isinstance(one, Obj) and one.born < self.born for one in assigned)
         ):
             raise _in_eager("its function has an effect")
