@@ -5,6 +5,7 @@ import torch
 from harness import Pair, counts, define, explanations
 
 import magpy_nb
+from magpy_nb.backends.eager import planning, recording
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.runtime.session import session
 from magpy_nb.tools.recordings import graphs
@@ -227,6 +228,17 @@ def test_training_through_inductor(options):
 def test_another_backend(name, backend, state):
     Pair(WHOLE[name], backend=backend).run(4).expect(hits=3)
     assert session.log.graphs[-1].state == state
+
+
+def test_a_schedule_computes_the_block_twice():
+    Pair(step("return t.exp().tanh()")).run(1)
+    (shared,) = session.graphs.distinct()
+    inputs = [
+        torch.ones(spec.shape, requires_grad=spec.requires_grad) for spec in shared.graph.inputs
+    ]
+    with torch.enable_grad():
+        calls = planning.live_calls(recording.record(shared.graph, inputs))
+    assert [call.op for call in calls].count(torch.ops.aten.exp.default) == 2
 
 
 def test_a_recording_holds_the_block():

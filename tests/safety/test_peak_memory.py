@@ -11,7 +11,9 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "memory.py"
 
 @pytest.mark.inductor
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("cell", ["unrolled loop", "rebinding", "zero_grad after forward"])
+@pytest.mark.parametrize(
+    "cell", ["unrolled loop", "rebinding", "zero_grad after forward", "checkpointed"]
+)
 def test_each_stage_is_within_the_promise(cell):
     command = sys.executable, BENCHMARK, "-k", cell, "--megabytes", "100"
     run = subprocess.run(command, capture_output=True, text=True, check=False)
