@@ -2,9 +2,10 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import Pair, check
+from harness import Pair, check, counts
 
 SETUP = "import copy, importlib.util, json, sys, weakref\n"
 
@@ -219,3 +220,113 @@ def test_a_dict_that_is_keyed_by_the_address_of_text(use):
     source = program("memo = {}", "memo[id(name)] = name", f"seen = {use}", setup="name = 'a b'")
     pair = Pair(source.replace("key", "_key") + "_key = id(name)").run()
     pair.expect(hits=2, graphs=2, breaks=1)
+
+
+COUNTED = """
+class Layer: calls, last = 0, None
+class Special(Layer): pass
+class Other: calls = 7
+layer, special = Layer(), Special()
+"""
+
+
+def test_a_write_to_a_class():
+    lines = (
+        "Layer.calls += 1; type(layer).calls += 1; Layer.last = [h]; Layer.fresh = 1",
+        "seen = layer.calls, Other.calls, Layer.last, layer.fresh",
+    )
+    pair = Pair(program(*lines, setup=COUNTED)).run(4).expect(hits=3)
+    pair.change("Other = Layer").run(2)
+    pair.change("kept = Special.calls, Special.last")
+
+
+@pytest.mark.parametrize("read", ["special.calls", "vars(Layer)['calls']", "special.inherited()"])
+def test_other_ways_to_what_was_written_to_a_class(read):
+    setup = COUNTED + "Special.inherited = lambda self: super(Special, self).calls"
+    check(program("Layer.calls += 1", f"seen = {read}", setup=setup), graphs=2, breaks=1)
+
+
+def test_a_write_to_a_class_whose_namespace_is_in_hand():
+    lines = "view = vars(Layer)", "Layer.calls = view['calls'] + 1", "seen = view['calls']"
+    check(program(*lines, setup=COUNTED), graphs=2, breaks=1)
+
+
+def test_each_thread_has_its_own_attributes():
+    lines = "_local.n = getattr(_local, 'n', 0) + 1", "seen = _local.n, threading.current_thread()"
+    pair = Pair(program(*lines, setup="import threading\n_local = threading.local()"))
+    pair.run(4).expect(hits=2)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(pair.run).result()
+    assert pair.jitted.names["_local"].n == 4
+    pair.run(1)
+
+
+def test_a_local_whose_class_sets_it_up():
+    setup = "import threading\nclass Own(threading.local):\n def __init__(self): self.n = 1"
+    check(program("seen = _own.n", setup=setup + "\n_own = Own()"), graphs=2, breaks=1)
+
+
+LOGGED = """
+import logging
+_log = logging.Logger("training", logging.INFO)
+_handler = logging.StreamHandler()
+_handler.setFormatter(logging.Formatter("%(levelname)s %(funcName)s:%(lineno)d %(message)s"))
+_log.addHandler(_handler)
+_log.isEnabledFor(10), _log.isEnabledFor(20), _log.isEnabledFor(30)
+step = 0
+"""
+
+
+def logged(*lines):
+    return Pair(program("global step", "step += 1", *lines, "seen = None", setup=LOGGED))
+
+
+def test_log_messages_come_in_their_place(capsys):
+    lines = (
+        "_log.debug('hidden'); _log.info('step %d: %.1f', step, h.sum().item())",
+        "_log.warning(f'100% of {step}')",
+    )
+    logged(*lines).run().expect(hits=2)
+    shown = capsys.readouterr().err.splitlines()
+    assert len(shown) == 12
+    assert shown[8:10] == shown[10:]
+    assert shown[-2].startswith("INFO run:") and shown[-2].endswith(" step 3: 12.0")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "_log.addFilter(lambda record: print(step))",
+        "_handler.addFilter(lambda record: print(step))",
+        "_handler.emit = lambda record: print(step)",
+        "_log.addHandler(type('Own', (logging.Handler,), {'emit': lambda *_: print(step)})())",
+    ],
+)
+def test_a_message_that_runs_the_users_code(change):
+    pair = logged("_log.info('text')", "step += 1").run().expect(hits=2)
+    pair.change(change).run()
+    assert counts()["breaks"] == 1
+
+
+def test_a_message_after_a_change_to_its_handler(capsys):
+    logged("_handler.level = 30", "_log.info('hidden')", "_handler.level = 0").run()
+    assert not capsys.readouterr().err
+
+
+def test_messages_below_the_level():
+    lines = "logging.getLogger('a.b').debug('a')", "_adapter.log(5, 'b')", "seen = None"
+    setup = "import logging\n_adapter = logging.LoggerAdapter(logging.getLogger('a.b'))\n"
+    check(program(*lines, setup=setup + "_adapter.debug(''); _adapter.log(5, '')"))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "json.dumps({'step': step, 'loss': h.sum().item(), 'sizes': h.shape}, indent=1)",
+        "os.path.basename(os.path.join('runs', f'{step}.pt'))",
+        "sys.version_info >= (3, 8), sys.version_info < (3,)",
+        "{tuple(h.shape), (4,)}.pop()",
+    ],
+)
+def test_small_helpers(expression):
+    check(program("global step", "step += 1", f"seen = {expression}", setup="step = 0"))

@@ -83,8 +83,14 @@ _CHECKPOINTS = os.path.join("torch", "utils", "checkpoint.py"), ("checkpoint", "
 _LOOKED_INTO = {
     os.path.join(*path.split("/")): frozenset(names.split())
     for path, names in {
-        "logging/__init__.py": "Logger.debug Logger.info Logger.isEnabledFor "
-        "Logger.getEffectiveLevel Manager.disable",
+        "logging/__init__.py": "getLogger Logger.isEnabledFor Logger.getEffectiveLevel "
+        "Manager.disable LoggerAdapter.isEnabledFor "
+        + " ".join(
+            owner + level
+            for owner in ("", "Logger.", "LoggerAdapter.")
+            for level in ("debug", "info", "warning", "error", "log")
+        ),
+        "threading.py": "current_thread main_thread",
         "torch/utils/checkpoint.py": "checkpoint _checkpoint_impl checkpoint_sequential "
         "checkpoint_sequential.<locals>.run_function "
         "checkpoint_sequential.<locals>.run_function.<locals>.forward",

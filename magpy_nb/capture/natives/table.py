@@ -7,6 +7,7 @@ import cmath
 import math
 import operator
 import sys
+import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -100,7 +101,7 @@ READERS = {
     *(torch_compat.is_script_tracing, torch_compat.is_transform_active),
     torch_compat.dispatch_mode_count,
     *(torch_compat.accelerator_index, *torch_compat.STATE_READERS),
-    sys.getrecursionlimit,
+    *(sys.getrecursionlimit, threading.get_ident),
 }
 
 

@@ -1,8 +1,9 @@
-"""Regular expressions, JSON and torch's version, on text that is taken as constant."""
+"""Regular expressions, JSON, paths and versions, mostly on text that is taken as constant."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +76,22 @@ for _function in (
     re.escape,
 ):
     _model_pure(_function)
+
+
+def _model_of_data(function: Any) -> None:
+    """For Python whose result depends only on the plain data that it is given."""
+
+    @models(function)
+    def _compute(r: Recorder, /, *args: Shadow, **kwargs: Shadow) -> Shadow:
+        values = *args, *kwargs.values()
+        if any(isinstance(value, Plain) and callable(value.real) for value in values):
+            raise unmodelled(f"{function.__name__}() with a function")
+        r.frame.is_tolerant = True
+        return host.compute(r, function, args, kwargs)
+
+
+for _function in (json.dumps, os.path.join, os.path.basename, os.path.dirname):
+    _model_of_data(_function)
 
 
 @models(json.loads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextvars
 import functools
+import threading
 import types
 import weakref
 from importlib.machinery import ModuleSpec
@@ -137,7 +138,11 @@ def get_natively(
         return (yield from get(r, classes.member(r, owner, definer, "__func__") or NONE, name))
     if definer in _ANNOTATIONS and name in _OF_ANNOTATIONS and not owner.is_new:
         definer = object
-    if definer not in GENERIC and definer not in (types.ModuleType, types.MethodType):
+    if owner.base is threading.local:
+        if definer is not threading.local:
+            raise unmodelled(f"an attribute of a {name_of_type(owner)}")
+        check_local(r, owner, name)
+    elif definer not in GENERIC and definer not in (types.ModuleType, types.MethodType):
         raise unmodelled(f"an attribute of a {name_of_type(owner)}")
     found = yield from _get_generically(r, owner, name, tail)
     if found is None and definer is types.ModuleType:
@@ -146,6 +151,17 @@ def get_natively(
             return (yield from calls.call(r, hook, [Plain(name)]))
         r.frame.ignored_calls += (_HAS_LOCATION,)
     return found
+
+
+def check_local(r: Recorder, owner: Shadow, name: str) -> None:
+    """A thread's first use of a `threading.local` runs its class's `__init__`."""
+    if name == "__dict__" or not classes.inherits(r, r.class_of(owner), object, "__init__"):
+        raise unmodelled(f"an attribute of a {name_of_type(owner)}")
+
+
+def _local_attributes(owner: threading.local) -> Any:
+    """Those of the running thread."""
+    return threading.local.__getattribute__(owner, "__dict__")
 
 
 def _get_of_plain(r: Recorder, owner: Plain, name: str) -> Shadow:
@@ -325,8 +341,8 @@ def attributes_of(r: Recorder, owner: Obj) -> Obj | None:
     if owner.attributes is None:
         made: Shadow | None
         if not owner.is_new:
-            real = _C.instance_dict(owner.real)
-            step = Step(Kind.HOST, _C.instance_dict, (owner.step,))
+            read = _local_attributes if owner.base is threading.local else _C.instance_dict
+            real, step = read(owner.real), Step(Kind.HOST, read, (owner.step,))
             if real is _C.MISSING:
                 r.guard(_C.is_same, step, real)
             elif not set(map(type, dict.keys(real))) <= {str}:  # A look-up might call `__eq__`.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import types
 
 import torch
@@ -29,7 +30,7 @@ from magpy_nb.capture.tensors import dispatch, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.identity import identical
 from magpy_nb.capture.values.operator_table import COMPARISONS, OPERATORS
-from magpy_nb.capture.values.stores import entries_of, items_of, refuse_nan
+from magpy_nb.capture.values.stores import constant, entries_of, items_of, refuse_nan
 from magpy_nb.ir.reasons import Reason
 
 NOT_IMPLEMENTED = Plain(NotImplemented)
@@ -44,6 +45,9 @@ def binary(r: Recorder, symbol: str, left: Shadow, right: Shadow, tail: bool) ->
         return host.compute(r, op.function, [left, right])
     if dispatch.are_operands(r, left, right):
         return (yield from dispatch.operate(r, op, left, right, tail))
+    if symbol in COMPARISONS and left.real is sys.version_info and r.kind(right) is tuple:
+        r.guard(_C.is_same, left.step, left.real)
+        left = constant(r, tuple(left.real))
     if _is_computed_natively(r, symbol, left, right):
         return host.compute(r, op.function, [left, right])
 

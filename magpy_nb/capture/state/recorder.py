@@ -26,7 +26,7 @@ EARLY_RELEASE_BYTES = 8 << 20
 
 class Recorder(Reader):
     __slots__ = """
-        arguments autocast autograd dropped early_reads effects frames handled
+        arguments autocast autograd class_writes dropped early_reads effects frames handled
         inputs_must_be_distinct lasting_guards memory memos must_be_distinct op_observer open_paths
         recomputed results results_by_owner sizes weight_shapes written_results
     """.split()
@@ -41,6 +41,7 @@ class Recorder(Reader):
         self.lasting_guards: list[Step] = []  # which no rewinding takes back
         self.must_be_distinct = self.inputs_must_be_distinct = False
         self.handled: Shadow | None = None  # the exception in hand
+        self.class_writes: dict[str, Obj] = {}  # the class, by the name that was written
         self.dropped: set[Step | None] = set()
         self.results: list[Tensor] = []
         self.results_by_owner: dict[Step, list[Tensor]] = {}

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from typing import Any
 
 from magpy_nb import _C
+from magpy_nb.capture.state.cuts import unmodelled
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Obj, Plain, Shadow, is_plain
 from magpy_nb.ir.steps import Kind, Step
@@ -20,6 +21,10 @@ _FLAGS = type.__dict__["__flags__"]
 
 def lookup(r: Recorder, cls: Shadow, name: str) -> Shadow | None:
     """What the class or one of its bases defines under this name."""
+    if name in r.class_writes and is_subclass(r, cls, r.class_writes[name]):
+        if cls is not r.class_writes[name]:
+            raise unmodelled(f"{name} of a subclass, after a write to it,")
+        return cls.fields[written_entry(name)]
     if isinstance(cls, Obj):
         if cls.content is None:
             cls.content = {}
@@ -35,12 +40,19 @@ def lookup(r: Recorder, cls: Shadow, name: str) -> Shadow | None:
     return found
 
 
+def written_entry(name: str) -> str:
+    """The field of a class's shadow that holds what the run has written under this name."""
+    return f"<entry {name}>"
+
+
 def special(r: Recorder, value: Shadow, name: str) -> Shadow | None:
     return lookup(r, r.class_of(value), name)
 
 
 def inherited(r: Recorder, cls: Shadow, start: Shadow, name: str) -> Shadow | None:
     """What `super(start, instance of cls)` finds."""
+    if name in r.class_writes:
+        raise unmodelled(f"super().{name}, after a write to it,")
     key = r.operand(cls), r.operand(start), name
     if key not in r.memos.fixed_lookups:
         real = _C.inherited_entry(cls.real, start.real, name)

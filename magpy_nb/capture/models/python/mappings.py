@@ -317,6 +317,18 @@ def add(r: Recorder, owner: Shadow, item: Shadow, /) -> None:
         entries.set(r, item, NONE)
 
 
+@models(set.pop)
+def _pop_member(r: Recorder, owner: Shadow, /) -> Shadow:
+    """Only the last one: which of several goes depends on the set's history."""
+    entries = entries_of(r, owner)
+    keys = [*entries.keys(r).values()]
+    if len(keys) != 1 or not entries.owner.is_new:
+        raise unmodelled("pop() of this set")
+    entries.remove(r, keys[0])
+    entries.forget_order(r)
+    return keys[0]
+
+
 @models(set.discard)
 def _discard(r: Recorder, owner: Shadow, item: Shadow, /) -> None:
     entries_of(r, owner).remove(r, item)
@@ -412,6 +424,8 @@ def _proxy(r: Recorder, mapping: Shadow, /) -> Shadow:
 
 
 def _behind(r: Recorder, proxy: Obj) -> Shadow:
+    if r.class_writes:
+        raise unmodelled("a class's namespace, after a write to a class,")
     if "mapping" not in proxy.fields:
         referents = Step(Kind.HOST, gc.get_referents, (proxy.step,))
         proxy.fields["mapping"] = r.read(gc.get_referents(proxy.real)[0], _C.item_at, referents, 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import copy
+import threading
 import types
 import weakref
 from typing import Any
@@ -27,7 +28,7 @@ from magpy_nb.capture.state.shadows import (
     new_method,
     new_object,
 )
-from magpy_nb.capture.values import cells, classes
+from magpy_nb.capture.values import cells, class_writes, classes
 from magpy_nb.capture.values.identity import identical
 from magpy_nb.capture.values.stores import items_of, new_sequence
 from magpy_nb.ir.reasons import Reason
@@ -91,6 +92,18 @@ for _owner in (*attributes.GENERIC, type, types.ModuleType):
 @methods("__setattr__", object, types.ModuleType, types.SimpleNamespace)
 @methods("__delattr__", object, types.ModuleType, types.SimpleNamespace)
 def _put(r: Recorder, owner: Shadow, name: Shadow, value: Shadow | None = None, /) -> Run[None]:
+    yield from attributes.put_generically(r, owner, _text(r, name), value)
+
+
+@models(vars(type)["__setattr__"])
+def _put_on_class(r: Recorder, cls: Shadow, name: Shadow, value: Shadow, /) -> None:
+    class_writes.write(r, cls, _text(r, name), value)
+
+
+@methods("__setattr__", threading.local)
+@methods("__delattr__", threading.local)
+def _put_local(r: Recorder, owner: Shadow, name: Shadow, value: Any = None, /) -> Run[None]:
+    attributes.check_local(r, owner, _text(r, name))
     yield from attributes.put_generically(r, owner, _text(r, name), value)
 
 
