@@ -330,3 +330,15 @@ def test_messages_below_the_level():
 )
 def test_small_helpers(expression):
     check(program("global step", "step += 1", f"seen = {expression}", setup="step = 0"))
+
+
+def test_asking_nvml_for_devices(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    check(program("seen = torch.cuda.is_available(), torch.cuda.device_count()"))
+
+
+def test_attributes_through_a_weak_proxy():
+    setup = WEAK + "Box.twice = lambda self, t: t * self.scale\n_proxy = weakref.proxy(owner[0])"
+    pair = check(program("seen = _proxy.twice(h), getattr(_proxy, 'absent', 1)", setup=setup))
+    pair.change("owner[0].scale = 3").run(2)
+    pair.change("owner.clear()").run(2, raises=ReferenceError)

@@ -260,7 +260,8 @@ def write_program(outline, functions, statements, steps):
     inner = Writer(functions, banned | REENTRANT)
     defined = "".join(_definition(name, inner) for name in FUNCTIONS if name in names_in(source))
     world = _world(source + defined)
-    setup = f"import copy, random\nrows, cols = 4, 3\n{world}{defined}{'' if is_cell else source}"
+    setup = f"import copy, json, random, sys\nrows, cols = 4, 3\n{world}{defined}"
+    setup += "" if is_cell else source
     used = names_in(source + defined) | (names_in(world) & {"Box"})
     return Program(setup, cell, _changes(steps, world, used, is_resized), dynamic)
 

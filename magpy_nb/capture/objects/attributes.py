@@ -15,7 +15,7 @@ import numpy as np
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.natives import arrays, members, progress
-from magpy_nb.capture.natives.table import models
+from magpy_nb.capture.natives.table import MODELS, models
 from magpy_nb.capture.objects import calls
 from magpy_nb.capture.state.contexts import MATERIALIZES, Context
 from magpy_nb.capture.state.cuts import Raised, unmodelled
@@ -134,6 +134,9 @@ def get_natively(
         raise unmodelled(f"the attribute {name}")
     if definer is super:
         return (yield from _get_of_super(r, owner, name, tail))
+    if definer in weakref.ProxyTypes:
+        target = yield from MODELS[referent].run(r, [owner], {}, tail=False)
+        return (yield from get(r, target, name))
     if definer is types.MethodType and classes.special(r, owner, name) is None:
         return (yield from get(r, classes.member(r, owner, definer, "__func__") or NONE, name))
     if definer in _ANNOTATIONS and name in _OF_ANNOTATIONS and not owner.is_new:
@@ -151,6 +154,19 @@ def get_natively(
             return (yield from calls.call(r, hook, [Plain(name)]))
         r.frame.ignored_calls += (_HAS_LOCATION,)
     return found
+
+
+class _Taker:
+    def __add__(self, other: Any) -> Any:
+        return other
+
+
+def referent(proxy: Any) -> Any:
+    """A weak proxy unwraps itself for an operator. `references` has the model of this."""
+    try:
+        return type(proxy).__radd__(proxy, _Taker())
+    except ReferenceError:
+        return None
 
 
 def check_local(r: Recorder, owner: Shadow, name: str) -> None:

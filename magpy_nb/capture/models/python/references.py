@@ -1,16 +1,18 @@
-"""Weak references."""
+"""Weak references and proxies."""
 
 from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture.natives.table import models
+from magpy_nb.capture.objects.attributes import referent
 from magpy_nb.capture.state.cuts import Cut, Transient
 from magpy_nb.capture.state.recorder import Recorder
-from magpy_nb.capture.state.shadows import NONE, WAIT, Obj, Run, Shadow
+from magpy_nb.capture.state.shadows import NONE, WAIT, Obj, Run, Shadow, is_plain
 from magpy_nb.capture.values import classes
 from magpy_nb.capture.values.stores import MAX_ITEMS
 from magpy_nb.ir.reasons import Reason
@@ -28,40 +30,44 @@ def _weak_reference(r: Recorder, target: Shadow, /) -> Shadow:
     return made
 
 
+@models(referent)
+def _behind_proxy(r: Recorder, proxy: Obj, /) -> Shadow:
+    return _dereference_outside(r, proxy, referent)
+
+
 @models(vars(weakref.ref)["__call__"])
 def _dereference(r: Recorder, reference: Obj, /, *, _tail: bool) -> Run[Shadow]:
     if not reference.is_new:
-        return _dereference_outside(r, reference)
+        return _dereference_outside(r, reference, weakref.ref.__call__)
     if not _tail:
         raise Cut(Reason.UNKNOWN_CALL, "a weak reference")
     return NONE if (yield WAIT) is None else reference.fields["<target>"] or NONE
 
 
-def _dereference_outside(r: Recorder, reference: Obj) -> Shadow:
+def _dereference_outside(r: Recorder, reference: Obj, read: Callable[[Any], Any]) -> Shadow:
     """A replay reads it at the start, so nothing that the run has dropped may have freed it."""
-    target = weakref.ref.__call__(reference.real)
+    target, step = read(reference.real), Step(Kind.HOST, read, (reference.step,))
     known = r.outside.get(id(target))
     if target is None or not (known and _is_still_held(r, known.step)):
-        _guard_against_drops(r, reference, target)
-    return r.read(target, weakref.ref.__call__, reference.step)
+        _guard_against_drops(r, reference, target, step)
+    return r.wrap(target, step)
 
 
 def _is_still_held(r: Recorder, path: Any) -> bool:
     while isinstance(path, Step):
-        if path in r.dropped or path.function is weakref.ref.__call__:
+        if path in r.dropped or path.function in (weakref.ref.__call__, referent):
             return False
         path = path.args[0] if path.args else None
     return True
 
 
-def _guard_against_drops(r: Recorder, reference: Obj, target: Any) -> None:
+def _guard_against_drops(r: Recorder, reference: Obj, target: Any, read: Step) -> None:
     shadows = *r.outside.values(), *r.snapshots
     held = [shadow.real for shadow in shadows if shadow.step and shadow.step in r.dropped]
-    if target is None or not _is_out_of_reach(target, *held, *r.memory.dropped_objects()):
+    if is_plain(target) or not _is_out_of_reach(target, *held, *r.memory.dropped_objects()):
         raise Cut(Reason.UNKNOWN_CALL, "a weak reference")
     checked = r.memos.state_reads
     if unchecked := [step for step in r.dropped if step and (reference, step) not in checked]:
-        read = Step(Kind.HOST, weakref.ref.__call__, (reference.step,))
         r.guard(_is_out_of_reach, read, *unchecked)
         checked.update(((reference, step), NONE) for step in unchecked)
 

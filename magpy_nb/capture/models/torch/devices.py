@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from magpy_nb import torch_compat
+from magpy_nb.capture.natives.folding import attempt
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.state.cuts import Cut, Transient
 from magpy_nb.capture.state.recorder import Recorder
@@ -50,3 +51,22 @@ def _model_question(function: Callable[..., Any]) -> None:
 
 _model_question(torch.cuda.is_bf16_supported)
 _model_question(torch.cuda.get_device_capability)
+
+
+@models(torch.cuda.device_count)
+def _device_count(r: Recorder) -> Shadow:
+    """Before CUDA has started, it loads NVML on each call. An optimiser's step may ask."""
+    r.frame.is_tolerant = True
+    if _count_quietly() is None:
+        raise Cut(Reason.UNKNOWN_CALL, "device_count()")
+    count = host.read_state(r, _count_quietly, (), {})
+    r.kind(count)
+    return count
+
+
+def _count_quietly() -> int | None:
+    """None if it warns or raises."""
+    try:
+        return int(attempt(torch.cuda.device_count, ()))
+    except Cut:
+        return None
