@@ -45,6 +45,7 @@ BREAKS = {
     Reason.DATA_DEPENDENT: ("h = h + 1 if len(h[h > 0]) % 2 else h * 2", "x = torch.randn(40)"),
     Reason.NUMBER_FROM_TENSOR: ("h = h / h.sum().item()", ""),
     Reason.UNSTABLE_BRANCH: ("h = h + 1 if h.sum() > 0 else h * 2", "x = 0.5 - x"),
+    Reason.RANDOM_BRANCH: ("h = h + 1 if random.random() < 0.5 else h * 2", ""),
     Reason.CHANGING_VALUE: ("h = F.dropout(h, rate)", "rate = random.random()"),
     Reason.BACKWARD: ("(w * h).sum().backward(inputs=[w])", ""),
     Reason.CUSTOM_FUNCTION: ("h = h + Twice.apply(w)", ""),

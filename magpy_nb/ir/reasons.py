@@ -28,6 +28,7 @@ class Reason(enum.Enum):
     DATA_DEPENDENT = "{} depends on the values in a tensor", "Try torch.where or a fixed size."
     NUMBER_FROM_TENSOR = "a number read from a tensor is used in {}", "Drop the .item()."
     UNSTABLE_BRANCH = "a branch on a tensor's value keeps changing", "Try torch.where."
+    RANDOM_BRANCH = "a random number decides what runs", "Multiply by a mask, or choose beforehand."
     CHANGING_VALUE = "a value that must be a constant keeps changing", "Make it a tensor."
     BACKWARD = "the backward pass runs in eager: {}", "Keep it in one region with its forward pass."
     CUSTOM_FUNCTION = "a custom Function needs its own backward", "Write it with torch's own ops."

@@ -37,6 +37,7 @@ from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.stores import Entries, items_of, namespace, new_dict
 from magpy_nb.ir.steps import Kind, Step
 
+_NumpyMethod: Any = type(np.random.Generator.random)
 _TupleGetter: Any = type(vars(collections.namedtuple("Sample", "field"))["field"])
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
@@ -278,7 +279,7 @@ def bind(
         return (yield from calls.call(r, classes.member(r, found, kind, "fget") or NONE, [owner]))
     elif kind is _TupleGetter:
         return items_of(r, owner).get(r, _position_in_tuple(r, found))
-    elif kind is calls.CachedFunction:
+    elif kind in (calls.CachedFunction, _NumpyMethod):
         return new_method(found, owner)
     elif kind is types.MethodType:
         return found

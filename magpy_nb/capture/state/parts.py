@@ -45,6 +45,7 @@ class Memos:
     computed: dict[Any, Shadow] = field(default_factory=dict)
     known_subclasses: set[tuple[Any, Any]] = field(default_factory=set)
     numbers: dict[Step, Step] = field(default_factory=dict)
+    generators: dict[Obj, Step] = field(default_factory=dict)  # the copies that are drawn from
 
 
 @dataclass(slots=True, eq=False)

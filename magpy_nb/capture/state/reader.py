@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,8 @@ from magpy_nb.policy import widening
 
 # A value that has been this many things is not worth a record for each.
 MAX_REVERSALS = 32
+MAX_DRAWN_BRANCHES = 2
+_TESTS = operator.truth, _C.is_equal
 _MODEL_PARTS = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
 
 
@@ -47,7 +50,7 @@ class Reader(Journal):
     __slots__ = """
         entry_grad_mode frame grad_mode inputs instructions last_operation feedback model_parts
         operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
-        written_inputs has_number_branch repeats duplicates distinct
+        written_inputs has_number_branch repeats duplicates distinct drawn drawn_branches
     """.split()
     frame: Frame  # the one that is running
 
@@ -79,6 +82,9 @@ class Reader(Journal):
         self.trailing_branch: Checkpoint | None = None
         # For each branch on a result: its last outcome, how often that has changed, and when.
         self.reversals: dict[Any, tuple[Any, int, int]] = {}
+        # Random numbers of Python's and what is computed from them, and the places that test one.
+        self.drawn: set[Step] = set()
+        self.drawn_branches: list[tuple[Any, int]] = []
         # Whether the capture has learnt something that makes this trace not worth keeping.
         self.should_retry = False
 
@@ -178,7 +184,25 @@ class Reader(Journal):
                 if self.uses_gpu:
                     raise Cut(Reason.NUMBER_FROM_TENSOR, "a branch")
                 self.assign(self, "has_number_branch", True)
+        elif self.drawn and function is not _C.has_type and self.is_drawn(args):
+            self._before_drawn_branch((self.frame.routine, self.frame.index))
         self.steps.append(step)
+
+    def is_drawn(self, operands: Iterable[Any]) -> bool:
+        """Whether any of them follows from a random number of Python's."""
+        steps = [one for one in operands if isinstance(one, Step)]
+        inner = (one.args for one in steps if one.function in _TESTS)
+        return not self.drawn.isdisjoint(steps) or any(map(self.is_drawn, inner))
+
+    def _before_drawn_branch(self, place: tuple[Any, int]) -> None:
+        """Each doubles the records. That is worth it only to keep a backward pass in the graph."""
+        self.drawn_branches.append(place)
+        if len(self.drawn_branches) > MAX_DRAWN_BRANCHES:
+            self.feedback.unstable_branches.update(self.drawn_branches)
+            self.should_retry = True
+        has_history = any(getattr(step, "grad_fn_name", None) for step in self.steps)
+        if not has_history or place in self.feedback.unstable_branches:
+            raise Cut(Reason.RANDOM_BRANCH)
 
     def _before_late_guard(self, place: tuple[Any, int]) -> None:
         for frame in self.frame.chain():

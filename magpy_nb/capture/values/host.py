@@ -121,6 +121,8 @@ def compute(
     if step.late and r.written_inputs and can_fail(step):
         r.prefer_to_end_here()
     r.steps.append(step)  # It may raise, though nothing uses its result.
+    if r.drawn and r.is_drawn(operands):
+        r.drawn.add(step)
     result = r.wrap(real, step)
     if isinstance(result, Plain):
         result.is_volatile |= convert.is_volatile

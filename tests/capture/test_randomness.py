@@ -1,0 +1,130 @@
+"""Numbers from `random` and NumPy are drawn within a trace, and their streams stay eager's."""
+
+import numpy as np
+import pytest
+from harness import Pair, counts, define
+
+import magpy_nb
+
+SETUP = """
+import random
+import numpy as np
+w = nn.Parameter(torch.ones(4))
+w.grad = torch.ones(4)
+data = torch.arange(160.0).view(40, 4)
+rows = list(data.clone())
+def fresh():
+    global _own, _legacy, _new
+    _own, _legacy, _new = random.Random(1), np.random.RandomState(2), np.random.default_rng(3)
+fresh()
+def next_numbers(): return _own.gauss(0, 1), _legacy.normal(), _new.random()
+"""
+
+
+def step(body, **options):
+    source = f"{SETUP}def run():\n w.grad = None\n h = w * x\n {body}\n h.sum().backward()"
+    return Pair(source, **options)
+
+
+def assert_same_streams(pair):
+    assert pair.plain.names["next_numbers"]() == pair.jitted.names["next_numbers"]()
+
+
+def breaks():
+    return list(magpy_nb.stats().to_frame("breaks").reason)
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        "random.random()",
+        "random.uniform(0.5, 2) + random.random()",
+        "random.gauss(0, 1)",
+        "_own.gauss(0, 1) * _own.betavariate(2, 3) - random.expovariate(1)",
+        "random.randint(1, 9) / random.randrange(1, 50, 3)",
+        "_legacy.rand() + _legacy.randn() + _legacy.randint(3, 9)",
+        "_new.uniform(1, 2) * _new.integers(1, 7)",
+        "random.choice(rows)",
+        "data[random.randrange(40)]",
+        "data[(at := random.randint(0, 30)) : at + 5].sum(0)",
+    ],
+)
+def test_a_draw_does_not_split_a_step(number):
+    pair = step(f"h = h * ({number})").run(12).expect(hits=11)
+    assert_same_streams(pair)
+
+
+def test_draws_reach_compiled_code():
+    step("h = h * random.randint(1, 99)", backend="inductor").run(6).expect(hits=5)
+
+
+def test_draws_are_captured_under_default_options():
+    pair = step("h = h * _own.random()", wait=False).run(6)
+    assert counts()["hits"] and counts()["graphs"] == 1 and not breaks()
+    assert_same_streams(pair)
+
+
+def test_numpys_own_generator_is_followed_though_it_is_seeded_again():
+    run = define("import numpy as np\ndef run(): return x.sin() * np.random.beta(2, 2)")["run"]
+    results = []
+    for function in run, magpy_nb.compile(run, backend="eager", wait=True):
+        for seed in 0, 1:
+            np.random.seed(seed)
+            results.append([*(function().tolist() for _ in range(3)), np.random.rand()])
+    assert results[:2] == results[2:] and counts() == {"hits": 5, "graphs": 1, "breaks": 0}
+
+
+def test_each_way_of_a_branch_gets_a_record_and_a_miss_draws_nothing():
+    pair = step("h = h.sin() if _own.random() < 0.5 else h * _own.random()")
+    assert_same_streams(pair.run(30).expect(hits=28, graphs=2))
+
+
+def test_a_replay_that_raises_has_drawn_what_eager_has():
+    pair = step("h = h * _own.random(); h = h[index] * _own.random()")
+    pair.change("index = torch.tensor([1])").run(3).expect(hits=2)
+    assert_same_streams(pair.change("index = torch.tensor([9])").run(1, raises=IndexError))
+
+
+def test_many_branches_end_the_trace_instead_of_multiplying_its_records():
+    body = "\n ".join(f"if random.random() < 0.5: h = h * {factor}" for factor in range(2, 8))
+    step(body).run(60)
+    assert "a random number decides what runs" in breaks()
+    assert counts()["hits"] > 50 and counts()["graphs"] < 20
+
+
+def test_two_generators_that_become_one():
+    pair = step("h = h * _own.random() + _other.random()").change("_other = random.Random(5)")
+    pair.run(3).expect(hits=2).change("_other = _own").run(3).expect(hits=4)
+    assert_same_streams(pair)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "_own.random = lambda: 0.25",
+        "class Fixed(random.Random):\n def random(self): return 0.25\n_own = Fixed()",
+    ],
+)
+def test_a_generator_with_methods_of_the_users(change):
+    step("h = h * _own.uniform(1, 2)").run(3).expect(hits=2).change(change).run(3)
+    assert breaks()
+
+
+@pytest.mark.parametrize(
+    "call", ["_new.random(3)", "_legacy.rand(2)", "random.shuffle(rows)", "_own.seed(4)"]
+)
+def test_other_calls_of_a_generator_are_left_to_python(call):
+    assert_same_streams(step(f"h = h * _own.random(); {call}; h = h * _own.random()").run(4))
+    assert counts()["hits"] and breaks()
+
+
+def test_a_draw_in_an_unrolled_loop():
+    pair = step("for _ in range(3): h = h * _own.random() + _new.normal()")
+    assert_same_streams(pair.run(5).expect(hits=4))
+
+
+def test_a_checkpointed_block_draws_again_when_it_is_recomputed():
+    body = "h = checkpoint(lambda t: (t.sin() * _own.random()).exp(), h, use_reentrant=False)"
+    pair = step(body).change("from torch.utils.checkpoint import checkpoint")
+    assert_same_streams(pair.run(6))
+    assert counts()["hits"] and breaks()
