@@ -13,6 +13,7 @@ STAKE_SECONDS = 0.5
 SHARE = 0.01
 # What hits claim to save leaves out the costs around them, and the user should keep some of it.
 SAVINGS_SHARE = 0.5
+SURPLUS_SHARE = 0.9
 
 
 class Account:
@@ -45,8 +46,8 @@ class SessionAccount(Account):
         super().__init__(STAKE_SECONDS, SHARE, now)
         self._on_debt = on_debt
         on_debt(0.0)
-        # Running totals. A hit only adds to the first, which the balance catches up with.
-        self.saved_seconds = self.one_off_seconds = self.idle_seconds = 0.0
+        # Running totals. A hit only adds to the first two, and the balance catches up later.
+        self.saved_seconds = self.hit_seconds = self.one_off_seconds = self.idle_seconds = 0.0
         # How often something has happened after which a loser may win, and how often that was new
         # code of the user's.
         self.news = self.renewals = 0
@@ -115,6 +116,10 @@ class RegionAccount(Account):
 
     def affords_capture(self, is_hot: bool, now: float) -> bool:
         return self._session.affords_capture(is_hot, now) and self.is_solvent(now)
+
+    def has_surplus(self, now: float) -> bool:
+        """Whether the session's account is full, but for a few small charges."""
+        return self._session.balance(now) >= SURPLUS_SHARE * self._stake
 
     def return_stake(self, now: float) -> None:
         """It has a record that serves. Until there is new code, its savings pay for any others."""

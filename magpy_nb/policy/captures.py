@@ -19,9 +19,10 @@ class Place(Protocol):
 def is_worth_capturing(place: Place, nesting: Nesting, now: float) -> bool:
     """For a place whose quota allows another capture."""
     quota, is_loop = place.quota, place.is_loop
-    if quota.gives_way(now) or nesting.gives_way(quota, is_loop):
+    if quota.gives_way(now) or nesting.defers(quota, is_loop, now):
         return False
-    if nesting.defers(quota, is_loop, now):
+    # What a full account earns is lost, so the loop inside has no need of it.
+    if nesting.gives_way(quota, is_loop) and not place.account.has_surplus(now):
         return False
     if place.account.affords_capture(quota.may_overdraw(now), now):
         return True

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import math
 
-from magpy_nb.policy.quota import HITS_PER_CAPTURE
-
 # A graph is stale once others have taken this many times as long since its last run as it ever has.
 STALE_RATIO = 10
 # A graph of fewer ops has little to fuse, and is compiled only if its runs take this long: in all,
@@ -16,6 +14,9 @@ STALE_RATIO = 10
 MIN_OPERATIONS, MIN_SECONDS, MIN_RUN_SECONDS = 6, 0.02, 1e-4
 # What a schedule saves on each op, roughly, and the runs that a graph has first in any case.
 OP_SECONDS, MIN_RUNS = 1e-5, 2
+# A schedule costs roughly what it saves in so many runs: of a graph with autograd's work or a GPU's
+# launches, and of one with neither.
+RUNS_TO_PAY, LIGHT_RUNS_TO_PAY = 32, 256
 
 
 class ScheduleDemand:
@@ -24,9 +25,10 @@ class ScheduleDemand:
     Where sizes vary, one set of them may not come again. So it waits until it would have paid.
     """
 
-    def __init__(self, do_sizes_vary: bool = False) -> None:
+    def __init__(self, do_sizes_vary: bool = False, is_light: bool = False) -> None:
         self._runs, self._fastest = 0, math.inf
-        self._min_runs = HITS_PER_CAPTURE // 2 if do_sizes_vary else MIN_RUNS
+        runs_to_pay = LIGHT_RUNS_TO_PAY if is_light else RUNS_TO_PAY
+        self._min_runs = runs_to_pay if do_sizes_vary else MIN_RUNS
 
     def note_run(self, seconds: float) -> None:
         self._runs, self._fastest = self._runs + 1, min(self._fastest, seconds)

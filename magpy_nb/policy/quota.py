@@ -53,7 +53,7 @@ class Quota:
         self._misses_by_cause: Counter[Hashable] = Counter()
         # A hot loop that runs within this place. Its time is no reason to capture the place.
         self._inner_loop: Loop | None = None
-        self._inner_turns = self._runs_without_loop = 0
+        self._inner_turns = self._runs_with_loop = self._runs_without_loop = 0
         # For a loop: whether a frame that has begun it is still running.
         self.is_turning = False
 
@@ -75,7 +75,8 @@ class Quota:
         A loop is often hooked anew at its first turn, which is seldom like the rest.
         """
         counts = self._misses_by_cause
-        return 2 * counts[cause] < max(counts.values(), default=0)
+        unexplained = min(self._plain_runs - counts.total(), HOT_TURNS)  # as a trial leaves them
+        return cause is not None and 2 * counts[cause] < max(unexplained, *counts.values())
 
     def note_miss(self, cause: Hashable = None) -> None:
         self._misses_by_cause[cause] += 1
@@ -83,8 +84,9 @@ class Quota:
 
     def _watch_inner_loop(self) -> None:
         """An inner loop that seldom runs, as an evaluation does, soon stops counting."""
-        if (loop := self._inner_loop) is None:
+        if (loop := self._inner_loop) is None or self._runs_with_loop >= HOT_RUNS:
             return
+        self._runs_with_loop += loop.turns >= self._inner_turns + HOT_TURNS
         has_run = loop.turns != self._inner_turns or loop.is_asleep or self._has_time_for(loop)
         self._inner_turns = loop.turns
         self._runs_without_loop = 0 if has_run else self._runs_without_loop + 1

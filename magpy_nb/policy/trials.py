@@ -108,8 +108,8 @@ class Backoff:
 class Trial:
     """For one record, or for the turns that none fits. `turn` counts the region's turns."""
 
-    def __init__(self, do_sizes_vary: bool = False) -> None:
-        self._do_sizes_vary = do_sizes_vary
+    def __init__(self, do_sizes_vary: bool = False, is_of_callees: bool = False) -> None:
+        self._do_sizes_vary, self._is_of_callees = do_sizes_vary, is_of_callees
         self.verdict: Verdict | None = None
         # What a turn saves beyond the claims of the regions inside it, which count by themselves.
         self.saving = 0.0
@@ -126,6 +126,8 @@ class Trial:
             return Way.PLAIN
         if self._due_time or self._news is None:
             self._due_time, self._news = 0.0, news
+        elif news != self._news and self._is_of_callees:  # Its turns so far are out of date.
+            self._news, self._round = news, Round(self._do_sizes_vary)
         self._spoilt_turns += 1  # until `note` says otherwise
         if self._spoilt_turns > WARM_UP_TURNS:
             self._due_turn = turn + self._spoilt_turns

@@ -115,20 +115,22 @@ class Capture:
 
     def _cover(self, point: Point, monitor: Monitor) -> Cover:
         record = next((record for at, record in self.kept if at is point and record.graph), None)
-        if record is not None and (
-            record.is_whole or (monitor.covers_turn and point is self.point)
-        ):
+        if record is not None and record.covers_turn:
             return Cover.WHOLE
         ends_at_a_loop = record and record.cause and record.cause.reason is Reason.LOOP
         return Cover.UNBROKEN if ends_at_a_loop and not monitor.breaks else Cover.LESS
 
     def _conclude(self, monitor: Monitor, seconds: float) -> None:
         points, point, now = self.points, self.point, time.perf_counter()
+        for at, record in self.kept[:1]:
+            record.covers_turn |= monitor.covers_turn and at is point
         for charged in self._charged or [point]:
             charged.quota.end(seconds, now, self._cover(charged, monitor))
         point.log.capture_seconds += seconds
         if point.is_loop and self.kept:
             points.nesting.note_loop(point, seconds)
+        if any(record.covers_turn for _, record in self.kept):  # The code around it may now win.
+            self.graphs.account.note_news()
         if monitor.was_interrupted:
             point.quota.refund()
         indices = {

@@ -53,6 +53,7 @@ class Driver:
                     point.turns += 1
                     if point.is_loop and not point.quota.is_turning:
                         point.quota.is_turning, loops = True, (*loops, point)
+                        point.first_turn = point.turns
                     is_due = point.turns >= point.next_review and not options.wait
                     if is_due or not point.records or not (visit is None or visit.is_idle):
                         visit = visit or Visit(self._reviewer, self.points.nesting, self.log)
@@ -151,6 +152,7 @@ class Driver:
     ) -> None:
         log, runner, seconds = point.log, record.runner, perf_counter() - start
         log.replay_seconds += seconds
+        self.account.hit_seconds += seconds
         log.gave_up = None
         if may_count:
             log.hits += 1

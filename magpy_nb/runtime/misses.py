@@ -67,7 +67,10 @@ class Misses:
     def diagnose(self, point: Point, closest: Failure | None, options: Options) -> Diagnosis:
         if closest is None:
             return Diagnosis(FIRST_RUN, None, may_be_size=False)
-        why, cause = self._explain(point, closest, options), (id(closest.record), closest.step)
+        # A loop's first two turns differ from the rest in more ways than this guard shows.
+        is_early = point.is_loop and point.turns - point.first_turn < 2
+        why = self._explain(point, closest, options)
+        cause = id(closest.record), closest.step, is_early
         return Diagnosis(why, cause, why.is_new_size or type(closest.found) is int)
 
     def _explain(self, point: Point, closest: Failure, options: Options) -> Explanation:
@@ -97,6 +100,8 @@ class Misses:
             point.empty_runs += 1
             points.retire_if_hopeless(point)
             return interpret(frames, with_regions=not empty.returns), False
+        if options.is_accounted and not point.records:
+            call_without(point.feedback.glimpses.take, frames[-1])
         if point.is_loop and points.defers(point, options):
             point.deferred_turns += may_count
             return run_given_up(point, frames, with_regions=point.turns == 1), False
@@ -107,11 +112,12 @@ class Misses:
             point.feedback.uncaptured_misses += bool(point.records)
             self._refuse(point, why, may_count)
             # Its callees would miss for the same reason, and are worth less than the whole is.
-            if why.is_new_size or (point.quota.has_been_steady and points.has_quota(point)):
-                is_futile |= any(record.is_whole for record in point.records)
+            if why.is_new_size or (point.log.hits and points.has_quota(point)):
+                is_futile |= any(record.covers_turn for record in point.records)
             return run_given_up(point, frames, with_regions=not is_futile), bool(point.records)
 
         point.log.gave_up = None
+        call_without(point.feedback.glimpses.match, frames[-1])
         capture = Capture(points, self._graphs, point, options)
         try:
             return capture.run(frames, weight=1 + is_futile), bool(capture.kept)

@@ -13,6 +13,7 @@ from magpy_nb import _C, collector
 from magpy_nb.capture.code.routines import Routine
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import origin_of
+from magpy_nb.capture.state.glimpses import Glimpses
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.default_device import call_without
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
@@ -86,6 +87,7 @@ class Point:
         self.deferred_turns = 0
         # How often a region has started here, and when `Reviewer` next looks at such a turn.
         self.turns = self.review_gap = 0
+        self.first_turn = 0  # of a loop's latest run
         # A cell's loop is reviewed turn by turn, and the statement holds little else.
         is_cells_loop = self.is_entry and self.routine.is_cell and self.routine.has_own_loop
         self.next_review = math.inf if is_cells_loop else WARM_UP_TURNS
@@ -101,7 +103,7 @@ class Point:
     @functools.cached_property
     def trial(self) -> Trial:
         """For the turns that no record fits. They are hooked for the sake of what they call."""
-        return Trial()
+        return Trial(is_of_callees=True)
 
     def encloses(self, inner: Point) -> bool:
         """For two points of one frame."""
@@ -148,6 +150,7 @@ class Point:
         self.feedback.paths.forget()
         if not any(record.is_dynamic for record in self.records):
             self.feedback.layouts.clear()
+            self.feedback.glimpses = Glimpses()
             self.feedback.uncaptured_misses = 0
 
     def promote(self, record: Record) -> None:

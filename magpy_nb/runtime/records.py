@@ -15,6 +15,8 @@ class Record:
         self.graph, self.graph_step = assembled.graph, assembled.graph_step
         self.origin, self.cause = trace.origin, trace.cause
         self.returns, self.is_whole = trace.returns, trace.is_whole
+        # Whether it has all the ops of a turn, though it may leave the last branch to Python.
+        self.covers_turn = trace.is_whole
         self.starts_region = False
         # Where the log counts the time that Python runs after it, if it ends at a break.
         self.break_index: int | None = None

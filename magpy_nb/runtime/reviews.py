@@ -24,6 +24,8 @@ from magpy_nb.runtime.records import Record
 
 # A turn says nothing if more of it than this went on captures, checks and choices of tier.
 MAX_ONE_OFF_SHARE = 0.1
+# Nor does one with no record, if more than this went on the hits inside. Those have their trials.
+MAX_HIT_SHARE = 0.5
 
 
 class Turn(NamedTuple):
@@ -35,6 +37,7 @@ class Turn(NamedTuple):
     way: Way
     stopwatch: Stopwatch
     saved_seconds: float
+    hit_seconds: float
     one_off_seconds: float
 
 
@@ -83,7 +86,7 @@ class Reviewer:
                 point.log.timing_runs += 1
             account, graph = self._account, record.graph if record else None
             stopwatch = Stopwatch(graph.gpu if graph else None)
-            totals = account.saved_seconds, account.one_off_seconds
+            totals = account.saved_seconds, account.hit_seconds, account.one_off_seconds
             turns.append(Turn(point, record, trial, way, stopwatch, *totals))
             point.is_being_timed = True
             if record is not None:  # Its verdict will say what each hit saves.
@@ -106,7 +109,8 @@ class Reviewer:
             if is_next_turn or point.is_entry:
                 seconds = turn.stopwatch.stop(now)
                 one_off = self._account.one_off_seconds - turn.one_off_seconds
-                if one_off <= MAX_ONE_OFF_SHARE * seconds:
+                in_hits = 0.0 if turn.record else self._account.hit_seconds - turn.hit_seconds
+                if one_off <= MAX_ONE_OFF_SHARE * seconds and in_hits <= MAX_HIT_SHARE * seconds:
                     self._ended.append((turn, self._account.saved_seconds - turn.saved_seconds))
             if turn.record is not None:
                 self._compiler.unpause_worker()

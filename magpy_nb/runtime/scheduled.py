@@ -61,6 +61,8 @@ class Scheduled:
         self._unscheduled_runs = 0
         self._owner, self._graph, self._log, self._maker = owner, owner.graph, owner.log, maker
         self._fall_back = function
+        has_pass = any(node.op.namespace == "autograd" for node in self._graph.nodes)
+        self._is_light = self._graph.gpu is None and not has_pass
         self._generators = list(map(default_generator, self._graph.random_devices))
         self._ready: dict[Hashable, Linked] = {}
         self._progress: dict[Hashable, _Progress] = {}
@@ -127,7 +129,7 @@ class Scheduled:
                     return None
                 waiting = (one for one in list(self._progress) if one not in self._ready)
                 self._forget(next(waiting, next(iter(self._progress))))
-            self._progress[key] = _Progress(ScheduleDemand(self._graph.is_dynamic))
+            self._progress[key] = _Progress(ScheduleDemand(self._graph.is_dynamic, self._is_light))
         return self._progress.get(key)
 
     def _forget(self, key: Hashable) -> None:

@@ -162,6 +162,30 @@ def test_a_loop_gives_way_to_an_inner_one_only_while_that_may_run(
     assert captured == captures
 
 
+def around_a_hot_loop():
+    sitting, outer = Sitting(), Quota()
+    loop = SimpleNamespace(turns=0, is_asleep=False, quota=Quota())
+    outer.note_inner_loop(loop)
+    return sitting, outer, loop
+
+
+def test_code_around_a_loop_is_captured_early_only_from_a_full_account():
+    sitting, outer, _ = around_a_hot_loop()
+    sitting.account.charge(STAKE_SECONDS / 4, sitting.now)
+    assert not sitting.miss(outer, 0.01, 0.1, is_loop=True)
+    sitting.account.note_idleness(10, sitting.now)
+    assert sitting.miss(outer, 0.01, 0.1, is_loop=True)
+
+
+@pytest.mark.parametrize(("runs", "is_kept"), [(1, False), (HOT_RUNS, True)])
+def test_a_loop_that_runs_every_time_is_not_forgotten_when_it_passes_unseen(runs, is_kept):
+    _, outer, loop = around_a_hot_loop()
+    for run in range(20):
+        loop.turns += 30 * (run < runs)
+        outer.note_miss()
+    assert outer.holds_hot_loop is is_kept
+
+
 def test_a_whole_step_that_never_fits_borrows_ever_less():
     sitting, quota = Sitting(), Quota()
     assert sum(sitting.miss(quota, 0.01, 0.2, Cover.WHOLE) for _ in range(3000)) <= FREE_CAPTURES

@@ -60,3 +60,12 @@ def test_a_schedule_comes_the_later_the_longer_its_kernels_take(op_seconds, runs
         dues.append(demand.is_due(50))
         demand.note_run(50 * op_seconds)
     assert dues.index(True) == runs and all(dues[runs:])
+
+
+@pytest.mark.parametrize(("is_light", "runs"), [(False, 32), (True, 256)])
+def test_a_schedule_for_one_of_many_sizes_waits_until_it_would_have_paid(is_light, runs):
+    demand = ScheduleDemand(do_sizes_vary=True, is_light=is_light)
+    for _ in range(runs):
+        assert not demand.is_due(100)
+        demand.note_run(1e-3)
+    assert demand.is_due(100)

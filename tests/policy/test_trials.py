@@ -103,6 +103,15 @@ def test_turns_that_cannot_be_timed_are_mostly_left_to_the_jit():
     assert 0 < ways[Way.TIMED_PLAIN] < 500
 
 
+def test_news_voids_the_turns_so_far_of_a_round_on_callees():
+    region = Region()
+    region.trial = Trial(is_of_callees=True)
+    region.run(2 * LEAD - 2, jit=0.05, plain=0.03)
+    region.news += 1
+    region.run(2 * LEAD, jit=0.02, plain=0.03)
+    assert region.trial.verdict[:3] == (0.02, 0.03, False)
+
+
 def test_a_librarys_own_code_is_hooked_ever_less_until_something_hits():
     backoff = Backoff()
     assert [turn for turn in range(1, 100) if not backoff.skips(0)] == [1, 4, 16, 48, 80]

@@ -195,6 +195,17 @@ def test_a_hit_earns_only_the_gap_that_every_pair_has_shown(costs, clock, least,
     assert region.saved_seconds - shown == pytest.approx(0.002)
 
 
+def test_a_turn_that_is_mostly_hits_is_left_to_their_trials(costs, monkeypatch):
+    monkeypatch.setattr(Points, "may_capture", lambda _, at, __: at.log.origin.function == "inner")
+    costs[4] = FAST
+    names = define("def inner(): return x * 2\ndef run(): return inner()")
+    run = magpy_nb.compile(names["run"], backend="eager")
+    for _ in range(100):
+        run()
+    (outer,) = (one for one in session._driver.points._points.values() if not one.records)
+    assert outer.trial.verdict is None and counts()["hits"] > 80
+
+
 def test_a_winners_slow_hit_leaves_no_debt(costs):
     costs[4], account = FAST, session._driver.account
     pair = Pair(DOUBLE, wait=False).run(30)

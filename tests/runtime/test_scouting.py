@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Pair, counts, explanations
+from harness import Pair, counts, define, explanations
 
 import magpy_nb
 from magpy_nb.policy import quota
@@ -137,7 +137,7 @@ def run():
     with monkeypatch.context() as in_debt:
         in_debt.setattr(Points, "may_capture", lambda *_: False)
         pair.change("is_first, batch = True, x.double()").run(1)
-    pair.change("is_first = True").run(1).expect(hits=7 + 7, graphs=2)
+    pair.change("is_first = True").run(1).expect(hits=7 + 6, graphs=2)
 
 
 def test_a_turn_that_leaves_only_its_last_branch_is_no_wasted_capture(monkeypatch):
@@ -194,3 +194,18 @@ def run():
     Pair(source, wait=False).run(1)
     dtypes = [one.graph.inputs[0].dtype for one in session.graphs.distinct()]
     assert dtypes == [torch.float32, torch.float64]
+
+
+def test_sizes_that_varied_in_uncaptured_runs_are_symbolic_in_the_first_capture(monkeypatch):
+    names = define("def run(batch, *, other): return batch[0] * 2, other.sin()")
+    run = magpy_nb.compile(names["run"], backend="eager")
+    monkeypatch.setattr(Reviewer, "backs_off", lambda *_: False)
+    with monkeypatch.context() as in_debt:
+        in_debt.setattr(Points, "may_capture", lambda *_: False)
+        for length in (5, 6, 7):
+            run([torch.ones(length)], other=names["x"])
+    for length in (8, 9, 10):
+        assert run([torch.ones(length)], other=names["x"])[0].tolist() == [2] * length
+    (shared,) = session.graphs.distinct()
+    assert counts() == {"hits": 2, "graphs": 1, "breaks": 0}
+    assert [spec.free is not None for spec in shared.graph.inputs] == [True, False]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from magpy_nb.capture.state.glimpses import Glimpses
 from magpy_nb.policy.quota import FREE_CAPTURES
 from magpy_nb.policy.widening import (
     ALIASES,
@@ -85,6 +86,7 @@ class Feedback:
         self.has_aliases = False
         # The sizes and strides that were seen of the tensor at the end of each path of reads.
         self.layouts = Observations()
+        self.glimpses = Glimpses()
         self.uncaptured_misses = 0
         # Whether sizes are symbolic from the start, never, or else once they have changed.
         self.dynamic: bool | None = None

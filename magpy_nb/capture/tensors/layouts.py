@@ -46,6 +46,7 @@ def choose_spec(r: Recorder, value: Tensor) -> TensorSpec:
     # Weights of other sizes need a graph of their own anyway, and so may their optimiser's state.
     key = hash((r.path_of(value.node), r.weight_shapes))
     seen = r.feedback.layouts.add(key, (spec.shape, spec.stride))
+    seen.update(r.feedback.glimpses.layouts_like(value.tensor))
     alike = [layout for layout in seen if len(layout[0]) == len(spec.shape)]
     is_expected = bool(dynamic) and not _is_models_own(r, value.node)
     is_expected |= _is_growing_window(r, value.node)

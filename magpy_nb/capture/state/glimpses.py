@@ -1,0 +1,46 @@
+"""The sizes of a frame's own tensors at runs that were not captured.
+
+Those that have varied are symbolic in the first capture, which saves two with constant sizes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from magpy_nb.ir.frames import SLOTS, Suspended
+from magpy_nb.policy.widening import MAX_REMEMBERED, Observations
+
+
+class Glimpses:
+    def __init__(self) -> None:
+        self._layouts, self._runs = Observations(), 0
+        self._places: dict[int, int] = {}  # by the `id` of a tensor of the run that is captured
+
+    def take(self, frame: Suspended) -> None:
+        self._runs += 1
+        if self._runs <= MAX_REMEMBERED:
+            for place, tensor in _tensors_in(frame):
+                self._layouts.add(place, (tuple(tensor.shape), tensor.stride()))
+
+    def match(self, frame: Suspended) -> None:
+        """Before a capture."""
+        self._places = {id(tensor): place for place, tensor in _tensors_in(frame)}
+
+    def layouts_like(self, tensor: torch.Tensor) -> Collection[Any]:
+        """Of those that were in its place."""
+        place = self._places.get(id(tensor))
+        return () if place is None else self._layouts.at(place)
+
+
+def _tensors_in(frame: Suspended) -> Iterator[tuple[int, torch.Tensor]]:
+    """In its variables and on its stack, or in a batch or the arguments that lie there."""
+    for slot, value in enumerate(frame[SLOTS:]):
+        is_sequence = type(value) is tuple or type(value) is list
+        parts = value.values() if type(value) is dict else value if is_sequence else [value]
+        for position, part in enumerate(list(itertools.islice(parts, MAX_REMEMBERED))):
+            if type(part) is torch.Tensor and part.layout is torch.strided and not part.is_nested:
+                yield hash((slot, position)), part
