@@ -179,6 +179,7 @@ class _Start:
         self.feedback.dynamic = (
             False if self.feedback.needs_fixed_sizes else capture.options.dynamic
         )
+        self.feedback.paths.is_accounted = capture.options.is_accounted
         self.feedback.wants_one_graph = capture.options.fullgraph
         self._capture = capture
         self._point = point

@@ -209,3 +209,19 @@ def test_sizes_that_varied_in_uncaptured_runs_are_symbolic_in_the_first_capture(
     (shared,) = session.graphs.distinct()
     assert counts() == {"hits": 2, "graphs": 1, "breaks": 0}
     assert [spec.free is not None for spec in shared.graph.inputs] == [True, False]
+
+
+def test_a_step_is_not_rolled_for_having_more_lengths_than_free_captures(clock):
+    source = """
+w = nn.Parameter(torch.ones(4))
+w.grad = torch.ones(4)
+def run():
+    h = x
+    for _ in range(length): h = (h * w).tanh()
+    h.sum().backward()
+"""
+    pair = Pair(source, wait=False)
+    for length in range(1, quota.FREE_CAPTURES + 4):
+        pair.change(f"length = {length}").run(2)
+        clock.now += 100
+    assert counts() == {"hits": length, "graphs": length, "breaks": 0}

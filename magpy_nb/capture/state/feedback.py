@@ -27,6 +27,7 @@ class Paths:
         # Routines. All places share this, since each level of a recursion would find the same.
         self.wild_recursions = wild_recursions
         self._before_a_pass: set[Any] = set()
+        self.is_accounted = False
 
     def start(self, key: Any) -> list[int] | None:
         """A new path, to be filled in. None if there have been too many."""
@@ -51,8 +52,10 @@ class Paths:
         paths = {tuple(path) for path in self._taken[key] if any(path)}
         longest = max(paths, key=len, default=())
         are_lengths = key in self._before_a_pass and all(p == longest[: len(p)] for p in paths)
-        # The last free capture is left for rolling it.
-        return len(paths) + 1 >= FREE_CAPTURES if are_lengths else widens(paths, PATHS)
+        if not are_lengths:
+            return widens(paths, PATHS)
+        # With no account to earn more captures, the last free one is left for rolling it.
+        return not self.is_accounted and len(paths) + 1 >= FREE_CAPTURES
 
 
 class Feedback:
