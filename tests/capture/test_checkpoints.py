@@ -13,12 +13,14 @@ from magpy_nb.tools.recordings import graphs
 
 def step(body, use="checkpoint(block, h, use_reentrant=False)", between="", rest=""):
     return f"""
-import contextvars, numpy as np
+import contextvars, sys, weakref, numpy as np
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 torch.manual_seed(0)
 w, scale, seen, constant = torch.randn(4, requires_grad=True), 0.5, [], torch.ones(4)
 layers = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3), nn.Linear(4, 4), nn.Tanh())
 setting = contextvars.ContextVar("setting", default=2)
+_array = np.ones(4, 'float32')
+shared, _weak = torch.from_numpy(_array), weakref.ref(layers)
 norm, w.grad = nn.BatchNorm1d(2), x + 1
 checkpoint(torch.sin, w, use_reentrant=False)  # The first call imports TorchDynamo.
 def block(t, *more, **named):
@@ -124,6 +126,16 @@ CUT = {
         rest="setting.reset(pair[1])",
     ),
     "new data": step("return (t * constant).sin()", between="constant.data = constant + 1"),
+    "a flag that changes": step(
+        "return (t * (2 + more[0].requires_grad)).sin()",
+        using("h, own := x + 1"),
+        "own.requires_grad_()",
+    ),
+    "an array that a tensor changes": step(
+        "return (t * float(_array[0])).sin()", between="shared.add_(1)", rest="shared.sub_(1)"
+    ),
+    "the exception in hand": step("return (t * (2 + bool(sys.exception()))).sin()"),
+    "a weak reference": step("return (t * (2 + (_weak() is None))).sin()"),
     "a value": step("return t.sin() if t.sum() > 0 else t.cos()"),
     "other draws": step("return F.dropout(t).sin()", using("h, preserve_rng_state=False")),
     "nesting": step("return checkpoint(torch.sin, t.exp(), use_reentrant=False)"),

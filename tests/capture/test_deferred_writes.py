@@ -132,3 +132,16 @@ def test_through_inductor(options):
     torch.testing.assert_close(finished(magpy_nb.compile(**options)), finished(lambda run: run))
     assert counts()["hits"] >= 8 and counts()["breaks"] == 0
     assert session.log.graphs[0].state == "compiled" or not options
+
+
+def test_a_target_that_comes_to_share_memory_with_a_saved_tensor():
+    pair = Pair("""
+        w, total, other = torch.ones(4, requires_grad=True), torch.zeros(4), x + 1
+        def run():
+            w.grad = None
+            loss = (other * w).sum()
+            total.add_(w * 2)
+            loss.backward()
+    """).run(1)
+    pair.change("total, w.grad = torch.zeros(4), None").run(1).expect(hits=1)
+    pair.change("total, w.grad = other.detach(), None").run(1, raises=RuntimeError)

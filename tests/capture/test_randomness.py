@@ -128,3 +128,24 @@ def test_a_checkpointed_block_draws_again_when_it_is_recomputed():
     pair = step(body).change("from torch.utils.checkpoint import checkpoint")
     assert_same_streams(pair.run(6))
     assert counts()["hits"] and breaks()
+
+
+@pytest.mark.parametrize("kind", ["Generator", "RandomState"])
+def test_two_generators_that_come_to_share_their_bits(kind):
+    pair = step("h = h * _new.random() + w * _other.random()")
+    pair.change(f"_other = np.random.{kind}(np.random.PCG64(5))").run().expect(hits=2)
+    pair.change(f"_other = np.random.{kind}(_new.bit_generator)").run(4)
+    assert breaks()
+    assert_same_streams(pair)
+
+
+def test_reading_the_number_that_gauss_keeps():
+    pair = step("global kept; h = h * _own.gauss(0, 1); kept = _own.gauss_next").run(5)
+    assert counts()["hits"] >= 3 and not breaks()
+    assert_same_streams(pair)
+
+
+def test_clearing_the_number_that_gauss_keeps():
+    pair = step("h = h * _own.gauss(0, 1); _own.gauss_next = None; h = h * _own.gauss(0, 1)")
+    assert_same_streams(pair.run(5))
+    assert counts()["hits"] >= 3 and breaks()

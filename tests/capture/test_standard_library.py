@@ -180,6 +180,32 @@ def test_a_weak_reference_whose_owner_the_run_comes_to_drop():
         pair.change("spare = [Box()]; reference = weakref.ref(spare[0])").run(1)
 
 
+@pytest.mark.parametrize(
+    ("target", "holder", "drop"),
+    [
+        ("x + 1", "_target[:2]", "_holder = None"),
+        ("x + 1", "_target * torch.ones(4, requires_grad=True)", "_holder = None"),
+        ("np.ones(4)", "_target[:2]", "_holder = None"),
+        ("np.ones(4)", "torch.from_numpy(_target)", "_holder = None"),
+        ("Box()", "np.array([_target])", "_holder = None"),
+        ("Box()", "{_target}", "_holder.discard(_weak())"),
+        ("Box()", "{(_target, 1): 2}", "del _holder[_weak(), 1]"),
+    ],
+)
+def test_a_weak_reference_whose_target_is_held_as_a_key_or_natively(target, holder, drop):
+    setup = f"import numpy as np\nclass Box: pass\n_target = {target}\n_weak = weakref.ref(_target)"
+    pair = Pair(program("global _holder", drop, "seen = _weak() is None", setup=setup))
+    for _ in range(3):
+        pair.change(f"_holder = {holder}").run(1)
+    assert counts()["hits"] >= 2
+    pair.change(f"_holder, _target = {holder}, None").run(1)
+
+
+def test_a_write_to_a_class_that_comes_to_be_immutable():
+    pair = check(program("cls.n = seen = 1", setup="class cls: pass"))
+    pair.change("cls = collections.deque").run(1, raises=TypeError)
+
+
 def test_comparing_methods():
     setup = "class Box:\n def f(self): pass\n def g(self): pass\na, b = Box(), Box()\nkept = a.f"
     pair = check(program("seen = a.f == kept, a.f != a.g, b.f == kept, kept == 1", setup=setup))
@@ -311,6 +337,15 @@ def test_a_message_that_runs_the_users_code(change):
 def test_a_message_after_a_change_to_its_handler(capsys):
     logged("_handler.level = 30", "_log.info('hidden')", "_handler.level = 0").run()
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "setting", ["logging.StreamHandler.terminator", "_handler.formatter._style._fmt"]
+)
+def test_a_message_after_a_change_to_its_format(capsys, setting):
+    change = f"old, {setting} = {setting}, '<changed>'"
+    logged(change, "_log.info('text')", f"{setting} = old").run()
+    assert counts()["hits"] == 2 and capsys.readouterr().err.count("<changed>") == 6
 
 
 def test_messages_below_the_level():

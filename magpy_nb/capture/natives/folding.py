@@ -17,6 +17,7 @@ from magpy_nb import _C
 from magpy_nb.capture.state.builder import Builder, Rebuildable
 from magpy_nb.capture.state.cuts import Cut, unmodelled
 from magpy_nb.capture.state.reader import Span, name_of_type
+from magpy_nb.capture.state.recomputed import ARRAYS
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import FLOATS, Obj, Plain, Shadow, Tensor, is_plain
 from magpy_nb.capture.values import host
@@ -52,6 +53,7 @@ class Array(Rebuildable):
 
     def read(self, r: Recorder) -> np.ndarray:
         r.recomputed.note_read(self.owner)
+        r.recomputed.note_read(ARRAYS)
         tensor = self.owner.fields.get(_TENSOR)
         if isinstance(tensor, Tensor) and any(
             isinstance(step, TensorStep) and tensor.node.owner in step.writes for step in r.steps
@@ -196,6 +198,7 @@ def read_early(r: Recorder, array: Obj) -> None:
     assert array.step is not None
     if r.class_of(array).real is not np.ndarray or (r.written_inputs and r.feedback.has_aliases):
         raise unmodelled("reading this array")
+    r.recomputed.note_read(ARRAYS)
     bounds = tuple(Step(Kind.HOST, measure, (array.step,)) for measure in (_start, _extent))
     r.assume_unaliased(array.step, Span((_start(array.real), _extent(array.real)), bounds))
 

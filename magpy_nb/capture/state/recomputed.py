@@ -15,6 +15,8 @@ from magpy_nb.ir.reasons import Reason
 
 # As a key: every part of a container.
 WHOLE = object()
+# As a holder: the memory of NumPy's arrays, which any tensor may share.
+ARRAYS = object()
 STALE = "what its function reads changes before the backward pass"
 SPLIT = "its backward pass is not in the same graph"
 
@@ -51,6 +53,9 @@ class Recomputed:
     def note_write(self, r: Journal, holder: Any, key: Any = WHOLE) -> None:
         if self.open is not None and holder.born < self.open.born:
             self.refuse("its function has an effect")
+        self.note_change(r, holder, key)
+
+    def note_change(self, r: Journal, holder: Any, key: Any = WHOLE) -> None:
         for block in self.blocks:
             read = block.reads.get(holder)
             if read and (key is WHOLE or key in read or WHOLE in read):

@@ -80,6 +80,7 @@ def is_field(name: str) -> bool:
 
 def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
     if isinstance(owner, Tensor):
+        r.recomputed.note_read(owner.node, name)
         if r.autograd.deferred_targets:  # Such a write changes `is_leaf`, of views too.
             tensor_values.guarded(r, owner)
         if name in _FIXED_FIELDS:

@@ -15,6 +15,7 @@ from magpy_nb.capture.state import output, paths, sizes
 from magpy_nb.capture.state.cuts import Cut
 from magpy_nb.capture.state.op_observer import tensors_in
 from magpy_nb.capture.state.reader import is_dense, name_of_type
+from magpy_nb.capture.state.recomputed import ARRAYS
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import (
     DATA_TYPES,
@@ -296,6 +297,7 @@ def _check_shapes(r: Recorder, node: TensorStep, operands: Operands) -> None:
 
 
 def note_written(r: Recorder, node: TensorStep, written: Operands) -> None:
+    r.recomputed.note_change(r, ARRAYS)
     for shadow, tensor in written:
         tensor_values.refuse_rebound(shadow)  # No node would count the write in its version.
         owner = shadow.node.owner
@@ -375,6 +377,8 @@ def _refresh_specs(r: Recorder, owner: Step) -> None:
 
 def refresh_spec(r: Recorder, node: Step, tensor: torch.Tensor) -> None:
     """For a result whose history has changed."""
+    if node.spec is not None and node.spec.requires_grad != tensor.requires_grad:
+        r.recomputed.note_change(r, node)
     r.assign(node, "spec", TensorSpec.of(tensor))
     r.assign(node, "grad_fn_name", _grad_fn_name(tensor))
     r.assign(node, "edge", histories.edge_of(tensor))

@@ -55,6 +55,14 @@ def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
     return tensor
 
 
+def guard_all_apart(r: Recorder) -> None:
+    """For a backward pass, which raises if an earlier write has reached a tensor that was saved."""
+    if targets := r.autograd.deferred_targets:
+        for source in r.inputs:
+            if source not in targets:
+                _guard_apart(r, source)
+
+
 def _guard_apart(r: Recorder, source: Step) -> None:
     """From the inputs that only an effect will write to."""
     targets = r.autograd.deferred_targets

@@ -27,7 +27,7 @@ def write(r: Recorder, cls: Shadow, name: str, value: Shadow) -> None:
     if not isinstance(cls, Obj) or name.startswith("__") or classes.special(r, cls, name):
         raise unmodelled(f"setting {name} on this class")
     is_listed = id(gc.get_referents(_NAMESPACE.__get__(cls.real))[0]) in r.outside
-    if is_listed or r.class_writes.get(name, cls) is not cls:
+    if is_listed or classes.is_immutable(r, cls) or r.class_writes.get(name, cls) is not cls:
         raise unmodelled(f"setting {name} on this class")
     r.recomputed.note_write(r, cls)
     r.assign(r.recomputed, "is_stale", r.recomputed.is_stale or bool(r.recomputed.blocks))

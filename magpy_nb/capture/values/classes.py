@@ -75,11 +75,20 @@ def is_native(r: Recorder, found: Shadow | None, native: Any) -> bool:
 
 
 def is_abstract(r: Recorder, cls: Shadow) -> bool:
-    outcome = bool(_FLAGS.__get__(cls.real) & inspect.TPFLAGS_IS_ABSTRACT)
-    if isinstance(cls, Obj) and not outcome and "<concrete>" not in cls.fields:
-        cls.fields["<concrete>"] = None
+    return _has_flag(r, cls, inspect.TPFLAGS_IS_ABSTRACT)
+
+
+def is_immutable(r: Recorder, cls: Shadow) -> bool:
+    return _has_flag(r, cls, _IMMUTABLE)
+
+
+def _has_flag(r: Recorder, cls: Shadow, flag: int) -> bool:
+    """Only a no is guarded."""
+    outcome, key = bool(_FLAGS.__get__(cls.real) & flag), f"<without flag {flag}>"
+    if isinstance(cls, Obj) and not outcome and key not in cls.fields:
+        cls.fields[key] = None
         flags = Step(Kind.HOST, _C.field, (cls.step, _FLAGS))
-        r.guard(_C.is_falsy, Step(Kind.HOST, operator.and_, (flags, inspect.TPFLAGS_IS_ABSTRACT)))
+        r.guard(_C.is_falsy, Step(Kind.HOST, operator.and_, (flags, flag)))
     return outcome
 
 

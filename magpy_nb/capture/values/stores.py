@@ -250,6 +250,8 @@ class Entries:
             r.assign(self, "has_known_order", False)
             if not self.owner.is_new:
                 r.put(self.removed, token, key)
+                for part in _objects_in(token):
+                    r.drop(part.real, part.step)
             self._remember(r, set.discard, key)
         return value
 
@@ -390,6 +392,13 @@ def _distinct(r: Recorder, key: Obj) -> Obj:
         r.touch(key)
         r.assign(r, "must_be_distinct", True)
     return key
+
+
+def _objects_in(token: Any) -> list[Obj]:
+    """Those from outside that a key holds."""
+    if type(token) is tuple:
+        return [part for item in token for part in _objects_in(item)]
+    return [token] if isinstance(token, Obj) and not token.is_new else []
 
 
 def _key_operands(r: Recorder, token: Any) -> tuple[Any, Any] | None:

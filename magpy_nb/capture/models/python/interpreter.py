@@ -24,6 +24,7 @@ _find_spec = importlib.util.find_spec
 
 @models(sys.exception)
 def _exception(r: Recorder) -> Shadow:
+    r.recomputed.refuse("its function asks for the exception in hand")
     if r.handled is not None:
         return r.handled
     if sys.exception() is not None:

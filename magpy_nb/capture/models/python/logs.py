@@ -57,7 +57,7 @@ def _log(r: Recorder, logger: Obj, level: Shadow, message: Shadow, args: Shadow,
     if frame is None or logger.is_new or not is_text or not _only_writes(logger.real):
         raise Cut(Reason.UNKNOWN_CALL, "this log message")
     parts = {id(part) for part in _configuration(logger.real)}
-    if any(id(owner.real) in parts for owner in r.effects.written):
+    if r.class_writes or any(id(owner.real) in parts for owner in r.effects.written):
         raise Cut(Reason.UNKNOWN_CALL, "a log message after a change to its logger")
     r.guard(operator.truth, Step(Kind.HOST, _only_writes, (logger.step,), "the logger's handlers"))
     if len(values) > 1:  # Where this fails, a handler would print the stack.
@@ -112,7 +112,8 @@ def _configuration(logger: Any) -> Iterator[Any]:
     """The containers that a message reads. A replay writes to them only after its output."""
     yield from (vars(logging), vars(sys))
     handlers = _handlers(logger)
-    formatters = (handler.formatter for handler in handlers if handler.formatter is not None)
-    for owner in (*_chain(logger), *handlers, *formatters):
+    formatters = [handler.formatter for handler in handlers if handler.formatter is not None]
+    styles = (formatter._style for formatter in formatters)
+    for owner in (*_chain(logger), *handlers, *formatters, *styles):
         yield vars(owner)
         yield from (part for part in vars(owner).values() if type(part) is list)

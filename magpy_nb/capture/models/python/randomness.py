@@ -17,10 +17,11 @@ import numpy as np
 
 from magpy_nb import _C
 from magpy_nb.capture.natives.table import models
-from magpy_nb.capture.objects import calls
+from magpy_nb.capture.objects import attributes, calls
 from magpy_nb.capture.state.cuts import Cut
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import FLOATS, INTEGERS, Obj, Plain, Run, Shadow
+from magpy_nb.capture.values.stores import namespace
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
 
@@ -32,6 +33,8 @@ _OF_NUMBERS = """
 # How many arguments each takes before the one that asks for an array.
 _NUMPYS = {"random": 0, "standard_normal": 0, "uniform": 2, "normal": 2, "beta": 2, "binomial": 2}
 _LEGACY = {**_NUMPYS, "rand": 0, "randn": 0, "random_sample": 0, "randint": 2, "choice": 1}
+# `gauss` makes two numbers at a time, and keeps the second in this attribute.
+_KEPT = "gauss_next"
 
 
 class _Copier(threading.local):
@@ -73,23 +76,48 @@ def _draw(
     assert isinstance(owner, Obj) and owner.step is not None
     copy_of: Any = _copy_of if kind is random.Random else _Copier().copy_of
     try:
-        real = method(copy_of(owner.real), *(arg.real for arg in args))
+        real = method(trial := copy_of(owner.real), *(arg.real for arg in args))
     except Exception:
         raise Cut(Reason.UNKNOWN_CALL, name) from None
     if type(real) not in (*INTEGERS, *FLOATS):
         raise Cut(Reason.UNKNOWN_CALL, name)
     if owner not in r.memos.generators:
         r.guard(_C.has_type, owner.step, kind)
-        r.touch(owner)
-        r.assign(r, "must_be_distinct", True)
+        _guard_own_state(r, owner, name)
         r.memos.generators[owner] = copied = Step(Kind.HOST, copy_of, (owner.step,))
         r.read_paths[copied] = r.path_of(owner.step)
     operands = tuple(map(r.operand, args))
     r.steps.append(step := Step(Kind.HOST, method, (r.memos.generators[owner], *operands), name))
     r.push(r.effects.calls, (method, owner.step, *operands))
     r.drawn.add(step)
+    if method is random.Random.gauss:
+        _note_kept_number(r, owner, trial)
     r.frame.is_tolerant = True
     return Plain(real, step, is_volatile=True)
+
+
+def _guard_own_state(r: Recorder, owner: Obj, name: str) -> None:
+    """Each generator gets a copy of its own, but two of NumPy's may share their source of bits."""
+    if type(owner.real) is not random.Random:
+        bits = r.read(owner.real._bit_generator, getattr, owner.step, "_bit_generator")
+        if not isinstance(bits, Obj) or bits in r.distinct:
+            raise Cut(Reason.UNKNOWN_CALL, name)
+        r.touch(bits)
+    r.touch(owner)
+    r.assign(r, "must_be_distinct", True)
+
+
+def _note_kept_number(r: Recorder, owner: Obj, trial: random.Random) -> None:
+    """The run may read that attribute. If it has written to it, the copy knows nothing of that."""
+    copied = r.memos.generators[owner]
+    entries = namespace(r, attributes.attributes_of(r, owner) or owner)
+    if _KEPT in entries.written:
+        source = entries.written[_KEPT][1].step
+        if source is None or source.args != (copied, _KEPT):
+            raise Cut(Reason.UNKNOWN_CALL, "gauss()")
+    r.steps.append(step := Step(Kind.HOST, getattr, (copied, _KEPT)))
+    r.drawn.add(step)
+    entries.set(r, Plain(_KEPT), Plain(getattr(trial, _KEPT), step, is_volatile=True))
 
 
 def _model_method(method: Callable[..., Any], most: int) -> None:

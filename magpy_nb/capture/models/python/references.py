@@ -7,16 +7,23 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from magpy_nb import _C
+import numpy as np
+import torch
+
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects.attributes import referent
 from magpy_nb.capture.state.cuts import Cut, Transient
+from magpy_nb.capture.state.reader import is_dense
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import NONE, WAIT, Obj, Run, Shadow, is_plain
 from magpy_nb.capture.values import classes
 from magpy_nb.capture.values.stores import MAX_ITEMS
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
+
+_IN_A_BLOCK = "its function follows a weak reference"
+_HAS_GC = 1 << 14  # Py_TPFLAGS_HAVE_GC
 
 
 @models(weakref.ref)
@@ -32,11 +39,13 @@ def _weak_reference(r: Recorder, target: Shadow, /) -> Shadow:
 
 @models(referent)
 def _behind_proxy(r: Recorder, proxy: Obj, /) -> Shadow:
+    r.recomputed.refuse(_IN_A_BLOCK)
     return _dereference_outside(r, proxy, referent)
 
 
 @models(vars(weakref.ref)["__call__"])
 def _dereference(r: Recorder, reference: Obj, /, *, _tail: bool) -> Run[Shadow]:
+    r.recomputed.refuse(_IN_A_BLOCK)
     if not reference.is_new:
         return _dereference_outside(r, reference, weakref.ref.__call__)
     if not _tail:
@@ -81,5 +90,23 @@ def _is_out_of_reach(target: Any, *objects: Any) -> bool:
             return False
         seen.update(fresh)
         owners = [one for one in fresh.values() if not _C.is_subtype(type(one), type)]
-        objects = tuple(gc.get_referents(*owners))
+        hidden = [_hidden_referents(one) for one in owners]
+        if any(found is None for found in hidden):
+            return False
+        objects = (*gc.get_referents(*owners), *(one for found in hidden for one in found or ()))
     return not objects
+
+
+def _hidden_referents(owner: Any) -> tuple[Any, ...] | None:
+    """What it holds and doesn't show to the collector. None if there is no telling."""
+    kind = type(owner)
+    if kind is np.ndarray:
+        return None if owner.dtype.hasobject else (owner.base,)
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        # A history holds saved tensors and hooks. Memory of a fixed size may be an array's.
+        if not is_dense(owner) or not owner.is_leaf or not owner.untyped_storage().resizable():
+            return None
+        return torch_compat.base_of(owner), owner.grad
+    if issubclass(kind, torch.Tensor | np.ndarray | torch.autograd.graph.Node):
+        return None
+    return () if kind.__flags__ & _HAS_GC or kind is object or is_plain(owner) else None

@@ -66,6 +66,7 @@ def _run_backward(
     r.recomputed.refuse("its function holds a backward pass")
     if r.recomputed.is_stale:
         raise Cut(Reason.CHECKPOINT, STALE)
+    tensor_values.guard_all_apart(r)
     r.memory.before_operation()
     history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
     if r.autograd.functions and r.uses_gpu:

@@ -31,6 +31,7 @@ def _retain_grad(r: Recorder, value: Shadow, /) -> None:
     if not value.is_new or "grad" in value.fields:
         raise Cut(Reason.TENSOR_OP, "this retain_grad()")
     r.recomputed.refuse("its function calls retain_grad()")
+    r.recomputed.note_change(r, value.node, "retains_grad")
     r.steps.append(TensorStep(_RETAIN, (value.node,), {}, r.grad_mode, r.frame.origin()))
     r.put(r.autograd.retained, value.node, value)
     nodes.count_operation(r)
