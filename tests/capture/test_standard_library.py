@@ -230,13 +230,19 @@ def test_a_deep_copy_whose_memo_holds_the_fields():
         "memo = {id(value): value for value in (settings.name, settings.size, settings.sizes)}",
         "made = copy.deepcopy(settings, memo)",
         "del memo",
-        "seen = made, made.scale(), made.scale.args, made.scale.keywords, Settings.__annotations__",
+        "seen = made, made.scale(), made.scale.args, made.scale.keywords",
     )
     pair = check(program(*lines, setup=SETTINGS))
     made = pair.jitted.wrap(pair.jitted.names["run"])()[1][0]
     assert made.pairs[0] is made.pairs[1]
     assert made.scale() == [4, 4]
     pair.change("settings.name = 'second'; settings.pairs[1] = ([1], 2)").run(2)
+
+
+def test_annotations_of_a_class_are_read_unless_python_computes_them_on_demand():
+    is_lazy = sys.version_info >= (3, 14)
+    source = program("seen = Settings.__annotations__", setup=SETTINGS)
+    check(source, graphs=1 + is_lazy, breaks=int(is_lazy))
 
 
 @pytest.mark.parametrize(
