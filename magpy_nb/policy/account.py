@@ -122,7 +122,7 @@ class RegionAccount(Account):
         return self._session.balance(now) >= SURPLUS_SHARE * self._stake
 
     def return_stake(self, now: float) -> None:
-        """It has a record that serves. Until there is new code, its savings pay for any others."""
+        """Its records have served. Until there is new code, its savings pay for any others."""
         if self._returned_at != self._session.renewals:
             self._balance, self._returned_at = min(self.balance(now), 0.0), self._session.renewals
 

@@ -78,6 +78,9 @@ class Quota:
         unexplained = min(self._plain_runs - counts.total(), HOT_TURNS)  # as a trial leaves them
         return cause is not None and 2 * counts[cause] < max(unexplained, *counts.values())
 
+    def is_new(self, cause: Hashable) -> bool:
+        return cause is not None and self._misses_by_cause[cause] == 1
+
     def note_miss(self, cause: Hashable = None) -> None:
         self._misses_by_cause[cause] += 1
         self._watch_inner_loop()

@@ -157,6 +157,8 @@ class Driver:
         if may_count:
             log.hits += 1
             self.log.hits += 1
+            if not log.hits % HITS_PER_CAPTURE:
+                point.account.return_stake(start)
         runner.hits += 1
         # A record that covers only part of its turn has too rough a saving for the statistics.
         saved = runner.baseline.credit(log, seconds) if runner.baseline else runner.trial.saving

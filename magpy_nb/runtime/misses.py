@@ -108,6 +108,8 @@ class Misses:
         is_futile = why.is_new_size and point.feedback.dynamic is False
         point.quota.note_miss(cause)
         waits = point.quota.is_rare(cause) or (may_be_size and point.awaits_more_sizes)
+        # A first turn is scouted in a later run too, until it has missed in the same way twice.
+        waits |= point.is_loop and point.turns == point.first_turn and point.quota.is_new(cause)
         if (waits and options.is_accounted) or not points.may_capture(point, options):
             point.feedback.uncaptured_misses += bool(point.records)
             self._refuse(point, why, may_count)

@@ -146,7 +146,6 @@ class Point:
     def note_steadiness(self) -> None:
         """What changes only now and then, as a user edits it, is best left constant."""
         self.quota.note_steadiness()
-        self.account.return_stake(perf_counter())
         self.feedback.paths.forget()
         if not any(record.is_dynamic for record in self.records):
             self.feedback.layouts.clear()

@@ -225,3 +225,22 @@ def run():
         pair.change(f"length = {length}").run(2)
         clock.now += 100
     assert counts() == {"hits": length, "graphs": length, "breaks": 0}
+
+
+def test_a_sweep_whose_records_never_pay_is_soon_left_alone(clock, monkeypatch):
+    monkeypatch.setattr(quota.Quota, "may_borrow", lambda *_: False)  # That goes by the clock.
+    clock.capture_seconds = STAKE_SECONDS / 50
+    source = """
+def fit(width):
+    net = nn.Linear(4, width)
+    opt = torch.optim.Adam(net.parameters())
+    for _ in turns(50):
+        opt.zero_grad()
+        net(x).sum().backward()
+        opt.step()
+def run():
+    for width in turns(12): fit(width + 1)
+"""
+    Pair(SETUP + source, wait=False).run(1)
+    steps = [one for one in session.graphs.distinct() if one.graph.mutated]
+    assert len(steps) <= 3 and counts()["hits"] > quota.HITS_PER_CAPTURE
