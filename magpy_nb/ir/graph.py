@@ -199,6 +199,10 @@ class Graph:
     def is_deterministic(self) -> bool:
         return bool(dict(self.settings).get("deterministic algorithms"))
 
+    @property
+    def has_backward(self) -> bool:
+        return any(node.op.namespace == "autograd" for node in self.nodes)
+
     @cached_property
     def is_dynamic(self) -> bool:
         return self.has_sizes_from_data or any(spec.free for spec in self.inputs)

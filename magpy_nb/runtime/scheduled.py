@@ -61,8 +61,7 @@ class Scheduled:
         self._unscheduled_runs = 0
         self._owner, self._graph, self._log, self._maker = owner, owner.graph, owner.log, maker
         self._fall_back = function
-        has_pass = any(node.op.namespace == "autograd" for node in self._graph.nodes)
-        self._is_light = self._graph.gpu is None and not has_pass
+        self._is_light = self._graph.gpu is None and not self._graph.has_backward
         self._generators = list(map(default_generator, self._graph.random_devices))
         self._ready: dict[Hashable, Linked] = {}
         self._progress: dict[Hashable, _Progress] = {}

@@ -29,7 +29,7 @@ def check_graph(graph: Graph) -> None:
         torch_compat.HISTORY.require()
         if not graph.histories:
             raise DeclinedError("a leaf that it makes is a result", Reason.NEEDS_AUTOGRAD)
-        if any(node.op.namespace == "autograd" for node in graph.nodes):
+        if graph.has_backward:
             raise DeclinedError("a history outlives its backward pass", Reason.NEEDS_AUTOGRAD)
     if graph.overlapping:
         raise DeclinedError("it writes to an input that shares memory with another")

@@ -45,8 +45,8 @@ class Recomputed:
         if self.open is not None:
             self.open.reads.setdefault(holder, set()).add(key)
 
-    def note_new_data(self, r: Journal) -> None:
-        """A tensor has got other memory or another shape, which no block's operand follows."""
+    def note_untracked_change(self, r: Journal) -> None:
+        """Any block may have read it, as it may a tensor's memory or a class's attribute."""
         if self.blocks:
             r.assign(self, "is_stale", True)
 

@@ -144,7 +144,7 @@ def _assign_data(r: Recorder, owner: Tensor, value: Tensor) -> None:
         raise unmodelled("this assignment to .data")
     if tensor_values.REBOUND not in owner.fields:
         r.memory.note_new_data(old)
-    r.recomputed.note_new_data(r)
+    r.recomputed.note_untracked_change(r)
     r.mark_written(owner)
     r.put(owner.fields, tensor_values.REBOUND, value)
     r.put(r.effects.written_fields, (owner, tensor_values.REBOUND), Plain(_DATA))

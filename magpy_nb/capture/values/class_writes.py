@@ -30,7 +30,7 @@ def write(r: Recorder, cls: Shadow, name: str, value: Shadow) -> None:
     if is_listed or classes.is_immutable(r, cls) or r.class_writes.get(name, cls) is not cls:
         raise unmodelled(f"setting {name} on this class")
     r.recomputed.note_write(r, cls)
-    r.assign(r.recomputed, "is_stale", r.recomputed.is_stale or bool(r.recomputed.blocks))
+    r.recomputed.note_untracked_change(r)
     if name not in r.class_writes:
         r.drop(_own_entry(cls.real, name), Step(Kind.HOST, _own_entry, (cls.step, name)))
         r.put(r.class_writes, name, cls)
