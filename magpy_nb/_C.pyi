@@ -79,6 +79,14 @@ class Loop:
         """A place is an offset and the strides of rows and columns, or None for a number."""
     def __call__(self, target: int, /, *sources: float) -> None: ...
 
+def max_pool(
+    team: int, planes: int, down: tuple[int, ...], across: tuple[int, ...], /, *addresses: int
+) -> None:
+    """An axis is its size, and that of the results, the window, the stride and the padding.
+
+    The addresses are those of the source, the values and the indices.
+    """
+
 def copy_memory(target: int, source: int, size: int, /) -> None: ...
 
 # The hook.

@@ -18,6 +18,7 @@ from magpy_nb.backends.eager import hazards
 from magpy_nb.backends.eager.recording import record
 from magpy_nb.backends.fx_module import GraphFunction, free_numbers_reader, uncompiled
 from magpy_nb.backends.inductor.eager_call import BadDataError, MispredictedError
+from magpy_nb.backends.openmp import call_with_a_thread_less
 from magpy_nb.builds.compiler import Build, Compiler
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir.graph import Graph
@@ -28,7 +29,6 @@ from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.heap import raise_trim_threshold
 from magpy_nb.runtime.makers import CpuMaker, GpuMaker
-from magpy_nb.runtime.openmp import call_with_a_thread_less
 from magpy_nb.runtime.scheduled import EagerTier, Scheduled
 from magpy_nb.verify.launches import Recorder
 

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from magpy_nb import _C
+from magpy_nb.backends.openmp import end_idle_threads
 from magpy_nb.builds.compiler import Compiler
 from magpy_nb.builds.pools import is_child_process, is_loader_worker
 from magpy_nb.capture.code.routines import reset_routines
@@ -19,7 +20,6 @@ from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.driver import Driver
 from magpy_nb.runtime.entry import Entry
 from magpy_nb.runtime.graphs import Graphs
-from magpy_nb.runtime.openmp import end_idle_threads
 from magpy_nb.runtime.options import Options
 
 

@@ -6,6 +6,7 @@ the results of ops that can't be given their memory are tensors in registers.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from magpy_nb import _C, torch_compat
 from magpy_nb.backends.eager.arithmetic import Arithmetic, as_loop
 from magpy_nb.backends.eager.operands import Operands
 from magpy_nb.backends.eager.planning import Planner, arena, last_uses, live_calls
+from magpy_nb.backends.eager.pooling import Pooling, as_pooling
 from magpy_nb.backends.eager.steps import Register, StepWriter
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.schedule import Call, Schedule, View
@@ -82,21 +84,39 @@ class _Linker:
         if (arithmetic := as_loop(call, result)) is not None:
             self._add_loop(arithmetic, is_new=result is not None)
             return
+        if (pooling := as_pooling(call, self._buffers)) is not None:
+            self._add_pooling(pooling)
+            return
         is_placed = call.with_out is not None and result is not None and self._place(result.buffer)
         self._operands.call(call, result if is_placed else None)
 
     def _add_loop(self, arithmetic: Arithmetic, is_new: bool) -> None:
         loop, target, sources = arithmetic
-        if is_new and not self._place(target.buffer):
-            layout = target.shape, target.stride
-            self._registers[target.buffer] = self._steps.call(
-                torch.empty_strided, *layout, dtype=target.dtype
-            )
+        if is_new:
+            self._allocate(target)
         given = target, *sources
         operand = self._operands.operand
         operands = [self._address(x.buffer) if type(x) is View else operand(x) for x in given]
         self._steps.call(loop, *operands)
-        buffers = (view.buffer for view in given if type(view) is View)
+        self._hold(given)
+
+    def _add_pooling(self, pooling: Pooling) -> None:
+        geometry, source, values, indices = pooling
+        self._allocate(values)
+        self._allocate(indices)
+        offset = source.offset * source.dtype.itemsize
+        first = self._steps.call(operator.add, self._address(source.buffer), offset)
+        targets = self._address(values.buffer), self._address(indices.buffer)
+        self._steps.call(_C.max_pool, *geometry, first, *targets)
+        self._hold((source, values, indices))
+
+    def _allocate(self, view: View) -> None:
+        if not self._place(view.buffer):
+            made = self._steps.call(torch.empty_strided, view.shape, view.stride, dtype=view.dtype)
+            self._registers[view.buffer] = made
+
+    def _hold(self, operands: Sequence[Any]) -> None:
+        buffers = (view.buffer for view in operands if type(view) is View)
         self._steps.hold(self._registers[one] for one in buffers if one in self._registers)
 
     def _place(self, buffer: int) -> bool:

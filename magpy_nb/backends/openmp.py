@@ -46,6 +46,15 @@ def call_with_a_thread_less(function: Callable[..., Any], args: Sequence[Any]) -
 
 
 @functools.cache
+def team_address() -> int:
+    """Of the function that runs C code on each of the pool's threads, or 0 if there is none."""
+    with contextlib.suppress(OSError, AttributeError):
+        start = ctypes.CDLL(LIBRARIES[0], os.RTLD_NOLOAD).GOMP_parallel
+        return ctypes.cast(start, ctypes.c_void_p).value or 0
+    return 0
+
+
+@functools.cache
 def _setter(symbol: str) -> Callable[[int], int]:
     """It holds for the calling thread alone. In a torch without that library, it does nothing."""
     try:
