@@ -115,12 +115,6 @@ def test_finalizer_is_late_past_256_objects():
     assert sorted(ours("log"), key=str) == [0, "freed"]
 
 
-def test_finalizer_is_late_if_the_trace_has_read_its_object():
-    source = DROP.replace("held = None", "own = held.pop()\n n = own[0].n\n del own")
-    eager, ours = sides(source, before="held = [[Mortal()]]\nheld[0][0].n = 1\nlog.clear()")
-    assert (eager("log"), ours("log")) == (["freed", "dropped"], ["dropped", "freed"])
-
-
 def test_another_threads_update_is_lost_unless_it_is_a_sum():
     meanwhile = Meanwhile()
     source = "total = 1\ndef run():\n global total\n y = x.sin()\n total *= 2\n return y"

@@ -395,7 +395,7 @@ FASTCALL_FUNCTION(are_disjoint)
 }
 
 #define MAX_VISITS 256
-#define TALLIES (2 * MAX_VISITS)
+#define TALLIES (3 * MAX_VISITS)
 
 /* A walk over the objects that would be freed with one. */
 typedef struct {
@@ -425,6 +425,25 @@ runs_code_when_freed(PyObject *object, Walk *walk)
     return PyObject_IS_GC(object) && Py_TYPE(object)->tp_traverse(object, visit_owned, walk) > 0;
 }
 
+/* The references to an object that have been found among those that are freed. */
+static short *
+tally_of(PyObject *object, Walk *walk)
+{
+    if (!walk->has_tallies) {
+        memset(walk->tallied, 0, sizeof(walk->tallied));
+        walk->has_tallies = 1;
+    }
+    size_t at = (size_t)(scramble(object) >> 32) % TALLIES;
+    while (walk->tallied[at] != NULL && walk->tallied[at] != object) {
+        at = (at + 1) % TALLIES;
+    }
+    if (walk->tallied[at] == NULL) {
+        walk->tallied[at] = object;
+        walk->references[at] = 0;
+    }
+    return &walk->references[at];
+}
+
 /* Counts one more reference from the objects that are freed. Gives whether it is the last. */
 static int
 is_last_reference(PyObject *object, Walk *walk)
@@ -435,17 +454,7 @@ is_last_reference(PyObject *object, Walk *walk)
     if (Py_REFCNT(object) > MAX_VISITS || PyType_Check(object) || PyUnicode_CheckExact(object)) {
         return 0;
     }
-    if (!walk->has_tallies) {
-        memset(walk->tallied, 0, sizeof(walk->tallied));
-        walk->has_tallies = 1;
-    }
-    size_t at = (size_t)(scramble(object) >> 32) % TALLIES;
-    while (walk->tallied[at] != NULL && walk->tallied[at] != object) {
-        at = (at + 1) % TALLIES;
-    }
-    walk->references[at] = walk->tallied[at] == NULL ? 1 : walk->references[at] + 1;
-    walk->tallied[at] = object;
-    return walk->references[at] == Py_REFCNT(object);
+    return ++*tally_of(object, walk) == Py_REFCNT(object);
 }
 
 static int
@@ -457,13 +466,35 @@ visit_owned(PyObject *object, void *walk)
     return is_last_reference(object, walk) && runs_code_when_freed(object, walk);
 }
 
+/* Whether no code would run if it were freed, and it holds nothing that has another owner. */
+int
+surely_dies_quietly(PyObject *object)
+{
+    Walk walk;
+    walk.visits_left = MAX_VISITS;
+    walk.has_tallies = 0;
+    return !runs_code_when_freed(object, &walk) && !walk.has_tallies;
+}
+
+/* Whether no code would run if all the arguments were freed, with what only they hold. */
 FASTCALL_FUNCTION(dies_quietly)
 {
     Walk walk;
     walk.visits_left = MAX_VISITS;
     walk.has_tallies = 0;
-    return expect_arguments(count, 1) ? PyBool_FromLong(!runs_code_when_freed(args[0], &walk))
-                                      : NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (count > 1 && i < MAX_VISITS) { /* A second walk would count its references twice. */
+            short *tally = tally_of(args[i], &walk);
+            if (*tally > MAX_VISITS) {
+                continue;
+            }
+            *tally = MAX_VISITS + 1;
+        }
+        if (runs_code_when_freed(args[i], &walk)) {
+            Py_RETURN_FALSE;
+        }
+    }
+    Py_RETURN_TRUE;
 }
 
 /* For objects that are in no cycle, which the collector then need not visit. */

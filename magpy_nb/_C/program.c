@@ -69,6 +69,32 @@ repeats_known_object(Run *run, const Step *step)
     return 0;
 }
 
+/* A memo fills some registers ahead of their turn, and their references own nothing. */
+static void
+shift_later_references(Run *run, int change)
+{
+    const Memo *memo = run->memo;
+    for (Py_ssize_t i = 0; i < memo->early_count + memo->known_count; i++) {
+        PyObject *held = run->results[i];
+        if (held != NULL && memo->origins[i] > memo->origins[run->done]) {
+            Py_SET_REFCNT(held, Py_REFCNT(held) + change);
+        }
+    }
+}
+
+static int
+dies_quietly_under_memo(Run *run, const Step *step)
+{
+    if (step->count == 1 && surely_dies_quietly(run->registers[step->first])) {
+        return 1;
+    }
+    shift_later_references(run, -1);
+    PyObject *result = call_step(step, run->registers);
+    shift_later_references(run, 1);
+    Py_XDECREF(result);
+    return result == Py_True;
+}
+
 /* Gives whether all steps up to `end` held. Only calls leave a result; the others leave NULL. */
 static int
 run_steps(Run *run, Py_ssize_t end)
@@ -96,6 +122,11 @@ run_steps(Run *run, Py_ssize_t end)
             break;
         case ARE_DISTINCT:
             if (repeats_known_object(run, step)) {
+                return 0;
+            }
+            break;
+        case DIES_QUIETLY:
+            if (run->memo != NULL && !(holds = dies_quietly_under_memo(run, step))) {
                 return 0;
             }
             break;

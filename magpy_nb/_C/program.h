@@ -111,6 +111,9 @@ void forget(Memory *memory);
 /* memo_builder.c */
 Memo *build_memo(const StepList *whole, const Sighting *sightings, PyObject **registers);
 
+/* primitives.c */
+int surely_dies_quietly(PyObject *object);
+
 /* stamps.c */
 const void *stamp_of(PyObject *object, int is_first_look);
 

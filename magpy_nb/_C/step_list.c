@@ -14,7 +14,7 @@ static const struct {
     {"is_falsy", 1, 1, IS_FALSY},
     {"is_routine", 2, 1, IS_ROUTINE},
     {"are_distinct", ANY, 1, ARE_DISTINCT},
-    {"dies_quietly", 1, 1, DIES_QUIETLY},
+    {"dies_quietly", ANY, 1, DIES_QUIETLY},
     {"is_subtype", 2, 1, IS_SUBTYPE},
     {"is_subtype", 2, 0, IS_SUBTYPE},
     {"make_tuple", ANY, 0, MAKE_TUPLE},

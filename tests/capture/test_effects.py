@@ -4,7 +4,7 @@ import warnings
 import weakref
 
 import pytest
-from harness import Pair, check
+from harness import Pair, check, counts
 
 import magpy_nb
 
@@ -260,3 +260,48 @@ def test_trace_is_cut_where_freeing_runs_code(held):
     for _ in range(3):
         pair.change(f"held = {held}").run(1)
     pair.expect(hits=2, graphs=2, breaks=1)
+
+
+OWNERS = """
+import weakref
+class _Box:
+    def __init__(self, item=None): self.item, self.n = item, 1
+class _Mortal(_Box):
+    def __del__(self): print("freed")
+def _watched():
+    global _reference
+    box = _Box()
+    _reference = weakref.ref(box, lambda _: print("freed"))
+    return box
+def _closures(item): return (lambda: item), (lambda: item)
+_held = _other = None
+"""
+# How the object is held, and how the trace reads it and lets go of it.
+OWNED = {
+    "list": ("_held = [_new()]", "n = _held[0].n; _held = None"),
+    "tuple": ("_held = (_new(),)", "n = _held[0].n; _held = None"),
+    "attribute": ("_held = _Box({'a': _new()})", "n = _held.item['a'].n; _held = None"),
+    "unread item": ("_held = [[1, _new()]]", "n = _held[0][0]; _held = None"),
+    "closure": ("_held = _closures(_new())[0]", "n = _held().n; _held = None"),
+    "popped": ("_held = [[_new()]]", "own = _held.pop(); n = own[0].n; del own"),
+    "local": ("_held = [_new()]", "own = _held[0]; _held = None; print(own.n); del own"),
+    "tensor": ("_held = x + 1; _held.item_ = _new()", "n = _held.item_.n; _held = None"),
+    "two closures": ("_held, _other = _closures(_new())", "_held = None; _other = None"),
+}
+
+
+@pytest.mark.parametrize("mortal", ["_Mortal", "_watched"])
+@pytest.mark.parametrize("is_mortal_at_capture", [True, False])
+@pytest.mark.parametrize("case", OWNED)
+def test_finalizer_runs_when_its_last_owner_is_dropped(case, is_mortal_at_capture, mortal):
+    setup, drop = OWNED[case]
+    body = "global _held, _other", "y = x * 2", drop, "print('dropped')", "return y + 1"
+    pair = Pair(OWNERS + "def run():\n " + "\n ".join(body))
+    if not is_mortal_at_capture:
+        for _ in range(12):  # long enough for a memo
+            pair.change(f"_new = _Box; {setup}").run(1)
+        pair.expect(hits=11)
+    hits = counts()["hits"]
+    for _ in range(3):
+        pair.change(f"_new = {mortal}; {setup}").run(1)
+    assert counts()["hits"] >= hits + 2 and counts()["breaks"]

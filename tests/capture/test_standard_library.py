@@ -1,6 +1,7 @@
 """Calls of the standard library that training frameworks make in the middle of a step."""
 
 import json
+import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -337,6 +338,28 @@ def test_log_messages_come_in_their_place(capsys):
 def test_a_message_that_runs_the_users_code(change):
     pair = logged("_log.info('text')", "step += 1").run().expect(hits=2)
     pair.change(change).run()
+    assert counts()["breaks"] == 1
+
+
+@pytest.mark.parametrize("is_patched_at_capture", [True, False])
+@pytest.mark.parametrize(
+    "method",
+    "Logger.callHandlers Logger.findCaller Filterer.filter Handler.handle StreamHandler.emit "
+    "Formatter.format PercentStyle.format LogRecord.getMessage".split(),
+)
+def test_a_message_runs_a_patched_method_in_its_place(method, is_patched_at_capture, monkeypatch):
+    pair = logged("_log.info('text')", "step += 1")
+    if not is_patched_at_capture:
+        pair.run().expect(hits=2)
+    owner, name = getattr(logging, method.split(".")[0]), method.split(".")[1]
+    original = getattr(owner, name)
+
+    def patched(*args, **kwargs):
+        print(sum(side.names["step"] % 2 for side in (pair.plain, pair.jitted)))  # 1 in mid-run
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, patched)
+    pair.run()
     assert counts()["breaks"] == 1
 
 

@@ -43,6 +43,8 @@ class Memory:
         self._garbage = Garbage(self._count_own_references)
         self._suspects: Objects = {}
         self._drops: list[_Drop] = []
+        # The `id` of each dropped object that may share what it holds with another.
+        self._containers: dict[Step, int] = {}
         self._snapshots: Counter[int] = Counter()
         self._snapshots_seen = 0
         # The most that the run's own tensors have taken, and that less what it had freed by then.
@@ -83,6 +85,16 @@ class Memory:
         if step is not None and not step.late and not has_known_size:
             size = _C.reachable_bytes(_ARRAY_TYPES, real)
             self._r.push(self._drops, _Drop(step, size, self._r.operations))
+            if not is_plain(real) and type(real) not in _ARRAY_TYPES:
+                self._note_container(real, step)
+
+    def _note_container(self, real: Any, step: Step) -> None:
+        """Two objects may be the last owners of a third, as two closures are of a cell."""
+        if self._containers:
+            keys = {*self._containers.values(), id(real)}
+            if not _C.dies_quietly(*(one for one in self.dropped_objects() if id(one) in keys)):
+                raise Cut(Reason.FINALIZER)
+        self._r.put(self._containers, step, id(real))
 
     def dropped_objects(self) -> list[Any]:
         """Those that this keeps alive."""
@@ -157,6 +169,8 @@ class Memory:
     def add_guards(self) -> None:
         """What is dropped may be larger at a replay, and most of it has no guard on its size."""
         r, drops = self._r, self._early_drops()
+        if len(self._containers) > 1:
+            r.guard(_C.dies_quietly, *self._containers)
         may_grow = any(step.varies for step in r.steps if type(step) is TensorStep)
         # If the graph allocates little, it makes no difference when the rest is freed.
         is_at_risk = may_grow or self._most_allocated > memory.SLACK_BYTES

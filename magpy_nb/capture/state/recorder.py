@@ -11,6 +11,7 @@ from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame, OpenLoop
 from magpy_nb.capture.state.memory import Memory
 from magpy_nb.capture.state.op_observer import OpObserver
+from magpy_nb.capture.state.owners import parts_read
 from magpy_nb.capture.state.parts import Autocast, Autograd, EarlyReads, Effects, Memos
 from magpy_nb.capture.state.reader import Reader, Span
 from magpy_nb.capture.state.recomputed import Recomputed
@@ -80,9 +81,10 @@ class Recorder(Reader):
 
     def drop(self, real: Any, step: Step | None, has_known_size: bool = False) -> None:
         """An outside value loses a reference. A replay frees it at the end, so no code may run."""
-        if not _C.dies_quietly(real):
+        parts = parts_read(self, real)
+        if not _C.dies_quietly(real, *(part.real for part in parts)):
             raise Cut(Reason.FINALIZER)
-        self.guard(_C.dies_quietly, step)
+        self.guard(_C.dies_quietly, step, *(part.step for part in parts))
         known = self.outside.get(id(real))
         self.dropped.add(step if known is None else known.step)
         if step not in self.arguments:

@@ -6,7 +6,7 @@ import logging
 import operator
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from magpy_nb import _C
@@ -17,14 +17,19 @@ from magpy_nb.capture.state import output
 from magpy_nb.capture.state.cuts import Cut
 from magpy_nb.capture.state.frames import Frame, origin_of
 from magpy_nb.capture.state.recorder import Recorder
-from magpy_nb.capture.state.shadows import Obj, Plain, Run, Shadow
+from magpy_nb.capture.state.shadows import Obj, Plain, Run, Shadow, is_plain
 from magpy_nb.capture.values import host
 from magpy_nb.capture.values.stores import entries_of, items_of
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
 
+_GLOBALS = vars(logging)
 _LOGGERS = logging.Logger, logging.RootLogger
 _HANDLERS = logging.StreamHandler, logging.FileHandler, type(logging.lastResort)
+_STYLES = logging.PercentStyle, logging.StrFormatStyle, logging.StringTemplateStyle
+# A message may call any method of these.
+_USED = *_LOGGERS, *_HANDLERS, *_STYLES, logging.NullHandler, logging.Formatter, logging.LogRecord
+_CLASSES = {base for cls in _USED for base in cls.__mro__[:-1]}
 
 
 @models(logging.Manager.getLogger)
@@ -86,17 +91,35 @@ def _handlers(logger: Any) -> list[Any]:
 
 def _only_writes(logger: Any) -> bool:
     """Whether a message would run no code of the user's."""
-    if logging.getLogRecordFactory() is not logging.LogRecord:
+    if logging.getLogRecordFactory() is not logging.LogRecord or not _has_own_methods():
         return False
     if not all(_is_unchanged(one, _LOGGERS) for one in _chain(logger)) or logger.filters:
         return False
     return all(type(one) is logging.NullHandler or _is_usual(one) for one in _handlers(logger))
 
 
+def _has_own_methods() -> bool:
+    """Whether nobody has put code of theirs into logging's classes."""
+    for cls in _CLASSES:
+        for entry in vars(cls).values():
+            if type(entry) is FunctionType:
+                if entry.__globals__ is not _GLOBALS:
+                    return False
+            elif (callable(entry) or type(entry) is classmethod) and not _is_native(entry):
+                return False
+    return True
+
+
+def _is_native(entry: Any) -> bool:
+    return is_plain(entry.__func__ if type(entry) in (classmethod, staticmethod) else entry)
+
+
 def _is_usual(handler: Any) -> bool:
     if not _is_unchanged(handler, _HANDLERS) or handler.filters:
         return False
-    if handler.formatter is not None and not _is_unchanged(handler.formatter, (logging.Formatter,)):
+    if (formatter := handler.formatter) is not None and not (
+        _is_unchanged(formatter, (logging.Formatter,)) and _is_unchanged(formatter._style, _STYLES)
+    ):
         return False
     code = getattr(_C.class_entry(type(handler.stream), "write"), "__code__", None)
     return code is None or treatment_of(code.co_filename) is Treatment.SEALED
