@@ -75,6 +75,8 @@ def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
     # Another compiler would merge or drop the ops that move the generator's state.
     if any(node.op == CHECKPOINT and node.args[1] for node in graph.nodes):
         raise DeclinedError("a checkpointed block draws random numbers")
+    if graph.has_own_generator:
+        raise DeclinedError("it draws from a Generator of its own")
     if backend.function is not None:
         return backend.function
     if graph.overlapping:

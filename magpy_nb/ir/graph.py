@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from magpy_nb import torch_compat
-from magpy_nb.ir import branches, functions, gradients, recomputation, sizes
+from magpy_nb.ir import branches, functions, generators, gradients, recomputation, sizes
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
 
@@ -30,6 +30,7 @@ NAMESPACES: dict[str, Any] = {
     "autograd": gradients,
     "function": functions,
     "recomputation": recomputation,
+    "generator": generators,
     "branch": branches,
     "size": sizes,
     "mode": torch,  # the switches of autocast
@@ -55,6 +56,7 @@ PART = Op("operator", "getitem")
 ATTACH, DEFINE = Op("function", "attach"), Op("function", "define")
 CHECKPOINT = Op("recomputation", "checkpoint")
 WITH_SUBGRAPH = DEFINE, CHECKPOINT
+RESUME, STATE_OF = Op("generator", "resume"), Op("generator", "state_of")
 GETITEM = Op("method", "__getitem__")
 # Their results depend on how tensors lie in storage, which a backend is free to change.
 STORAGE_OPS = frozenset(
@@ -202,6 +204,10 @@ class Graph:
     @property
     def has_backward(self) -> bool:
         return any(node.op.namespace == "autograd" for node in self.nodes)
+
+    @property
+    def has_own_generator(self) -> bool:
+        return any(node.op == RESUME for node in self.nodes)
 
     @cached_property
     def is_dynamic(self) -> bool:

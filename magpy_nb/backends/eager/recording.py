@@ -11,8 +11,19 @@ from torch import Tensor
 from magpy_nb import _C
 from magpy_nb.backends.eager import hazards
 from magpy_nb.backends.eager.tape import TO_LIST, StandIns, Tape, on_own_storage
-from magpy_nb.ir import branches, functions
-from magpy_nb.ir.graph import CHECKPOINT, DEFINE, PART, Graph, Node, Op, refs_in, resolved
+from magpy_nb.ir import branches, functions, generators
+from magpy_nb.ir.graph import (
+    CHECKPOINT,
+    DEFINE,
+    PART,
+    RESUME,
+    STATE_OF,
+    Graph,
+    Node,
+    Op,
+    refs_in,
+    resolved,
+)
 from magpy_nb.ir.schedule import Call, Schedule
 
 _EXPECT = Op("branch", "expect")
@@ -33,6 +44,12 @@ def record(graph: Graph, inputs: Sequence[Tensor]) -> Schedule:
             values[first + at] = tape.stand_ins(node.args[0].index, args[0].tolist())
         elif node.op == _EXPECT:
             tape.note(Call(branches.expect, args, {}, needs_host=True))
+        elif node.op == RESUME:  # One thread at a time runs a schedule, so it keeps this copy.
+            values[first + at] = generator = generators.resume(*args)
+            tape.note(Call(generator.set_state, args, {}))
+        elif node.op == STATE_OF:
+            values[first + at] = state = generators.state_of(*args)
+            tape.note(Call(args[0].get_state, (), {}), state)
         elif node.op == DEFINE:
             functions.define(functools.partial(args[0], caller=tape.run_within), *args[1:])
         elif node.op == CHECKPOINT:

@@ -29,6 +29,8 @@ def check_graph(graph: Graph) -> None:
         torch_compat.HISTORY.require()
         if not graph.histories:
             raise DeclinedError("a leaf that it makes is a result", Reason.NEEDS_AUTOGRAD)
+        if graph.has_own_generator:
+            raise DeclinedError("it draws from a Generator", Reason.NEEDS_AUTOGRAD)
         if graph.has_backward:
             raise DeclinedError("a history outlives its backward pass", Reason.NEEDS_AUTOGRAD)
     if graph.overlapping:

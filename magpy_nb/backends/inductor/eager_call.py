@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +42,8 @@ class EagerCall:
     written: tuple[int, ...]
     results: tuple[TensorSpec, ...]
     sizes: int = 0
+    # For a draw that doesn't use the default generator: the number of the one that it does.
+    generator: int | None = None
 
     def specs_at(self, sizes: Sequence[Any]) -> tuple[Sequence[TensorSpec], Sequence[TensorSpec]]:
         """Of its inputs, and of its results."""
@@ -59,6 +63,8 @@ class EagerCall:
     def function(self) -> Callable[[list[torch.Tensor], list[int]], list[torch.Tensor]]:
         """It runs on every replay, so all that can be is worked out here."""
         op = OWN_OPS.get(self.op) or operator.attrgetter(self.op)(torch.ops)
+        if self.generator is not None:
+            op = _drawing_from(self.generator, op)
         call = bound_call(op, self.args, self.kwargs, len(self.inputs) + self.sizes)
         copies = [index in self.written for index in range(len(self.inputs))]
 
@@ -73,6 +79,29 @@ class EagerCall:
             return list(map(_laid_out, results, made))
 
         return run
+
+
+class _Generators(threading.local):
+    """The copies that a graph draws from, by their numbers."""
+
+    def __init__(self) -> None:
+        self.copies: dict[int, torch.Generator] = collections.defaultdict(torch.Generator)
+
+    def resume(self, number: int, state: torch.Tensor) -> None:
+        self.copies[number].set_state(state)
+
+    def state_of(self, number: int) -> torch.Tensor:
+        return self.copies[number].get_state()
+
+
+_generators = _Generators()
+
+
+def _drawing_from(number: int, op: Callable[..., Any]) -> Callable[..., Any]:
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs | {"generator": _generators.copies[number]})
+
+    return draw
 
 
 def require(*flags: torch.Tensor) -> None:
@@ -95,6 +124,8 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     RELEASE: _release,
     "magpy_nb.require.default": require,
     "magpy_nb.swap_random_state.default": swap_random_state,
+    "magpy_nb.resume_generator.default": _generators.resume,
+    "magpy_nb.generator_state.default": _generators.state_of,
 }
 
 

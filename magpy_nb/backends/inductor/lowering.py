@@ -32,6 +32,7 @@ from magpy_nb.backends.inductor.passes.extremes import (
     scale_batch_norms_as_eager,
 )
 from magpy_nb.backends.inductor.passes.fused_ops import spell_out_fused_ops
+from magpy_nb.backends.inductor.passes.generators import number_generators
 from magpy_nb.backends.inductor.passes.lifetimes import store_results_of_large_operands
 from magpy_nb.backends.inductor.passes.literals import lift_literals
 from magpy_nb.backends.inductor.passes.norms import unroll_norms
@@ -180,6 +181,7 @@ def traceable_module(graph: Graph, steps: Steps = UNWATCHED) -> fx.GraphModule:
         _prepare_ops(block.graph, UNWATCHED)
         block.recompile()
     _prepare_ops(recorded.graph, steps)
+    steps.run(number_generators, recorded.graph)
     steps.run(release_cleared_gradients, recorded.graph)
     recorded.recompile()
     return recorded

@@ -11,7 +11,7 @@ from magpy_nb.capture.state.host_copies import HostCopy
 from magpy_nb.capture.state.links import Link
 from magpy_nb.capture.state.reader import Span
 from magpy_nb.capture.state.shadows import Obj, Shadow, Tensor
-from magpy_nb.ir.steps import Step
+from magpy_nb.ir.steps import Step, TensorStep
 
 
 class Output(NamedTuple):
@@ -31,6 +31,8 @@ class Effects:
     # Each is a function and its operands, of which a result may be given as its shadow.
     calls: list[tuple[Any, ...]] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)  # the calls that show something
+    # For each of torch's generators: the graph's copy, and which of the calls moves it on.
+    generators: dict[Obj, tuple[TensorStep, int]] = field(default_factory=dict)
     work_seconds: float = 0.0  # in ops, since the first output
     # New objects that have to exist after a replay, even if nothing refers to them.
     obligations: dict[Obj, bool] = field(default_factory=dict)

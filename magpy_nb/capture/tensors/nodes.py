@@ -32,6 +32,7 @@ from magpy_nb.capture.state.shadows import (
     Tensor,
 )
 from magpy_nb.capture.tensors import (
+    generators,
     layouts,
     op_warnings,
     scalars,
@@ -120,6 +121,9 @@ class _Arguments:
                 return r.pin(value)
             if kind is type and r.pin(value) in _DTYPES:
                 return _DTYPES[value.real]
+        elif kind is torch.Generator and place == "generator":
+            assert isinstance(value, Obj)
+            return generators.operand(r, self.op, value)
         elif kind is slice:
             return slice(*(self(part, None) for part in host.slice_parts(r, value)))
         elif issubclass(kind, tuple | list) and isinstance(r.class_of(value), Plain):
@@ -210,6 +214,7 @@ def record(
     result = same or (NONE if real is None else _result(r, node, real, index))
     if has_spent:
         _pass_on_spent(r, node, result)
+    generators.note_draw(r, node)
     scalars.note_op(r, node)
     size_tensors.note_op(r, node, args)
     count_operation(r)

@@ -27,6 +27,7 @@ LISTED: dict[str, Op] = {
     **_named("autograd", "autograd", "grad backward"),
     **_named("function", "function", "attach define"),
     **_named("recomputation", "recomputation", "checkpoint"),
+    **_named("generator", "generator", "resume state_of"),
     **_named("branch", "branch", "expect"),
     **_named("size", "size", "expect expect_rank expect_empty expect_count expect_same"),
     **_named("size", "size", "expect_view carry minimum maximum to_int to_float sqrt floor ceil"),

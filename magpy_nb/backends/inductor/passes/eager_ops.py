@@ -19,6 +19,7 @@ from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.backends.inductor.eager_call import OWN_OPS, EagerCall, new_token
 from magpy_nb.backends.inductor.passes import nodes
 from magpy_nb.backends.inductor.passes.checks import INDICES_CHECKED
+from magpy_nb.backends.inductor.passes.generators import choose_generators
 from magpy_nb.backends.inductor.trusted import is_trusted
 from magpy_nb.backends.outputs import empty_like_spec
 from magpy_nb.ir.graph import Ref
@@ -63,12 +64,12 @@ torch.library.register_fake(SWAP, lambda state: torch.empty(_STATE_BYTES, dtype=
 def leave_ops_to_eager(graph: fx.Graph, gpu: torch.device | None) -> tuple[EagerCall, ...]:
     """If there are any such ops, this appends the last token to the outputs."""
     _calls.clear()
-    token = None
+    token, draws = None, choose_generators(graph)
     for node in nodes.aten_calls(graph):
         is_ours = str(node.target) in OWN_OPS
         if is_ours or _is_random(node) or can_fail(node) or not _is_for_inductor(node):
             token = token or nodes.call(graph, new_token, gpu or torch.device("cpu"))
-            opaque, sizes = _opaque_version(node)
+            opaque, sizes = _opaque_version(node, draws.get(node))
             pair = nodes.call(graph, opaque, token, sizes, *_tensor_operands(node))
             token = nodes.call(graph, operator.getitem, pair, 0)
             nodes.replace(node, nodes.call(graph, operator.getitem, pair, 1, like=node))
@@ -127,7 +128,9 @@ def _tensor_operands(node: fx.Node) -> list[fx.Node]:
     return [one for one in node.all_input_nodes if isinstance(nodes.value_of(one), Tensor)]
 
 
-def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], list[Any]]:
+def _opaque_version(
+    node: fx.Node, generator: int | None
+) -> tuple[Callable[..., tuple[Tensor, Any]], list[Any]]:
     """A function `(token, sizes, *tensors) -> (token, node's result)`, and the sizes it takes."""
     operands = _tensor_operands(node)
     fakes = [nodes.value_of(operand) for operand in operands]
@@ -161,9 +164,8 @@ def _opaque_version(node: fx.Node) -> tuple[Callable[..., tuple[Tensor, Any]], l
     specs = tuple(map(spec_of, fakes))
     results = (*map(spec_of, new.values()), *(specs[index] for index in written))
     number, name = len(_calls), str(node.target)
-    _calls.append(
-        EagerCall(name, args, dict(kwargs), specs, tuple(new), written, results, len(symbolic))
-    )
+    call = EagerCall(name, args, dict(kwargs), specs, tuple(new), written, results, len(symbolic))
+    _calls.append(replace(call, generator=generator))
 
     def opaque(token: Tensor, sizes: list[Any], *tensors: Tensor) -> tuple[Tensor, Any]:
         token, *outputs = torch.ops.magpy_nb.eager_call(number, tensors, sizes, token)
