@@ -396,6 +396,24 @@ def test_small_helpers(expression):
     check(program("global step", "step += 1", f"seen = {expression}", setup="step = 0"))
 
 
+@pytest.mark.parametrize(
+    ("expression", "breaks"),
+    [
+        ("pickle.dumps({})", 0),
+        ("pickle.dumps({'upper': False, 'sizes': [1, 2.5, None], 'key': (word, b'a')}, 2)", 0),
+        ("pickle.dumps([word, other])", 1),
+        ("pickle.dumps(torch.float32)", 1),
+        ("[name for name, _ in sorted({'b': h, word: nn.ReLU}.items())]", 0),
+        ("[name for _, name in sorted([(1, 'b'), (0, 'c'), (1, 'a')], reverse=True)]", 0),
+    ],
+)
+def test_keys_of_caches(expression, breaks):
+    setup = "import pickle\nword = other = 'text'"
+    pair = Pair(program(f"seen = {expression}", setup=setup)).run()
+    pair.expect(hits=2, graphs=1 + breaks, breaks=breaks)
+    pair.change("other = ''.join(['te', 'xt'])").run().change("word = 'a'").run()
+
+
 def test_asking_nvml_for_devices(monkeypatch):
     monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     check(program("seen = torch.cuda.is_available(), torch.cuda.device_count()"))

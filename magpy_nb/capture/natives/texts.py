@@ -1,11 +1,12 @@
-"""Regular expressions, JSON, paths and versions, mostly on text that is taken as constant."""
+"""Regular expressions, JSON, pickles, paths and versions, mostly of what is taken as constant."""
 
 from __future__ import annotations
 
 import json
 import os
+import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.torch_version import TorchVersion
@@ -25,7 +26,7 @@ OF_EXACT_TEXT = frozenset(
     getattr(str, name)
     for name in "split rsplit strip startswith endswith find count replace lower upper".split()
 )
-_loads = json.loads
+_loads, _dumps = json.loads, pickle.dumps
 _SEARCHES = "match fullmatch search findall split sub subn".split()
 _ON_MATCHES = "group groups start end span __getitem__".split()
 
@@ -92,6 +93,29 @@ def _model_of_data(function: Any) -> None:
 
 for _function in (json.dumps, os.path.join, os.path.basename, os.path.dirname):
     _model_of_data(_function)
+
+
+@models(pickle.dumps)
+def _pickled(r: Recorder, value: Shadow, /, *args: Shadow, **kwargs: Shadow) -> Shadow:
+    """A pickle shows whether two equal parts are one object, which shadows don't know."""
+    real, *options = (
+        host.Operands(r, pin=True)(one)[0] for one in (value, *args, *kwargs.values())
+    )
+    parts = list(_remembered_parts(real))
+    if len(set(map(repr, parts))) < len(parts) or any(map(callable, options)):
+        raise unmodelled("this pickle")
+    return Plain(attempt(_dumps, tuple(kwargs), real, *options))
+
+
+def _remembered_parts(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    if kind in (str, bytes, tuple, list, dict):
+        yield value
+    elif value is not None and kind not in (bool, int, float):
+        raise unmodelled(f"pickling a {kind.__name__}")
+    if kind in (tuple, list, dict):
+        for part in (*value, *value.values()) if kind is dict else value:
+            yield from _remembered_parts(part)
 
 
 @models(json.loads)

@@ -338,16 +338,27 @@ def _sorted(
     has_key = not identical(r, key, NONE)
     is_unordered = not has_key and r.kind(iterable) in (set, frozenset)
     items = yield from (members(r, iterable) if is_unordered else unpack(r, iterable, True))
-    ranks = []
+    keys = []
     for item in items:
-        rank = (yield from calls.call(r, key, [item])) if has_key else item
-        ranks.append(host.Operands(r, pin=True)(rank)[0])
+        keys.append((yield from calls.call(r, key, [item])) if has_key else item)
+    ranks = _ranks(r, keys)
     descending = bool(r.pin(reverse))
     try:
         order = sorted(range(len(items)), key=ranks.__getitem__, reverse=descending)
     except TypeError:
         raise Cut(Reason.RAISES, "sorted()") from None
     return new_sequence(list, [items[position] for position in order])
+
+
+def _ranks(r: Recorder, keys: list[Shadow]) -> list[Any]:
+    """Tuples whose first items all differ are ordered by those, whatever else they hold."""
+    if all(r.class_of(key).real is tuple and items_of(r, key).all(r) for key in keys):
+        firsts = [items_of(r, key).all(r)[0] for key in keys]
+        if all(isinstance(first, Plain) and r.kind(first) in (str, int) for first in firsts):
+            ranks = list(map(r.pin, firsts))
+            if len(set(ranks)) == len(ranks):
+                return ranks
+    return [host.Operands(r, pin=True)(key)[0] for key in keys]
 
 
 @models(list.sort)
