@@ -32,7 +32,7 @@ def corpus():
 
 def test_encoding_gives_back_what_was_decoded(corpus):
     for code in corpus:
-        copy = code.replace(**encode(decode(code), code.co_firstlineno))
+        copy = code.replace(**encode(decode(code), code))
         assert copy.co_code == code.co_code
         assert list(copy.co_positions()) == list(code.co_positions())
         assert dis.Bytecode(copy).exception_entries == dis.Bytecode(code).exception_entries

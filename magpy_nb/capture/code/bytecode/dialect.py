@@ -45,7 +45,7 @@ _SYNONYMS = {
     "LOAD_SMALL_INT": "LOAD_VALUE",
     "POP_ITER": "POP_TOP",
     **{
-        f"POP_JUMP_{direction}_IF_{test}": f"POP_JUMP_IF_{test}"
+        f"POP_JUMP_{direction}_IF_{test}": sys.intern(f"POP_JUMP_IF_{test}")
         for direction in ("FORWARD", "BACKWARD")
         for test in ("TRUE", "FALSE", "NONE", "NOT_NONE")
     },
@@ -70,24 +70,27 @@ _NAMED = frozenset(dis.opname[opcode] for opcode in dis.hasname)
 _OPERATORS = [symbol for _, symbol in vars(dis)["_nb_ops"]]
 _COMPARISON_SHIFT = 5 if _SINCE_313 else 0 if _IS_311 else 4
 _COERCES = 16 if _SINCE_313 else 0
+# Most steps are one of these, whose name and argument need no work.
+AS_THEY_ARE = frozenset(
+    "LOAD_FAST STORE_FAST LOAD_CONST LOAD_DEREF POP_TOP PUSH_NULL RETURN_VALUE".split()
+)
 
 
-def steps(raws: list[Raw], first: int) -> Iterator[range]:
-    """The positions of the raw instructions that make up each step, from `first` on."""
-    targets = {raw.target for raw in raws}
-    at = first
-    while at < len(raws):
-        length = 1
-        for run in _RUNS_FROM.get(raws[at].name, ()):
-            parts = raws[at : at + len(run)]
-            if [part.name for part in parts] == run and targets.isdisjoint(parts[1:]):
-                length = len(run)
+def steps(raws: list[Raw], first: int) -> Iterator[tuple[int, int]]:
+    """The positions of the first and the last raw instruction of each step, from `first` on."""
+    targets, names = {raw.target for raw in raws}, [raw.name for raw in raws]
+    at, count = first, len(raws)
+    while at < count:
+        name, end = names[at], at + 1
+        for run in _RUNS_FROM.get(name, ()):
+            stop = at + len(run)
+            if names[at:stop] == run and targets.isdisjoint(raws[end:stop]):
+                end = stop
                 break
         # What follows END_FOR drops the iterator, which the step for FOR_ITER has done.
-        ends_a_loop = _SINCE_313 and raws[at - 1].name == "END_FOR"
-        if raws[at].name not in _SILENT and not ends_a_loop:
-            yield range(at, at + length)
-        at += length
+        if name not in _SILENT and not (_SINCE_313 and names[at - 1] == "END_FOR"):
+            yield at, end - 1
+        at = end
 
 
 def normalise(code: CodeType, run: list[Raw]) -> list[tuple[str, Any]]:
@@ -129,8 +132,8 @@ def _normalise(code: CodeType, run: list[Raw]) -> tuple[str, Any]:
     return name, code.co_names[arg] if name in _NAMED else arg
 
 
-def coerces_to_bool(raw: Raw) -> bool:
-    return raw.name == "COMPARE_OP" and bool(raw.arg & _COERCES)
+def coerces_to_bool(comparison: Raw) -> bool:
+    return bool(comparison.arg & _COERCES)
 
 
 def without_coercion(comparison: Raw) -> int:

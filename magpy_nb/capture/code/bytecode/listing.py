@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import dis
-import itertools
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -60,35 +59,52 @@ class Instruction:
 
 class Listing:
     def __init__(self, code: CodeType) -> None:
-        raws, _ = rewritten(code)
+        raws, _ = self._unused = rewritten(code)
         first = next(n for n, raw in enumerate(raws) if raw.name == "RESUME")
         depths = _stack_depths(raws, first, through_handlers=True)
         self.instructions: list[Instruction] = []
-        for step in dialect.steps(raws, first):
-            run = raws[step.start : step.stop]
-            place = step[0], step[-1], run[-1].unit, depths.get(run[0], -1)
-            halves = [Instruction(*half, *place) for half in dialect.normalise(code, run)]
-            halves[0].second = halves[1] if len(halves) > 1 else None
-            self.instructions.append(halves[0])
+        for start, last in dialect.steps(raws, first):
+            raw, depth = raws[last], depths.get(start, -1)
+            if raw.name in dialect.AS_THEY_ARE:
+                made = Instruction(raw.name, raw.arg, start, last, raw.unit, depth)
+            else:
+                halves = dialect.normalise(code, raws[start : last + 1])
+                made = Instruction(*halves[0], start, last, raw.unit, depth)
+                if len(halves) > 1:
+                    made.second = Instruction(*halves[1], start, last, raw.unit, depth)
+                    _C.untrack(made.second)
+            self.instructions.append(made)
 
-        lasts = [instruction.last_raw for instruction in self.instructions]
-        index_of = {raw: bisect.bisect_left(lasts, number) for number, raw in enumerate(raws)}
-        for instruction in self.instructions:
-            raw = raws[instruction.last_raw]
-            if (target := dialect.destination(raw)) is not None:
-                instruction.target = index_of[target]
+        lasts = [raws[instruction.last_raw] for instruction in self.instructions]
+        numbers = [instruction.last_raw for instruction in self.instructions]
+        number_of = dict(zip(raws, range(len(raws)), strict=True))
+        handlers = {
+            one: Handler(bisect.bisect_left(numbers, number_of[one.target]), *one[1:])
+            for one in {raw.handler for raw in lasts}
+            if one is not None
+        }
+        for instruction, raw in zip(self.instructions, lasts, strict=True):
+            if raw.target is not None and (target := dialect.destination(raw)) is not None:
+                instruction.target = bisect.bisect_left(numbers, number_of[target])
             if raw.handler is not None:
-                instruction.handler = Handler(index_of[raw.handler.target], *raw.handler[1:])
-            # A library has tens of thousands, and each full collection would visit them all.
-            _C.untrack(instruction, instruction.second, instruction.handler)
+                instruction.handler = handlers[raw.handler]
+        # A library has tens of thousands, and each full collection would visit them all.
+        _C.untrack(*self.instructions, *handlers.values())
 
         # The variables of inlined comprehensions get their cells only once those start.
         made_first = {raw.arg for raw in raws[:first] if raw.name == "MAKE_CELL"}
         self.late_cells = {raw.arg for raw in raws if raw.name == "MAKE_CELL"} - made_first
 
-        # Handlers may be placed last and jump back, which makes no loop.
-        usual = _stack_depths(raws, first, through_handlers=False)
-        self.loops = self._find_loops({index_of[raw] for raw in usual})
+        self.loops: list[Loop] = []
+        if may_loop(code):
+            # Handlers may be placed last and jump back, which makes no loop.
+            usual = _stack_depths(raws, first, through_handlers=False) if handlers else depths
+            self.loops = self._find_loops({bisect.bisect_left(numbers, at) for at in usual})
+
+    def take_raws(self, code: CodeType) -> tuple[list[Raw], bool]:
+        """As `rewritten`. The first caller gets those that this was made from."""
+        unused: tuple[list[Raw], bool] | None = vars(self).pop("_unused", None)
+        return unused or rewritten(code)
 
     def exits(self, loop: Loop) -> set[int]:
         """The later instructions at which a frame may leave the loop, other than by raising."""
@@ -127,23 +143,24 @@ class Listing:
         return loops
 
 
-def _stack_depths(raws: list[Raw], first: int, through_handlers: bool) -> dict[Raw, int]:
-    following = dict(itertools.pairwise(raws))
-    depths: dict[Raw, int] = {}
-    pending = [(raws[first], 0)]
+def _stack_depths(raws: list[Raw], first: int, through_handlers: bool) -> dict[int, int]:
+    """By the position of each raw instruction that can be reached."""
+    number_of = dict(zip(raws, range(len(raws)), strict=True))
+    depths: dict[int, int] = {}
+    pending, count, effect_of = [(first, 0)], len(raws), dis.stack_effect
     while pending:
-        raw, depth = pending.pop()
-        if raw in depths:
-            continue
-        depths[raw] = depth
-        opcode = dis.opmap[raw.name]
-        arg = raw.arg if opcode >= dis.HAVE_ARGUMENT else None
-        if raw.handler is not None and through_handlers:
-            pending.append((raw.handler.target, raw.handler.depth + 1 + raw.handler.pushes_lasti))
-        if (target := dialect.destination(raw)) is not None:
-            pending.append((target, depth + dis.stack_effect(opcode, arg, jump=True)))
-        if raw.name not in _NO_FALL_THROUGH and raw in following:
-            pending.append((following[raw], depth + dis.stack_effect(opcode, arg, jump=False)))
+        at, depth = pending.pop()
+        while at < count and at not in depths:
+            raw, depths[at] = raws[at], depth
+            opcode, handler = dis.opmap[raw.name], raw.handler
+            arg = raw.arg if opcode >= dis.HAVE_ARGUMENT else None
+            if handler is not None and through_handlers:
+                pending.append((number_of[handler.target], handler.depth + 1 + handler.pushes_lasti))
+            if raw.target is not None and (target := dialect.destination(raw)) is not None:
+                pending.append((number_of[target], depth + effect_of(opcode, arg, jump=True)))
+            if raw.name in _NO_FALL_THROUGH:
+                break
+            at, depth = at + 1, depth + effect_of(opcode, arg, jump=False)
     return depths
 
 

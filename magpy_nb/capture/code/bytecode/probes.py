@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from magpy_nb import _C
 from magpy_nb.capture.code.bytecode.dialect import jump_if_false, keep_hooked, unit_to_throw_at
 from magpy_nb.capture.code.bytecode.listing import Listing
 from magpy_nb.capture.code.bytecode.raw import Raw, RawHandler, encode
-from magpy_nb.capture.code.bytecode.rewrites import rewritten
 
 _LAID_OUT = ("co_code", "co_linetable", "co_exceptiontable", "co_stacksize")
 
@@ -34,7 +32,7 @@ class Layout(NamedTuple):
 
 
 def lay_out(code: CodeType, listing: Listing, probes: list[_C.Probe]) -> Layout:
-    raws, is_rewritten = rewritten(code)
+    raws, is_rewritten = listing.take_raws(code)
     heads: dict[Raw, Raw] = {}
     probed = None
     if probes or is_rewritten:
@@ -43,7 +41,7 @@ def lay_out(code: CodeType, listing: Listing, probes: list[_C.Probe]) -> Layout:
             for number, probe in enumerate(probes)
         }
         instructions, heads = _insert(raws, stubs, empty_tuple=len(code.co_consts) + len(probes))
-        fields: dict[str, Any] = encode(instructions, code.co_firstlineno)
+        fields: dict[str, Any] = encode(instructions, code)
         probed = code.replace(
             co_consts=(*code.co_consts, *probes, ()), co_stacksize=code.co_stacksize + 1, **fields
         )
@@ -57,11 +55,9 @@ def lay_out(code: CodeType, listing: Listing, probes: list[_C.Probe]) -> Layout:
         probed,
         _table(index_at_unit),
         _table(before),
-        _table(raw.start for raw in firsts),
-        _table(raws[last].unit for last in lasts),
-        _table(
-            unit_to_throw_at(raws[last], heads.get(raws[last], raws[last - 1])) for last in lasts
-        ),
+        _table([raw.start for raw in firsts]),
+        _table([raws[last].unit for last in lasts]),
+        _table([unit_to_throw_at(raws[at], heads.get(raws[at], raws[at - 1])) for at in lasts]),
     )
 
 
@@ -74,7 +70,7 @@ def reused_for(layout: Layout, code: CodeType) -> Layout:
     return layout._replace(code=code.replace(co_consts=constants, **fields))
 
 
-def _table(numbers: Iterable[int]) -> bytes:
+def _table(numbers: list[int]) -> bytes:
     return array("i", numbers).tobytes()
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dis
+import itertools
 from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple
 
-Position = tuple[int | None, int | None, int | None, int | None]
-
-_CACHE = dis.opmap["CACHE"]
 _JUMPS = frozenset(dis.hasjrel)
 _LONG_LOCATION, _NO_LOCATION = 14, 15
 
@@ -28,9 +26,9 @@ class Raw:
     # In code units: where its EXTENDED_ARG prefixes start, and where its opcode is.
     start: int = 0
     unit: int = 0
+    position: int = 0  # the unit of the decoded code that has its place in the source
     target: Raw | None = None
     handler: RawHandler | None = None
-    position: Position = (None, None, None, None)
 
     @property
     def end(self) -> int:
@@ -41,48 +39,48 @@ def new_raw(name: str, arg: int = 0, *, beside: Raw) -> Raw:
     """An instruction to insert, with the place in the source and the handler of its neighbour."""
     sizes = vars(dis)["_inline_cache_entries"]
     caches = sizes.get(name, 0) if isinstance(sizes, dict) else sizes[dis.opmap[name]]
-    return Raw(name, arg, caches, beside.start, beside.unit, None, beside.handler, beside.position)
+    return Raw(name, arg, caches, beside.start, beside.unit, beside.position, None, beside.handler)
 
 
 def decode(code: CodeType) -> list[Raw]:
-    instructions: list[Raw] = []
-    data, positions = code.co_code, list(code.co_positions())
+    instructions, jumps = [], []
+    opcodes, arguments, names = code.co_code[::2], code.co_code[1::2], dis.opname
+    units = list(itertools.compress(itertools.count(), opcodes))  # The opcode of a cache is 0.
     prefix = start = 0
-    for unit, (opcode, byte) in enumerate(zip(data[::2], data[1::2], strict=True)):
+    for unit, end in itertools.pairwise([*units, len(opcodes)]):
+        opcode, arg = opcodes[unit], prefix | arguments[unit]
         if opcode == dis.EXTENDED_ARG:
-            prefix = (prefix | byte) << 8
+            prefix = arg << 8
             continue
-        if opcode == _CACHE:
-            instructions[-1].caches += 1
-        else:
-            name = dis.opname[opcode]
-            instructions.append(Raw(name, prefix | byte, 0, start, unit, position=positions[unit]))
-        prefix, start = 0, unit + 1
+        instructions.append(Raw(names[opcode], arg, end - unit - 1, start, unit, unit))
+        if opcode in _JUMPS:
+            jumps.append(instructions[-1])
+        prefix, start = 0, end
 
     starting_at = {raw.start: raw for raw in instructions}
-    for raw in instructions:
-        if dis.opmap[raw.name] in _JUMPS:
-            is_backward = "BACKWARD" in raw.name or raw.name == "END_ASYNC_FOR"
-            raw.target = starting_at[raw.end + (-raw.arg if is_backward else raw.arg)]
-    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+    for raw in jumps:
+        is_backward = "BACKWARD" in raw.name or raw.name == "END_ASYNC_FOR"
+        raw.target = starting_at[raw.end + (-raw.arg if is_backward else raw.arg)]
+    for entry in vars(dis)["_parse_exception_table"](code):
         handler = RawHandler(starting_at[entry.target // 2], entry.depth, entry.lasti)
-        for unit in range(entry.start // 2, entry.end // 2):
-            if unit in starting_at:
-                starting_at[unit].handler = handler
+        for raw in filter(None, map(starting_at.get, range(entry.start // 2, entry.end // 2))):
+            raw.handler = handler
     return instructions
 
 
-def encode(instructions: list[Raw], first_line: int) -> dict[str, bytes]:
-    """Places the instructions, and gives the fields for `code.replace`."""
+def encode(instructions: list[Raw], decoded: CodeType) -> dict[str, bytes]:
+    """Places the instructions, and gives the fields for `decoded.replace`."""
     _place(instructions)
-    data = bytearray()
+    data = bytearray(2 * instructions[-1].end)
     for raw in instructions:
-        for shift in range(raw.unit - raw.start, 0, -1):
-            data += bytes((dis.EXTENDED_ARG, raw.arg >> 8 * shift & 255))
-        data += bytes((dis.opmap[raw.name], raw.arg & 255)) + bytes(2 * raw.caches)
+        at, arg = 2 * raw.unit, raw.arg
+        data[at], data[at + 1] = dis.opmap[raw.name], arg & 255
+        while at > 2 * raw.start:
+            at, arg = at - 2, arg >> 8
+            data[at], data[at + 1] = dis.EXTENDED_ARG, arg & 255
     return {
         "co_code": bytes(data),
-        "co_linetable": _line_table(instructions, first_line),
+        "co_linetable": _line_table(instructions, decoded),
         "co_exceptiontable": _exception_table(instructions),
     }
 
@@ -90,14 +88,15 @@ def encode(instructions: list[Raw], first_line: int) -> dict[str, bytes]:
 def _place(instructions: list[Raw]) -> None:
     # A longer jump may need one more prefix, which moves everything after it.
     prefixes = dict.fromkeys(instructions, 0)
+    may_be_long = [raw for raw in instructions if raw.target is not None or raw.arg > 255]
     settled = False
     while not settled:
         unit = 0
-        for raw in instructions:
-            raw.start, raw.unit = unit, unit + prefixes[raw]
-            unit = raw.end
+        for raw, count in prefixes.items():
+            raw.start, raw.unit = unit, unit + count
+            unit += count + 1 + raw.caches
         settled = True
-        for raw in instructions:
+        for raw in may_be_long:
             if raw.target is not None:
                 raw.arg = abs(raw.target.start - raw.end)
             needed = max(raw.arg.bit_length() - 1, 0) // 8
@@ -105,26 +104,28 @@ def _place(instructions: list[Raw]) -> None:
                 prefixes[raw], settled = needed, False
 
 
-def _line_table(instructions: list[Raw], line: int) -> bytes:
-    table = bytearray()
-
-    def write(number: int) -> None:
-        while number >= 64:
-            table.append(64 | number & 63)
-            number >>= 6
-        table.append(number)
-
+def _line_table(instructions: list[Raw], decoded: CodeType) -> bytes:
+    table, positions, line = bytearray(), list(decoded.co_positions()), decoded.co_firstlineno
     for raw in instructions:
-        first, last, column, end_column = raw.position
-        for start in range(raw.start, raw.end, 8):
+        first, last, column, end_column = positions[raw.position]
+        units = raw.end - raw.start
+        while units > 0:
             form = _NO_LOCATION if first is None else _LONG_LOCATION
-            table.append(128 | form << 3 | min(raw.end - start, 8) - 1)
-            if first is not None:
-                write((first - line) << 1 if first >= line else (line - first) << 1 | 1)
-                write(max((last or first) - first, 0))
-                write(0 if column is None else column + 1)
-                write(0 if end_column is None else end_column + 1)
-                line = first
+            table.append(128 | form << 3 | (7 if units > 8 else units - 1))
+            units -= 8
+            if first is None:
+                continue
+            for number in (
+                (first - line) << 1 if first >= line else (line - first) << 1 | 1,
+                last - first if last and last > first else 0,
+                0 if column is None else column + 1,
+                0 if end_column is None else end_column + 1,
+            ):
+                while number >= 64:
+                    table.append(64 | number & 63)
+                    number >>= 6
+                table.append(number)
+            line = first
     return bytes(table)
 
 

@@ -23,7 +23,7 @@ def rewritten(code: CodeType) -> tuple[list[Raw], bool]:
     result, is_changed = [], False
     for number, raw in enumerate(raws):
         result.append(raw)
-        if coerces_to_bool(raw):
+        if raw.name == "COMPARE_OP" and coerces_to_bool(raw):
             # A comparison of tensors is an op, whose result has to reach the stack.
             raw.arg, is_changed = without_coercion(raw), True
             result.append(new_raw("TO_BOOL", beside=raw))
