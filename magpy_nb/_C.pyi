@@ -1,8 +1,11 @@
 """The native extension. A suspended frame is a list, laid out as `trace.frames` describes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, GeneratorType
 from typing import Any, TypeVar
+
+from magpy_nb.ir.specs import TensorSpec, Varies
+from magpy_nb.ir.steps import Kind
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -35,12 +38,42 @@ class Site:
     armed: Context | None
 
 class Watcher:
-    """A view of one live frame. Subclasses supply on_step, on_enter and on_leave."""
+    """A view of one live frame. Its subclass has a `monitor`, which gets the events."""
 
     attached: bool
     hooks_callees: bool
     def read_stack(self, position: int, /) -> Any: ...
     def read_frame(self, index: int, depth: int, /) -> list[Any]: ...
+
+class Step:
+    """One call of a trace. Each argument is another step, or else a constant."""
+
+    kind: Kind
+    function: Any
+    args: tuple[Any, ...]
+    note: Any  # the user's name for a read, or what a guard expects
+    late: bool  # whether it has to wait for the graph, as it does if an argument has to
+    # For a tensor: its metadata, and the step whose memory it is a view of.
+    spec: TensorSpec | None
+    base: Step | None
+    varies: Varies
+    def __init__(
+        self, kind: Kind, function: Any, args: tuple[Any, ...], note: Any = None, /
+    ) -> None: ...
+    @property
+    def owner(self) -> Step:
+        """Its base, or else itself."""
+
+def set_unvarying(varies: Varies, /) -> None:
+    """What a new step's `varies` is."""
+
+def place_steps(roots: Iterable[Step], places: dict[Step, int], steps: list[Step], /) -> None:
+    """Append each that has no place yet, after those that it needs."""
+
+def encode_steps(
+    steps: list[Step], actions: bytes, places: dict[Step, int], result: Any, /
+) -> tuple[tuple[Any, ...], bytes, int]:
+    """A program's constants, its words and the register of its result."""
 
 class Program:
     """Both methods return (-1, result), or the step that failed and its first argument."""
@@ -111,6 +144,14 @@ def suspensions() -> int:
 
 def thread_switches() -> int: ...
 def release_events() -> None: ...
+
+# Stepping.
+def set_up_stepping(*classes_and_constants: Any) -> None: ...
+def begin_instruction(recorder: Any, frame: Watcher, index: int, /) -> bool:
+    """Count it, and note where it began. Return whether it may need more than its handler."""
+
+def top_agrees(frame: Watcher, /) -> bool:
+    """Whether the last shadow on its stack fits the real value there."""
 
 # Signals. They wait while the driver or a watcher runs.
 class Abandoned(BaseException):

@@ -106,12 +106,13 @@ typedef struct {
 } HookState;
 
 extern _Thread_local HookState hook_state;
-extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType, ScheduleType, LoopType;
+extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType, ScheduleType, LoopType,
+    TraceStepType;
 extern PyObject *missing; /* stands for an empty slot or an absent key */
 extern PyObject *left;    /* returned by a frame that left through a probe */
 extern PyMethodDef site_functions[], hook_functions[], frame_functions[], watcher_functions[],
     primitive_functions[], signal_functions[], autograd_functions[], reachable_functions[],
-    schedule_functions[], pooling_functions[];
+    schedule_functions[], pooling_functions[], stepping_functions[], trace_step_functions[];
 
 /* hook.c */
 void set_hook_state(PyThreadState *thread, HookState state);
@@ -140,14 +141,20 @@ PyObject *resume_frames(PyThreadState *thread, PyObject *frames, PyObject *watch
 
 /* primitives.c */
 int init_primitives(void);
+int equal_constants(PyObject *value, PyObject *constant);
 
 /* stamps.c */
 int init_stamps(void);
+
+/* stepping.c */
+PyObject *monitor_of(Watcher *frame);
+int take_shortcut(Watcher *frame, int index);
 
 /* watcher.c */
 int init_watchers(void);
 int debugger_is_monitoring(void);
 int trace_instruction(PyObject *unused, PyFrameObject *frame, int what, PyObject *arg);
+PyObject *read_stack_at(Watcher *watcher, Py_ssize_t position);
 int begin_watching(Activation *activation);
 PyObject *end_watching(PyThreadState *thread, Activation *activation, PyObject *result);
 PyObject *ask_to_watch(PyThreadState *thread, Watcher *parent, Frame *frame, int throwing);

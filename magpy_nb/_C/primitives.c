@@ -282,7 +282,7 @@ same_bits(double first, double second)
 }
 
 /* Stricter than ==: 1 is not 1.0, 0.0 is not -0.0, and a NaN is itself. */
-static int
+int
 equal_constants(PyObject *value, PyObject *constant)
 {
     if (value == constant || Py_TYPE(value) != Py_TYPE(constant)) {

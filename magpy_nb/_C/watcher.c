@@ -3,13 +3,14 @@
 
 static PyObject *step_name, *enter_name, *leave_name;
 
-/* A watcher that raises hears no more. */
+/* Tells the monitor of the watcher in `args[1]`. If that raises, the watcher hears no more. */
 static PyObject *
-notify(PyThreadState *thread, PyObject *name, PyObject *const *args, size_t count)
+notify(PyThreadState *thread, PyObject *name, PyObject **args, size_t count)
 {
-    PyObject *result = call_paused(thread, name, args, count);
+    args[0] = monitor_of((Watcher *)args[1]);
+    PyObject *result = args[0] == NULL ? NULL : call_paused(thread, name, args, count);
     if (result == NULL) {
-        ((Watcher *)args[0])->attached = 0;
+        ((Watcher *)args[1])->attached = 0;
         hide_internal_frames();
     }
     return result;
@@ -28,12 +29,12 @@ send_step(PyThreadState *thread, Frame *frame)
         return 0;
     }
     int index = layout_get(activation->layout, LAYOUT_EVENTS, frame_unit(frame));
-    if (index < 0) {
+    if (index < 0 || take_shortcut(activation->watcher, index)) {
         return 0;
     }
-    PyObject *args[] = {(PyObject *)activation->watcher, PyLong_FromLong(index)};
-    PyObject *result = args[1] == NULL ? NULL : notify(thread, step_name, args, 2);
-    Py_XDECREF(args[1]);
+    PyObject *args[] = {NULL, (PyObject *)activation->watcher, PyLong_FromLong(index)};
+    PyObject *result = args[2] == NULL ? NULL : notify(thread, step_name, args, 3);
+    Py_XDECREF(args[2]);
     Py_XDECREF(result);
     return result == NULL ? -1 : 0;
 }
@@ -180,9 +181,9 @@ init_events(void)
 int
 init_watchers(void)
 {
-    step_name = PyUnicode_InternFromString("on_step");
-    enter_name = PyUnicode_InternFromString("on_enter");
-    leave_name = PyUnicode_InternFromString("on_leave");
+    step_name = PyUnicode_InternFromString("step");
+    enter_name = PyUnicode_InternFromString("enter");
+    leave_name = PyUnicode_InternFromString("leave");
     return step_name && enter_name && leave_name ? init_events() : -1;
 }
 
@@ -207,8 +208,8 @@ end_watching(PyThreadState *thread, Activation *activation, PyObject *result)
     }
     watcher->frame = NULL;
     if (watcher->attached) {
-        PyObject *args[] = {(PyObject *)watcher, result ? result : missing};
-        PyObject *outcome = notify(thread, leave_name, args, 2);
+        PyObject *args[] = {NULL, (PyObject *)watcher, result ? result : missing};
+        PyObject *outcome = notify(thread, leave_name, args, 3);
         if (outcome == NULL) {
             Py_CLEAR(result);
             Py_CLEAR(activation->suspended);
@@ -222,12 +223,12 @@ PyObject *
 ask_to_watch(PyThreadState *thread, Watcher *parent, Frame *frame, int throwing)
 {
     void *generator = frame_is_generator(frame) ? frame_generator(frame) : NULL;
-    PyObject *args[] = {(PyObject *)parent, (PyObject *)frame_code(frame),
+    PyObject *args[] = {NULL, (PyObject *)parent, (PyObject *)frame_code(frame),
                         PyLong_FromVoidPtr(generator), throwing ? Py_True : Py_False};
-    PyObject *watcher = args[2] == NULL ? NULL : notify(thread, enter_name, args, 4);
-    Py_XDECREF(args[2]);
+    PyObject *watcher = args[3] == NULL ? NULL : notify(thread, enter_name, args, 5);
+    Py_XDECREF(args[3]);
     if (watcher != NULL && watcher != Py_None && !PyObject_TypeCheck(watcher, &WatcherType)) {
-        PyErr_SetString(PyExc_TypeError, "on_enter must return a Watcher or None");
+        PyErr_SetString(PyExc_TypeError, "enter must return a Watcher or None");
         Py_CLEAR(watcher);
     }
     return watcher;
@@ -242,11 +243,10 @@ is_live(Watcher *watcher)
     return watcher->frame != NULL;
 }
 
-static PyObject *
-read_stack(Watcher *watcher, PyObject *argument)
+PyObject *
+read_stack_at(Watcher *watcher, Py_ssize_t position)
 {
-    Py_ssize_t position = PyLong_AsSsize_t(argument);
-    if (PyErr_Occurred() || !is_live(watcher)) {
+    if (!is_live(watcher)) {
         return NULL;
     }
     PyCodeObject *code = frame_code(watcher->frame);
@@ -255,6 +255,13 @@ read_stack(Watcher *watcher, PyObject *argument)
         return NULL;
     }
     return slot_read(watcher->frame, code->co_nlocalsplus + (int)position, missing);
+}
+
+static PyObject *
+read_stack(Watcher *watcher, PyObject *argument)
+{
+    Py_ssize_t position = PyLong_AsSsize_t(argument);
+    return PyErr_Occurred() ? NULL : read_stack_at(watcher, position);
 }
 
 static PyObject *

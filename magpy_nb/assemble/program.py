@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import enum
-import itertools
-from array import array
 from collections.abc import Iterable
 from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.ir.steps import Kind, Step
+from magpy_nb.ir.steps import Kind, Step, TensorStep
 
-
-class _Action(enum.IntEnum):
-    """The native side knows these by number."""
-
-    CALL = 0
-    CHECK = 1
-    UNDO = 2
-
-
-_TENSOR, _GUARD, _CHECK, _CALL = Kind.TENSOR, Kind.GUARD, _Action.CHECK, _Action.CALL
+# What a program does with a step. The native side knows these by number.
+_CALL, _CHECK, _UNDO = range(3)
+_IDLE = Step(Kind.HOST, _C.make_tuple, ())
 
 
 class ProgramWriter:
@@ -28,27 +18,15 @@ class ProgramWriter:
         self.steps: list[Step] = []
         # Stands for the function that a replay is given to run the graph with.
         self.graph_function = Step(Kind.FRAMES, None, ())
-        self._actions: list[_Action] = []
+        self._undoing: list[Step] = []
         self._places: dict[Step, int] = {frames: -2, self.graph_function: -1}
 
-    def add(self, root: Step, action: _Action | None = None) -> Step:
-        places, pending = self._places, [root]
-        while pending:
-            step = pending.pop()
-            if step in places:
-                continue
-            for operand in (step.function, *step.args):
-                if isinstance(operand, Step) and operand not in places:
-                    pending += step, *self._missing(step)[::-1]
-                    break
-            else:
-                kind = step.kind
-                assert kind is not _TENSOR, "a result is used before the graph"
-                default = _CHECK if kind is _GUARD else _CALL
-                places[step] = len(self.steps)
-                self.steps.append(step)
-                self._actions.append(default if action is None or step is not root else action)
-        return root
+    def add(self, step: Step) -> Step:
+        self.add_all((step,))
+        return step
+
+    def add_all(self, steps: Iterable[Step]) -> None:
+        _C.place_steps(steps, self._places, self.steps)
 
     def call(self, function: Any, *args: Any) -> Step:
         return self.add(Step(Kind.HOST, function, args))
@@ -58,7 +36,7 @@ class ProgramWriter:
 
     def on_failure(self, function: Any, *args: Any) -> None:
         """Called if a later step fails. The last that was added is called first."""
-        self.add(Step(Kind.EFFECT, function, args), _Action.UNDO)
+        self._undoing.append(self.add(Step(Kind.EFFECT, function, args)))
 
     def prepare(self, step: Step, late: bool) -> None:
         """Add what the step needs: all of it, or only what need not wait for the graph."""
@@ -78,28 +56,15 @@ class ProgramWriter:
         self, guards_end: int, commit: int, result: Any, without: Iterable[Step] = ()
     ) -> _C.Program:
         """The steps in `without` keep their places, and do nothing."""
-        skipped = set(without)
-        rows = [
-            (_C.make_tuple,) if step in skipped else (step.function, *step.args)
-            for step in self.steps
-        ]
-        operands = [result, *itertools.chain.from_iterable(rows)]
-        constants = dict(zip(map(id, operands), operands, strict=True))
-        for step in self._places:
-            constants.pop(id(step), None)
-        assert not any(isinstance(value, Step) for value in constants.values())
-        first = len(constants) + 2
-        registers = dict(zip(constants, itertools.count()))
-        registers |= {id(step): first + place for step, place in self._places.items()}
-        register = registers.__getitem__
-        words: list[int] = []
-        for action, row in zip(self._actions, rows, strict=True):
-            words += action, len(row) - 1
-            words += map(register, map(id, row))
-        encoded = array("i", words).tobytes()
-        return _C.Program(
-            tuple(constants.values()), encoded, guards_end, commit, register(id(result))
-        )
+        steps, guard = self.steps[:], Kind.GUARD
+        assert TensorStep not in map(type, steps), "a result is used before the graph"
+        actions = bytearray([_CHECK if step.kind is guard else _CALL for step in steps])
+        for step in self._undoing:
+            actions[self._places[step]] = _UNDO
+        for step in without:
+            steps[self._places[step]] = _IDLE
+        constants, words, register = _C.encode_steps(steps, bytes(actions), self._places, result)
+        return _C.Program(constants, words, guards_end, commit, register)
 
     def _missing(self, step: Step) -> list[Step]:
         places = self._places

@@ -49,7 +49,7 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
     may_skip_backups &= folded is not None
     trace = replace(trace, steps=folded or trace.steps)
     keep_gradients_for_exits(trace.steps, are_branches_folded=may_skip_backups)
-    steps = [step for step in merge_guards(trace.steps) if step.kind is not Kind.TENSOR]
+    steps = [step for step in merge_guards(trace.steps) if type(step) is not TensorStep]
     late = [step for step in steps if step.late]
     has_graph = any(
         step.kind is Kind.TENSOR and step.function.namespace != "mode" for step in trace.steps
@@ -64,9 +64,7 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
     if _may_make_nodes(trace, tensors):
         for name, is_off in torch_settings.AUTOGRAD_INTERCEPTORS.items():
             writer.check(_C.is_equal, Step(Kind.HOST, is_off, (), name), True)
-    for step in steps:
-        if not step.late:
-            writer.add(step)
+    writer.add_all([step for step in steps if not step.late])
     result = Step(Kind.HOST, None, (trace.result,))
     for step in (*late, *trace.builds, *trace.effects, result):
         writer.prepare(step, late=False)
@@ -82,13 +80,11 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
         for function, *arguments in trace.restores:
             writer.on_failure(function, *arguments)
         _run_graph(writer, extracted, trace.grad_enabled)
-    for step in (*late, *trace.builds):
-        writer.add(step)
+    writer.add_all((*late, *trace.builds))
     for step in (*trace.effects, result):
         writer.prepare(step, late=True)
     commit = len(writer.steps)
-    for step in trace.effects:
-        writer.add(step)
+    writer.add_all(trace.effects)
 
     program = writer.finish(guards_end, commit, trace.result)
     if extracted is None:
@@ -109,9 +105,7 @@ def assemble_guards(trace: Trace) -> _C.Program:
     writer = ProgramWriter(trace.frames)
     # A mode would see the guards' own reads of tensors.
     writer.check(_C.is_falsy, Step(Kind.HOST, torch_compat.function_mode_count, ()))
-    for step in merge_guards(trace.steps):
-        if not step.late:
-            writer.add(step)
+    writer.add_all([step for step in merge_guards(trace.steps) if not step.late])
     return writer.finish(len(writer.steps), len(writer.steps), None)
 
 
@@ -149,8 +143,7 @@ def _may_autocast(trace: Trace) -> bool:
 def _check_memory(writer: ProgramWriter, extracted: Extracted) -> None:
     """Compiled code assumes that what it writes to is no part of another input."""
     graph, inputs, _ = extracted
-    for step in inputs:
-        writer.add(step)
+    writer.add_all(inputs)
     if not graph.mutated or graph.overlapping or len(inputs) == 1:
         return
     ranges: list[Any] = []

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,28 +30,8 @@ class Kind(enum.Enum):
     EFFECT = enum.auto()  # changes what was there before
 
 
-class Step:
-    __slots__ = ("args", "base", "function", "kind", "late", "note", "spec", "varies")
-
-    def __init__(self, kind: Kind, function: Any, args: tuple[Any, ...], note: Any = None) -> None:
-        self.kind = kind
-        self.function = function
-        self.args = args
-        # The user's name for a read, or what a guard expects.
-        self.note = note
-        # Whether it has to wait for the graph.
-        self.late = False
-        for arg in args:
-            if isinstance(arg, Step) and arg.late:
-                self.late = True
-        # For a tensor: its metadata, and the step whose memory it is a view of.
-        self.spec: TensorSpec | None = None
-        self.base: Step | None = None
-        self.varies = Varies.NOTHING
-
-    @property
-    def owner(self) -> Step:
-        return self.base or self
+Step = _C.Step
+_C.set_unvarying(Varies.NOTHING)
 
 
 class Window(NamedTuple):
@@ -102,7 +82,8 @@ class TensorStep(Step):
         self.origin = origin
         self.scope: Scope = ()
         for operand in steps_in((args, kwargs)):
-            self.varies = max(self.varies, operand.varies)
+            if operand.varies > self.varies:
+                self.varies = operand.varies
         # For a size: the step that gives the same number outside the graph.
         self.host: Step | None = None
         # If its result's size depends on the values in a tensor: the place of its instruction.
@@ -154,16 +135,23 @@ class Trace:
     cause: Cause | None = None
 
 
-def steps_in(tree: Any) -> Iterator[Step]:
-    if isinstance(tree, Step):
-        yield tree
-    elif type(tree) in (tuple, list):
-        for item in tree:
-            yield from steps_in(item)
-    elif type(tree) is dict:
-        yield from steps_in(tuple(tree.values()))
-    elif type(tree) is slice:
-        yield from steps_in((tree.start, tree.stop, tree.step))
+def steps_in(tree: Any) -> list[Step]:
+    found: list[Step] = []
+    _collect_steps((tree,), found)
+    return found
+
+
+def _collect_steps(values: Iterable[Any], found: list[Step]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            _collect_steps(value, found)
+        elif kind is dict:
+            _collect_steps(value.values(), found)
+        elif kind is slice:
+            _collect_steps((value.start, value.stop, value.step), found)
+        elif issubclass(kind, Step):
+            found.append(value)
 
 
 def as_node(step: TensorStep, refs: Mapping[Step, Ref]) -> Node:

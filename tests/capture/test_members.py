@@ -5,7 +5,7 @@ import torch
 from harness import Pair, counts
 
 from magpy_nb.capture.natives import members
-from magpy_nb.capture.tracer import monitor
+from magpy_nb.capture.state.frames import Frame
 
 NET = """
 class Net(nn.Module):
@@ -22,14 +22,14 @@ def run():
 
 
 def test_it_is_followed_only_for_what_a_module_lacks(monkeypatch):
-    entered, execute = [], monitor.execute
+    entered, attach = [], Frame.attach
 
-    def note(r, frame, index):
-        if frame.code.real is members.LOOK_UP and frame.index < 0:
+    def note(frame, *args):
+        if frame.code.real is members.LOOK_UP:
             entered.append(frame.locals[1].real)
-        execute(r, frame, index)
+        attach(frame, *args)
 
-    monkeypatch.setattr(monitor, "execute", note)
+    monkeypatch.setattr(Frame, "attach", note)
     Pair(NET).run().expect(hits=2)
     assert entered == ["extra"]
 

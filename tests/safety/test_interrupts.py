@@ -101,7 +101,7 @@ def test_interrupt_at_any_instruction_of_a_capture_lands_where_pythons_would():
         magpy_nb.reset()
         names = define(COUNTING)
         run = magpy_nb.compile(names["run"], backend="eager", wait=True)
-        with interrupting(Monitor, "step handle", at):
+        with interrupting(Monitor, "step enter leave", at):
             if not is_interrupted(run):
                 break
         assert (names["a"], names["entered"]) == (names["b"], names["cleaned"])
@@ -115,7 +115,7 @@ def test_interrupt_at_any_instruction_of_a_capture_lands_where_pythons_would():
 def test_interrupted_captures_do_not_make_a_region_give_up():
     run = magpy_nb.compile(define(COUNTING)["run"], backend="eager", wait=True)
     for _ in range(20):
-        with interrupting(Monitor, "step handle", 5):
+        with interrupting(Monitor, "step enter leave", 5):
             assert is_interrupted(run)
     run(), run()
     assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
@@ -125,7 +125,7 @@ def test_interrupted_captures_do_not_pass_for_other_paths_through_a_loop():
     source = "def run():\n y = x\n for _ in range(20):\n  y = y.sin()\n return y"
     run = magpy_nb.compile(define(source)["run"], backend="eager", wait=True)
     for at in range(20, 100, 10):
-        with interrupting(Monitor, "step handle", at):
+        with interrupting(Monitor, "step enter leave", at):
             assert is_interrupted(run)
     run(), run()
     assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
@@ -220,7 +220,7 @@ def test_handler_that_returns_sees_the_users_frame_and_leaves_no_break():
     signal.signal(signal.SIGINT, lambda _, frame: seen.append(frame.f_code.co_filename))
     names = define(COUNTING)
     run = magpy_nb.compile(names["run"], backend="eager", wait=True)
-    with interrupting(Monitor, "step handle", 40):
+    with interrupting(Monitor, "step enter leave", 40):
         run()
     run()
     with interrupting(Driver, "_serve", 0):
@@ -238,7 +238,7 @@ def test_handlers_own_exception_is_not_taken_for_an_ops():
 
     signal.signal(signal.SIGINT, time_out)
     run = magpy_nb.compile(define(COUNTING)["run"], backend="eager", wait=True)
-    for owner, method in (Monitor, "step handle"), (Driver, "_serve"):
+    for owner, method in (Monitor, "step enter leave"), (Driver, "_serve"):
         with interrupting(owner, method, 0), pytest.raises(TimeoutError):
             run()
         run(), run()

@@ -72,7 +72,7 @@ def _batches(nodes: Collection[TensorStep]) -> dict[TensorStep, _Batch]:
         assert node.window is not None
         base, offset, length = node.window
         if base.function == PART and base.args[0].function.name == "unbind":
-            starts = next(steps_in((base.args[0].args, base.args[0].kwargs)))
+            starts = steps_in((base.args[0].args, base.args[0].kwargs))[0]
             groups.setdefault(_Batch(node.args[0], starts, offset, length), []).append(node)
     return {
         node: batch

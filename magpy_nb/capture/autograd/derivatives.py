@@ -87,7 +87,7 @@ def _following(
             yield op
 
 
-def _operands(op: TensorStep) -> Iterator[Step]:
+def _operands(op: TensorStep) -> list[Step]:
     return steps_in((op.args, op.kwargs))
 
 

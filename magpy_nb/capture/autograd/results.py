@@ -137,7 +137,7 @@ class Results:
 
     def _retake(self, node: TensorStep) -> Step:
         if node.function != PART:
-            first = next(steps_in((node.args, node.kwargs)))
+            first = steps_in((node.args, node.kwargs))[0]
             viewed = self._replaced.get(first)
             if viewed is None:
                 return self._listed(self.call_again(node, self))
@@ -152,7 +152,7 @@ class Results:
 
     def _views_replaced_data(self, view: Step) -> bool:
         while self._replaced and isinstance(view, TensorStep) and not view.grad_enabled:
-            view = next(steps_in((view.args, view.kwargs)))
+            view = steps_in((view.args, view.kwargs))[0]
             if view in self._replaced or (view.spec is not None and view.base is None):
                 return view in self._replaced
         return False

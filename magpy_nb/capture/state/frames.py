@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Protocol
 
 from magpy_nb import _C
 from magpy_nb.capture.code.bytecode.listing import Loop
-from magpy_nb.capture.code.libraries import is_users
+from magpy_nb.capture.code.libraries import Treatment, is_users
 from magpy_nb.capture.code.routines import Routine, routine_of
 from magpy_nb.capture.state.shadows import NONE, Obj, Plain, Run, Shadow
 from magpy_nb.ir.graph import Scope
 from magpy_nb.ir.reasons import Origin
 
 _calls = itertools.count()
+_REGION = Treatment.REGION
 
 
 class Checkpoint(NamedTuple):
@@ -39,15 +40,13 @@ class Observer(Protocol):
 
     def leave(self, frame: Frame, result: Any) -> None: ...
 
-    def handle(self, event: Callable[..., Any], frame: Frame, *args: Any) -> Any: ...
-
 
 class Frame(_C.Watcher):
     __slots__ = """
         awaited callback caller caller_index caller_stack code depth draining first_stack globals
-        has_own_loops has_returned ignored_calls index instructions is_tail is_tolerant
-        keep_entry locals model monitor names needs_check next open_loops outcome resumed_at
-        routine scope stack start
+        has_own_loops has_returned ignored_calls index instructions is_in_loop is_own is_tail
+        is_tolerant keep_entry locals model monitor names needs_check next open_loops outcome
+        resumed_at routine scope stack start
     """.split()
     monitor: Observer
     globals: Obj
@@ -88,7 +87,9 @@ class Frame(_C.Watcher):
         self.caller_stack: list[Shadow] = []
         # If a replay can't rebuild and resume this frame: the innermost caller that it can.
         self.resumed_at: Frame | None = None
+        self.is_own = False  # whether it can be resumed, and is no library's method
         self.has_own_loops = False  # which might become regions
+        self.is_in_loop = False  # of a caller's, that is being unrolled
         # Keeps the trace that entered this frame, though it holds no tensor work.
         self.keep_entry: Callable[[], None] | None = None
 
@@ -101,7 +102,9 @@ class Frame(_C.Watcher):
             self.scope = (*caller.scope, (name, next(_calls))) if name else caller.scope
             self.caller_index, self.caller_stack = caller.index, caller.stack[:]
             self.resumed_at = caller.resumed_at or (None if self.is_tail else caller)
-        self.has_own_loops = self.resumed_at is None and self.routine.has_loop_probes
+            self.is_in_loop = caller.is_in_loop or bool(caller.open_loops)
+        self.is_own = self.resumed_at is None and self.routine.treatment is _REGION
+        self.has_own_loops = self.is_own and self.routine.has_loop_probes
 
     def chain(self) -> list[Frame]:
         """The outermost frame first, and this one last."""
@@ -126,18 +129,6 @@ class Frame(_C.Watcher):
         values = self.stack[first:]
         del self.stack[first:]
         return values
-
-    def on_step(self, index: int) -> None:
-        self.monitor.step(self, index)
-
-    def on_enter(self, code: CodeType, generator: int, throwing: bool) -> Frame | None:
-        entered: Frame | None = self.monitor.handle(
-            self.monitor.enter, self, code, generator, throwing
-        )
-        return entered
-
-    def on_leave(self, result: Any) -> None:
-        self.monitor.handle(self.monitor.leave, self, result)
 
 
 class OpenLoop:

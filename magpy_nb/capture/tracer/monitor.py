@@ -72,7 +72,7 @@ class Monitor:
         self.covers_turn = False
         self._start_at, self._on_idle = start_at, on_idle
         self._has_ended_trace = False
-        self._recorder: Recorder | None = None
+        self.recorder: Recorder | None = None
         self._innermost: Frame | None = None
         self._traces = self._empty_traces = self._thread_switches = 0
         self._suspensions = _C.suspensions()
@@ -97,23 +97,13 @@ class Monitor:
             if not Monitor.running:
                 _C.release_events()
 
-    def handle(self, event: Callable[..., Any], frame: Frame, *args: Any) -> Any:
-        start = perf_counter()
-        try:
-            return event(frame, *args)
-        except BaseException as error:
-            self._fail(frame, error)
-            return None
-        finally:
-            if _C.has_interrupt():
-                self._yield_to_interrupt()
-            self.seconds += perf_counter() - start
-            if self._has_ended_trace:
-                self._note_idleness()
-
-    def _note_idleness(self) -> None:
-        self._has_ended_trace = False
-        self._on_idle()
+    def _finish_event(self, start: float) -> None:
+        if _C.has_interrupt():
+            self._yield_to_interrupt()
+        self.seconds += perf_counter() - start
+        if self._has_ended_trace:
+            self._has_ended_trace = False
+            self._on_idle()
 
     def _fail(self, frame: Frame, error: BaseException) -> None:
         self._stop()
@@ -138,7 +128,7 @@ class Monitor:
 
     def _yield_to_interrupt(self) -> None:
         # During a tensor op, torch may have taken the observer off its stack.
-        if self._recorder and not self._recorder.op_observer.is_active:
+        if self.recorder and not self.recorder.op_observer.is_active:
             self.was_interrupted = True
             self._stop()
             # One is overdue, and a callback that it ran later would swallow the interrupt.
@@ -148,10 +138,10 @@ class Monitor:
     # Events.
 
     def step(self, frame: Frame, index: int) -> None:
-        """It comes before every instruction, so it does the work of `handle` itself."""
+        """For each instruction that the native side has no shortcut for."""
         start = perf_counter()
         try:
-            r = self._recorder
+            r = self.recorder
             if r is not None:
                 try:
                     if frame.model is not None or index != frame.next:
@@ -160,7 +150,7 @@ class Monitor:
                         check_top(frame)
                 except Cut as cut:
                     self._cut(r, cut)
-            while frame.attached and (r := self._recorder or self._begin(frame, index)):
+            while frame.attached and (r := self.recorder or self._begin(frame, index)):
                 try:
                     execute(r, frame, index)
                     return
@@ -171,14 +161,29 @@ class Monitor:
         except BaseException as error:
             self._fail(frame, error)
         finally:
-            if _C.has_interrupt():
-                self._yield_to_interrupt()
-            self.seconds += perf_counter() - start
-            if self._has_ended_trace:
-                self._note_idleness()
+            self._finish_event(start)
 
     def enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Frame | None:
-        r = self._recorder
+        start = perf_counter()
+        try:
+            return self._enter(frame, code, generator, throwing)
+        except BaseException as error:
+            self._fail(frame, error)
+            return None
+        finally:
+            self._finish_event(start)
+
+    def leave(self, frame: Frame, result: Any) -> None:
+        start = perf_counter()
+        try:
+            self._leave(frame, result)
+        except BaseException as error:
+            self._fail(frame, error)
+        finally:
+            self._finish_event(start)
+
+    def _enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Frame | None:
+        r = self.recorder
         if r is None or (not generator and code.co_flags & inspect.CO_GENERATOR):
             return None
         if code is frame.callback and frame.awaited is WAIT:
@@ -214,14 +219,14 @@ class Monitor:
             self._cut(r, Cut(reason, code.co_qualname))
         return None
 
-    def leave(self, frame: Frame, result: Any) -> None:
-        r = self._recorder
+    def _leave(self, frame: Frame, result: Any) -> None:
+        r = self.recorder
         if r is not None:
             try:
                 self._return(r, frame, result)
             except Cut as cut:
                 self._cut(r, cut)
-        if self._recorder is None and frame.attached:
+        if self.recorder is None and frame.attached:
             self._innermost = frame.caller
             frame.attached = False
 
@@ -299,7 +304,7 @@ class Monitor:
         # Finalizers and signal handlers come at no place in particular, so they must leave no cut.
         _C.set_trace_open(True)
         collector.pause(self)
-        self._recorder = r = Recorder(self._start.feedback)
+        self.recorder = r = Recorder(self._start.feedback)
         frame.index = -1
         for outer in frame.chain():
             outer.hooks_callees = outer.needs_check = False
@@ -404,7 +409,7 @@ class Monitor:
 
     def _close(self, r: Recorder) -> None:
         r.release()
-        self._recorder, self._has_ended_trace = None, True
+        self.recorder, self._has_ended_trace = None, True
         for frame in self._innermost.chain() if self._innermost else ():
             frame.model = frame.awaited = frame.outcome = frame.callback = None
             frame.hooks_callees = True
@@ -422,10 +427,10 @@ class Monitor:
             self._innermost = self._innermost.caller
 
     def _stop(self) -> None:
-        if self._recorder is not None:
-            for path in self._recorder.open_paths.values():
+        if self.recorder is not None:
+            for path in self.recorder.open_paths.values():
                 path.clear()  # Cut short, it would pass for one more path.
-            self._close(self._recorder)
+            self._close(self.recorder)
         self._let_others_run()
         if self._innermost is not None:
             self._detach_from(self._innermost.chain()[0])

@@ -61,6 +61,7 @@ def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> 
         ]
         frame.first_stack = frame.stack[:]
         frame.open_loops, frame.model, frame.awaited = [], None, None
+        frame.is_in_loop = False
         if frame.caller is not None:
             frame.caller_stack = frame.caller.stack[:]
             _await_callee(frame.caller, frame)

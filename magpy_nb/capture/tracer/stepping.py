@@ -1,25 +1,30 @@
-"""Applies one instruction to a frame's shadows, and holds the outcome against the real run."""
+"""Applies one instruction to a frame's shadows, and holds the outcome against the real run.
+
+`_C/stepping.c` has the hot part, and deals with the simplest instructions by itself.
+"""
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from magpy_nb import _C
-from magpy_nb.capture.code.libraries import Treatment
+from magpy_nb.capture.code.bytecode.listing import Instruction
 from magpy_nb.capture.state.cuts import Cut, Raised, Transient, unmodelled
 from magpy_nb.capture.state.frames import Frame
 from magpy_nb.capture.state.recorder import EARLY_RELEASE_BYTES, Recorder
-from magpy_nb.capture.state.shadows import Obj, Plain, Tensor
+from magpy_nb.capture.state.shadows import NULL, Obj, Plain, Tensor, Unread
 from magpy_nb.capture.tracer import loops
 from magpy_nb.capture.tracer.instructions import HANDLERS
 from magpy_nb.ir.reasons import Reason
 
-# Their result is compared with its shadow.
+# Their result is compared with its shadow. Another thread may have written to a shared variable
+# since the trace first read it.
 _CHECKED = frozenset(
-    ("CALL CALL_FUNCTION_EX LOAD_ATTR BINARY_OP BINARY_SUBSCR COMPARE_OP CONTAINS_OP").split()
-)
-# So is theirs: another thread may have written to the variable since the trace first read it.
-_SHARED_LOADS = frozenset(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"))
+    "CALL CALL_FUNCTION_EX LOAD_ATTR BINARY_OP BINARY_SUBSCR COMPARE_OP CONTAINS_OP".split()
+) | {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"}
+
+_C.set_up_stepping(Frame, Recorder, Instruction, Plain, Obj, Tensor, Unread, NULL, operator.setitem)
 
 
 class MismatchError(AssertionError):
@@ -27,46 +32,46 @@ class MismatchError(AssertionError):
 
 
 def execute(r: Recorder, frame: Frame, index: int) -> None:
-    instruction, previous, stack = frame.instructions[index], frame.index, frame.stack
-    assert len(stack) == instruction.depth, "the shadow stack is out of step"
-    r.instructions = time = r.instructions + 1
-    frame.index = index
-    frame.next = index + 1
-    frame.start = index, [*stack], len(r.steps), len(r.changes), time
-    frame.is_tolerant = frame.needs_check = False
-    frame.ignored_calls = ()
-    if frame.has_own_loops:
-        loops.arrive(r, frame, index, previous)
-    if r.memory.needs_exit and _is_between_steps(frame):
-        if r.autograd.released_bytes >= EARLY_RELEASE_BYTES and not r.operations:
-            raise Cut(Reason.MEMORY)
-        r.memory.note_exit((frame.routine, index))
-    if not time & 1023:
-        loops.check_hard_limit(r)
+    instruction, previous = frame.instructions[index], frame.index
+    if _C.begin_instruction(r, frame, index):
+        _attend(r, frame, index, previous)
     name = instruction.name
     if name not in HANDLERS:
         raise unmodelled(f"the instruction {name}")
     try:
-        model = frame.model = HANDLERS[name](r, frame, instruction)
+        model = HANDLERS[name](r, frame, instruction)
+        frame.needs_check = name in _CHECKED
         if model is not None:
-            frame.needs_check = name in _CHECKED
-        elif name in _SHARED_LOADS:
-            frame.needs_check = True
-        if instruction.second is not None:  # Both halves only move locals, so neither waits.
+            frame.model = model
+            frame.awaited = next(model, None)  # Most end at once, and this way that raises nothing.
+            if frame.awaited is None:
+                frame.model = None
+        elif instruction.second is not None:  # Both halves only move locals, so neither waits.
             HANDLERS[instruction.second.name](r, frame, instruction.second)
     except Raised as raised:
         _unwind(frame, raised)
-    if frame.model is not None:
-        advance(frame, None)
     if frame.first_stack:
         _check_taken(r, frame)
+
+
+def _attend(r: Recorder, frame: Frame, index: int, previous: int) -> None:
+    """To loops, memory and limits. `_C.begin_instruction` knows when none of this can apply."""
+    if frame.has_own_loops:
+        loops.arrive(r, frame, index, previous)
+    # A cut here would split neither a loop nor an optimiser's method.
+    if r.memory.needs_exit and frame.is_own and not (frame.is_in_loop or frame.open_loops):
+        if r.autograd.released_bytes >= EARLY_RELEASE_BYTES and not r.operations:
+            raise Cut(Reason.MEMORY)
+        r.memory.note_exit((frame.routine, index))
+    if not r.instructions & 1023:
+        loops.check_hard_limit(r)
 
 
 def advance(frame: Frame, outcome: Any) -> None:
     model = frame.model
     assert model is not None
     try:
-        if outcome is None:  # Most models end at once, and this way that raises nothing.
+        if outcome is None:
             frame.awaited = next(model, None)
             if frame.awaited is None:
                 frame.model = None
@@ -75,12 +80,12 @@ def advance(frame: Frame, outcome: Any) -> None:
     except StopIteration:
         frame.model = frame.awaited = None
     except Raised as raised:
-        frame.model = frame.awaited = None
         _unwind(frame, raised)
 
 
 def _unwind(frame: Frame, raised: Raised) -> None:
     handler = frame.instructions[frame.index].handler
+    frame.model = frame.awaited = None
     frame.needs_check = False
     if handler is None:
         frame.outcome, frame.next = Raised(raised.exception), -1
@@ -90,12 +95,6 @@ def _unwind(frame: Frame, raised: Raised) -> None:
         frame.stack.append(Transient(int, raised.exception.birth))
     frame.stack.append(raised.exception)
     frame.next = handler.target
-
-
-def _is_between_steps(frame: Frame) -> bool:
-    """Whether a cut here would split neither a loop nor an optimiser's method."""
-    is_own = frame.resumed_at is None and frame.routine.treatment is Treatment.REGION
-    return is_own and not any(outer.open_loops for outer in frame.chain())
 
 
 def _check_taken(r: Recorder, frame: Frame) -> None:
@@ -109,12 +108,6 @@ def _check_taken(r: Recorder, frame: Frame) -> None:
 
 def check_top(frame: Frame) -> None:
     """A wrong model is caught here, at capture, and not in a replay."""
-    shadow, real = frame.stack[-1], frame.read_stack(len(frame.stack) - 1)
-    if isinstance(shadow, Tensor):
-        agrees = shadow.reference() is real
-    elif isinstance(shadow, Plain):
-        agrees = _C.is_equal(real, shadow.real)
-    else:
-        agrees = type(shadow) is not Obj or _C.is_subtype(type(real), shadow.base)
-    if not agrees:
+    if not _C.top_agrees(frame):
+        real = frame.read_stack(len(frame.stack) - 1)
         raise MismatchError(f"a {type(real).__name__} differs from its shadow")

@@ -155,7 +155,9 @@ def _stack_depths(raws: list[Raw], first: int, through_handlers: bool) -> dict[i
             opcode, handler = dis.opmap[raw.name], raw.handler
             arg = raw.arg if opcode >= dis.HAVE_ARGUMENT else None
             if handler is not None and through_handlers:
-                pending.append((number_of[handler.target], handler.depth + 1 + handler.pushes_lasti))
+                pending.append(
+                    (number_of[handler.target], handler.depth + 1 + handler.pushes_lasti)
+                )
             if raw.target is not None and (target := dialect.destination(raw)) is not None:
                 pending.append((number_of[target], depth + effect_of(opcode, arg, jump=True)))
             if raw.name in _NO_FALL_THROUGH:
