@@ -24,6 +24,7 @@ class Probe:
     header: int
     last: int
     active: int
+    skips: int
     def sleep(self, seconds: float, /) -> None:
         """So long, its region runs with the hook off, under options that the account rules."""
 

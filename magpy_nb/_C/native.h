@@ -38,6 +38,7 @@ typedef struct {
     char is_loop;
     int header, last; /* the instructions of its loop */
     int active;       /* one bit for each kind of options */
+    int skips;        /* the turns to pass while its loop runs as plain Python */
     double wakes_at;  /* until then its region runs as plain Python; 0 while it is awake */
 } Probe;
 

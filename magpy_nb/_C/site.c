@@ -203,6 +203,10 @@ probe_fires(Probe *probe)
         }
         set_plain_loop(thread, activation, NULL);
     }
+    if (loop == probe && probe->skips > 0) {
+        probe->skips--;
+        return 0;
+    }
     if (!probe_is_due(probe, hook_state.option_bits)) {
         return 0;
     }
@@ -238,6 +242,7 @@ static PyMemberDef probe_members[] = {
     {"header", T_INT, offsetof(Probe, header), 0, NULL},
     {"last", T_INT, offsetof(Probe, last), 0, NULL},
     {"active", T_INT, offsetof(Probe, active), 0, NULL},
+    {"skips", T_INT, offsetof(Probe, skips), 0, NULL},
     {0},
 };
 

@@ -209,10 +209,10 @@ class Compiler:
             self._wake()
         return build
 
-    def note_run(self, build: Build, seconds: float) -> None:
-        """For a run of its graph that had to do without its code."""
+    def note_run(self, build: Build, seconds: float, runs: int = 1) -> None:
+        """For runs of its graph, each of this length, that had to do without its code."""
         if (job := build.job) is not None:
-            job.demand.note_run(seconds)
+            job.demand.note_run(seconds, runs)
             if job.is_dropped or (job.is_unwanted and not job.demand.is_too_small):
                 self._take_back(build, job)
 

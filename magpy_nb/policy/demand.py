@@ -53,10 +53,10 @@ class Demand:
         self._clock, self._operations = clock, operations
         self._seconds, self._last_run, self._runs = 0.0, clock.seconds, 0
 
-    def note_run(self, seconds: float) -> None:
-        self._runs += 1
-        self._seconds += seconds
-        self._last_run = self._clock.seconds = self._clock.seconds + seconds
+    def note_run(self, seconds: float, runs: int = 1) -> None:
+        self._runs += runs
+        self._seconds += runs * seconds
+        self._last_run = self._clock.seconds = self._clock.seconds + runs * seconds
 
     @property
     def expected_seconds(self) -> float:

@@ -2,6 +2,9 @@
 
 A round times a few turns one way, then a few the other, until one way is clearly ahead. The winner
 then runs until it has earned what the next round will cost, and twice as long after each repeat.
+
+Stopping to time a turn, and changing ways, slow the turns that follow: caches are cold, and a memo
+is stale. So a loop's record that is not clearly ahead or behind is timed in **batches** of turns.
 """
 
 from __future__ import annotations
@@ -21,6 +24,10 @@ LEAD, MAX_PAIRS = 3, 15
 WARM_UP_TURNS = 8
 # A round that gives up no more than this is held at once.
 FREE_SECONDS = 0.02
+# One way is clearly ahead if it is so many times as fast. A record's first hits are its slowest.
+CLEAR_GAIN, CLEAR_LOSS = 1.5, 4
+# Long enough for a record to get its memo.
+MAX_BATCH = 16
 # The functions that a turn calls can only become hot while it is hooked.
 MAX_UNHOOKED_TURNS = 32
 
@@ -45,7 +52,8 @@ class Verdict(NamedTuple):
 class Round:
     """Also between two tiers of a graph. The lower one then counts as plain."""
 
-    def __init__(self, do_sizes_vary: bool) -> None:
+    def __init__(self, do_sizes_vary: bool, batch: int = 1) -> None:
+        self.batch = batch
         # A pair of turns on other sizes says little, so such a round runs to its end.
         self._lead = MAX_PAIRS if do_sizes_vary else LEAD
         self.way = Way.TIMED_JIT
@@ -57,15 +65,16 @@ class Round:
         self._burst: list[float] = []
 
     def add(self, seconds: float, saved: float = 0.0) -> bool:
-        """Returns whether the turn has ended a burst."""
-        burst, way = self._burst, self.way
-        self.claimed_seconds = saved + (self.claimed_seconds if burst else 0.0)
+        """For a batch, by its mean turn. Returns whether it has ended a burst."""
+        burst, way, batch = self._burst, self.way, self.batch
+        self.claimed_seconds = batch * saved + (self.claimed_seconds if burst else 0.0)
         self.claims += [saved] * (way is Way.TIMED_JIT)
         burst.append(seconds)
-        if len(burst) < BURST_TURNS and sum(burst) < BURST_SECONDS:
+        is_short = len(burst) * batch < BURST_TURNS and sum(burst) < BURST_SECONDS
+        if is_short or (batch > 1 and len(burst) == 1):
             return False
         self.means[way].append(statistics.fmean(burst[1:] or burst))  # The first finds cold caches.
-        self.turns[way] += len(burst)
+        self.turns[way] += len(burst) * batch
         self.way, self._burst = Way.TIMED_PLAIN if way is Way.TIMED_JIT else Way.TIMED_JIT, []
         return True
 
@@ -108,8 +117,11 @@ class Backoff:
 class Trial:
     """For one record, or for the turns that none fits. `turn` counts the region's turns."""
 
-    def __init__(self, do_sizes_vary: bool = False, is_of_callees: bool = False) -> None:
+    def __init__(
+        self, do_sizes_vary: bool = False, is_of_callees: bool = False, is_of_loop: bool = False
+    ) -> None:
         self._do_sizes_vary, self._is_of_callees = do_sizes_vary, is_of_callees
+        self._may_batch = is_of_loop and not do_sizes_vary
         self.verdict: Verdict | None = None
         # What a turn saves beyond the claims of the regions inside it, which count by themselves.
         self.saving = 0.0
@@ -117,6 +129,17 @@ class Trial:
         self._due_turn, self._due_time = 0, 0.0
         self._repeats = self._spoilt_turns = 0
         self._news: int | None = None
+
+    @property
+    def batch(self) -> int:
+        """How many turns in a row the next timing takes."""
+        return self._round.batch
+
+    def note_spoilt_batch(self) -> None:
+        """The loop's end, or a turn of another kind, has come within it. Twice is no chance."""
+        if self._spoilt_turns > 1:
+            self._round, self._spoilt_turns = Round(self._do_sizes_vary, self.batch // 2 or 1), 0
+            self._may_batch &= self.batch > 1
 
     def choose(self, turn: int, news: int, now: float) -> Way:
         """`news` is the session account's. A loser gets another round if there has been any."""
@@ -134,7 +157,7 @@ class Trial:
         return self._round.way
 
     def note(self, way: Way, seconds: float, saved: float, turn: int, now: float) -> Verdict | None:
-        """For a timed turn, in which hits claim to have `saved` time. Returns a new verdict."""
+        """For a timed batch's mean turn, and what hits claim in it. Returns a new verdict."""
         self._spoilt_turns, current = 0, self._round
         if way is not current.way or not current.add(seconds, saved):
             return None
@@ -144,10 +167,20 @@ class Trial:
             earned_at = price / (account.SHARE * current.means[way][-1] or 1)
             if turn < earned_at:
                 self._due_turn, self._round = int(earned_at) + 1, Round(self._do_sizes_vary)
+        elif (batch := self._better_batch()) > 1:
+            self._round = Round(self._do_sizes_vary, batch)
         elif (verdict := current.verdict()) is not None:
             self._accept(verdict, turn, now)
             return verdict
         return None
+
+    def _better_batch(self) -> int:
+        """By a round's first pair of bursts, if that was of single turns."""
+        (jit, *later), (plain, *_) = self._round.means.values()
+        is_close = plain / CLEAR_GAIN < jit < plain * CLEAR_LOSS
+        if self._may_batch and is_close and self.batch == 1 and not later:
+            return min(int(FREE_SECONDS / jit), MAX_BATCH)
+        return 1
 
     def _accept(self, verdict: Verdict, turn: int, now: float) -> None:
         jit, plain, is_loss, doubt = verdict

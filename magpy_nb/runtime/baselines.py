@@ -32,8 +32,8 @@ class Baseline:
     # How much of a hit's saving may be chance. The statistics show it, but it pays for nothing.
     doubt: float = 0.0
 
-    def credit(self, log: RegionLog, seconds: float) -> float:
-        """For a hit that took this long on the host. Returns what it has surely saved."""
+    def credit(self, log: RegionLog, seconds: float, hits: int = 1) -> float:
+        """For hits that each took this long on the host. Returns what each has surely saved."""
         plain, typical = self.seconds, self.replay_seconds
         if self.is_on_gpu:
             seconds = typical
@@ -44,11 +44,11 @@ class Baseline:
             plain = seconds + (plain - typical) * min(seconds / typical, 1.0)
         else:  # A turn also holds what no hit does, such as a loader's next batch.
             seconds = max(seconds, typical)
-        log.saved_seconds += plain - seconds
-        log.timed_seconds += seconds
-        log.timed_hits += 1
+        log.saved_seconds += hits * (plain - seconds)
+        log.timed_seconds += hits * seconds
+        log.timed_hits += hits
         if self.is_lower_bound:
-            log.bounded_hits += 1
+            log.bounded_hits += hits
         # A winner's slow hit is no cost of ours: what has slowed it would have slowed Python too.
         return max(plain - seconds - self.doubt, min(self.seconds - typical - self.doubt, 0.0))
 

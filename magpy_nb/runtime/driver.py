@@ -13,9 +13,9 @@ from magpy_nb.ir.frames import Suspended
 from magpy_nb.ir.memory import megabytes
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.policy.account import SessionAccount
-from magpy_nb.policy.quota import HITS_PER_CAPTURE
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.graphs import Graphs
+from magpy_nb.runtime.hits import Hits
 from magpy_nb.runtime.misses import Failure, Misses, Served, interpret, run_given_up
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
@@ -34,6 +34,7 @@ class Driver:
         self.points = Points(self.log, account)
         self.graphs = Graphs(compiler, self.log, account)
         self._reviewer = Reviewer(self.points, self.graphs)
+        self._hits = Hits(self.log, account, self.points.nesting)
         self._misses = Misses(self.points, self.graphs)
         self._options: Options | None = None
         compiler.account = account
@@ -108,7 +109,8 @@ class Driver:
             if is_held_back and call_without(runner.is_held_back, frames):
                 closest = None
                 return _stand_in(point, record, frames, start)
-            sampler = Sampler(runner) if runner.hits >= runner.next_sample else None
+            is_sampled = runner.hits >= runner.next_sample and not point.is_being_timed
+            sampler = Sampler(runner) if is_sampled else None
             run, function = runner.program.run, sampler or runner.function
             if function_mode_count():
                 failed, result = call_without(run, frames, function)
@@ -122,8 +124,12 @@ class Driver:
                 failed, result = call_without(runner.retry_uncompiled, frames)
             if failed < 0:
                 closest = None
-                self._count_hit(point, record, sampler, may_count, start)
-                return (result if record.returns else self._go_on(record, frames)), True
+                may_repeat = self._after_hit(point, record, sampler, may_count, start)
+                if record.returns:
+                    return result, True
+                if may_repeat:
+                    return self._hits.streak(point, record, frames, options, start), True
+                return self._hits.go_on(record, frames), True
             if result is FOR_PYTHON or not _is_a_miss(point, record, failed):
                 closest = result = None
                 return interpret(frames, with_regions=False), False
@@ -137,41 +143,22 @@ class Driver:
         point.log.miss_seconds += perf_counter() - start
         return self._misses.serve(point, frames, options, diagnosis, may_count)
 
-    def _go_on(self, record: Record, frames: list[Suspended]) -> Any:
-        """In the interpreter, from where the record has ended."""
-        if record.break_index is None:
-            return _C.resume(frames, None, True, True)
-        start = perf_counter()
-        result = _C.resume(frames, None, True, True)
-        if result is _C.LEFT:  # Otherwise no graph follows, and mending it would gain nothing.
-            self.log.break_seconds[record.break_index] += perf_counter() - start
-        return result
-
-    def _count_hit(
-        self, point: Point, record: Record, sampler: Sampler | None, may_count: bool, start: float
-    ) -> None:
-        log, runner, seconds = point.log, record.runner, perf_counter() - start
-        log.replay_seconds += seconds
-        self.account.hit_seconds += seconds
-        log.gave_up = None
-        if may_count:
-            log.hits += 1
-            self.log.hits += 1
-            if not log.hits % HITS_PER_CAPTURE:
-                point.account.return_stake(start)
-        runner.hits += 1
-        # A record that covers only part of its turn has too rough a saving for the statistics.
-        saved = runner.baseline.credit(log, seconds) if runner.baseline else runner.trial.saving
-        self.account.saved_seconds += saved
-        point.account.saved_seconds += saved
-        if point.records and record is not point.records[0]:
-            point.promote(record)
-        if not runner.hits % HITS_PER_CAPTURE:
-            point.note_steadiness()
-            if point.is_loop:
-                self.points.nesting.note_loop(point, log.capture_seconds / log.records)
+    def _after_hit(
+        self,
+        point: Point,
+        record: Record,
+        sampler: Sampler | None,
+        may_count: bool,
+        start: float,
+    ) -> bool:
+        """Returns whether the record is likely to fit the loop's next turn too."""
+        is_latest = bool(point.records) and record is point.records[0]
+        seconds = perf_counter() - start
+        self._hits.count(point, record, 1, seconds, may_count)
         if sampler is not None:
-            sampler.note(log, record, start, seconds)
+            sampler.note(point.log, record, start, seconds)
+        is_held_back = record.runner.awaited is not None or record.runner.excess_bytes
+        return point.is_loop and is_latest and not (record.late_failures or is_held_back)
 
 
 def _is_a_miss(point: Point, record: Record, failed: int) -> bool:

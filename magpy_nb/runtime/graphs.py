@@ -25,6 +25,8 @@ from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Cause, Origin, Reason
 from magpy_nb.ir.steps import Step
 from magpy_nb.policy.account import SessionAccount
+from magpy_nb.policy.quota import HITS_PER_CAPTURE
+from magpy_nb.policy.trials import BURST_SECONDS
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.heap import raise_trim_threshold
@@ -173,8 +175,20 @@ class SharedGraph:
                 self._on_done(self.build)
             raise
 
-    def run_while_compiling(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """It leaves the worker a core, if that has none. The account pays for the time lost."""
+    @property
+    def quiet_runs(self) -> int:
+        """So many short runs may follow one that is timed, since the timing would slow them."""
+        if not self._usual_seconds or self._graphs.compiler.needs_core:
+            return 0
+        return min(int(BURST_SECONDS / self._usual_seconds), HITS_PER_CAPTURE)
+
+    def run_while_compiling(
+        self, inputs: Sequence[torch.Tensor], runs: int = 1
+    ) -> tuple[torch.Tensor, ...]:
+        """It leaves the worker a core, if that has none. The account pays for the time lost.
+
+        Its time stands for so many `runs`.
+        """
         function, compiler, account = self.uncompiled, self._graphs.compiler, self.account
         lends = self._usual_seconds and compiler.needs_core and self._may_lend
         start, one_off = perf_counter(), account.one_off_seconds
@@ -185,12 +199,12 @@ class SharedGraph:
             compiler.lost_seconds += seconds - self._usual_seconds
         else:
             self._usual_seconds = (seconds + 3 * (self._usual_seconds or seconds)) / 4
-        self.note_uncompiled_run(seconds)
+        self.note_uncompiled_run(seconds, runs)
         return outputs
 
-    def note_uncompiled_run(self, seconds: float) -> None:
+    def note_uncompiled_run(self, seconds: float, runs: int = 1) -> None:
         if self.build is not None:
-            self._graphs.compiler.note_run(self.build, seconds)
+            self._graphs.compiler.note_run(self.build, seconds, runs)
 
     def wait(self) -> None:
         self._graphs.compiler.wait(self.build)
@@ -295,9 +309,9 @@ class DynamicGraph(SharedGraph):
                 return self._chosen.setdefault(numbers, function) if is_trusted else function
         return None
 
-    def note_uncompiled_run(self, seconds: float) -> None:
+    def note_uncompiled_run(self, seconds: float, runs: int = 1) -> None:
         for build in filter(None, (self.build, *self._variants)):
-            self._graphs.compiler.note_run(build, seconds)
+            self._graphs.compiler.note_run(build, seconds, runs)
 
     @property
     def may_add_variant(self) -> bool:

@@ -93,6 +93,7 @@ class Point:
         self.next_review = math.inf if is_cells_loop else WARM_UP_TURNS
         self.backoff = None if is_cells_loop else Backoff()
         self.is_being_timed = False
+        self.plain_batch = 1  # the turns that `run_plain` is to run next
         # All points at one probe share it.
         self.probe_account = Account(PROBE_STAKE_SECONDS, PROBE_SHARE, perf_counter())
 
@@ -129,6 +130,8 @@ class Point:
         self.records, oldest = records[: self._room], records[self._room :]
         self._pushed_out.update(one.graph.key for one in oldest if one.graph and one.runner.hits)
         self.may_see_tensors = True
+        record.runner.is_of_loop = self.is_loop
+        record.runner.restart_trial()
         record.runner.on_declined = functools.partial(self._fix_sizes, record)
         self.wake()
 

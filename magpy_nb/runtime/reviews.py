@@ -29,7 +29,7 @@ MAX_HIT_SHARE = 0.5
 
 
 class Turn(NamedTuple):
-    """One that is being timed, and where the account's totals stood at its start."""
+    """One that is being timed, or a batch of them, and where the totals stood at its start."""
 
     point: Point
     record: Record | None
@@ -39,6 +39,9 @@ class Turn(NamedTuple):
     saved_seconds: float
     hit_seconds: float
     one_off_seconds: float
+    batch: int
+    number: int
+    hits: int
 
 
 class Reviewer:
@@ -87,7 +90,10 @@ class Reviewer:
             account, graph = self._account, record.graph if record else None
             stopwatch = Stopwatch(graph.gpu if graph else None)
             totals = account.saved_seconds, account.hit_seconds, account.one_off_seconds
-            turns.append(Turn(point, record, trial, way, stopwatch, *totals))
+            counts = trial.batch, point.turns, record.runner.hits if record else 0
+            turns.append(Turn(point, record, trial, way, stopwatch, *totals, *counts))
+            point.next_review += trial.batch - 1
+            point.plain_batch = trial.batch if way is Way.TIMED_PLAIN else 1
             point.is_being_timed = True
             if record is not None:  # Its verdict will say what each hit saves.
                 self._compiler.pause_worker()
@@ -104,9 +110,13 @@ class Reviewer:
             is_next_turn = next_start is not None and next_start.probe is point.probe
             if next_start is not None and not is_next_turn and point.encloses(next_start):
                 break
+            if next_start is point and point.turns - turns[-1].number < turns[-1].batch > 1:
+                break
             turn, point.is_being_timed = turns.pop(), False
+            if turn.batch > 1 and not (is_next_turn and _is_uniform(turn)):
+                turn.trial.note_spoilt_batch()
             # The last turn of a loop runs on into what follows the loop.
-            if is_next_turn or point.is_entry:
+            elif is_next_turn or point.is_entry:
                 seconds = turn.stopwatch.stop(now)
                 one_off = self._account.one_off_seconds - turn.one_off_seconds
                 in_hits = 0.0 if turn.record else self._account.hit_seconds - turn.hit_seconds
@@ -157,6 +167,7 @@ class Reviewer:
                 self._ended.append(ended)
                 continue
             is_first = turn.trial.verdict is None
+            seconds, saved = seconds / turn.batch, saved / turn.batch
             verdict = turn.trial.note(turn.way, seconds, saved, turn.point.turns, now)
             if verdict is not None and turn.record is not None:
                 if is_first and not verdict.is_loss:  # The regions around it may now win too.
@@ -165,8 +176,23 @@ class Reviewer:
 
 
 def run_plain(point: Point, frames: list[Suspended]) -> Any:
-    """One turn, with the hook off and no stop at the regions inside."""
-    return _C.resume(frames, None, point.probe if point.is_loop else None, False)
+    """One turn or a batch, with the hook off and no stop at the regions inside."""
+    if not point.is_loop:
+        return _C.resume(frames, None, None, False)
+    probe, further, point.plain_batch = point.probe, point.plain_batch - 1, 1
+    probe.skips = further
+    result = _C.resume(frames, None, probe, False)
+    point.turns += further - probe.skips
+    probe.skips = 0
+    return result
+
+
+def _is_uniform(batch: Turn) -> bool:
+    """Whether it had all its turns, and under the JIT no other record served one."""
+    assert batch.record is not None
+    hits = batch.batch * (batch.way is Way.TIMED_JIT)
+    is_whole = batch.point.turns - batch.number == batch.batch
+    return is_whole and batch.record.runner.hits - batch.hits == hits
 
 
 def _fitting_record(point: Point, frames: list[Suspended], options: Options) -> Record | None:

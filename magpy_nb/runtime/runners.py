@@ -49,6 +49,7 @@ class Runner:
         self.usage: Usage | None = None
         # How it compares with plain Python. Both start anew with each function.
         self.trial = Trial()
+        self.is_of_loop = False
         self.baseline: Baseline | None = None
         # Its graph, while plain Python has to stand in until that has been compiled.
         self.awaited: SharedGraph | None = None
@@ -144,7 +145,8 @@ class Runner:
     def run_with(self, function: GraphFunction) -> None:
         # Another thread may be about to replay, so the backups go last and come back first.
         self.program = self._assembled.program
-        self.function, self.trial = function, Trial(bool(self.graph and self.graph.is_dynamic))
+        self.function = function
+        self.restart_trial()
         if self.baseline is not None and not self.baseline.is_lower_bound:
             self.baseline = None
         is_atomic = getattr(function, "is_atomic", False)
@@ -152,6 +154,9 @@ class Runner:
         self.excess_bytes = 0 if self.awaited else self._excess(is_atomic, is_eager)
         if self._assembled.without_backups is not None and is_atomic:
             self.program = self._assembled.without_backups
+
+    def restart_trial(self) -> None:
+        self.trial = Trial(bool(self.graph and self.graph.is_dynamic), is_of_loop=self.is_of_loop)
 
     def give_up_code(self, shared: SharedGraph) -> None:
         if shared.usage is self.usage:  # or it has moved on to another backend
@@ -251,6 +256,7 @@ class _Warmup:
         self._runner = runner
         self._options = options
         self._choice: TierChoice | None = None
+        self._quiet_runs = 0
 
     @property
     def is_atomic(self) -> bool:
@@ -260,6 +266,9 @@ class _Warmup:
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         runner, shared = self._runner, self.shared
+        if self._quiet_runs > 0 and not shared.is_settled:
+            self._quiet_runs -= 1
+            return shared.uncompiled(*inputs)
         shared.request(inputs)
         if self._options.wait:
             shared.wait()
@@ -272,7 +281,8 @@ class _Warmup:
                 runner.adopt(shared, function)
             return function(*inputs)
         if not shared.is_settled:
-            return shared.run_while_compiling(inputs)
+            self._quiet_runs = shared.quiet_runs
+            return shared.run_while_compiling(inputs, 1 + self._quiet_runs)
         if (compiled := shared.compiled) is None or shared.backend.is_eager:
             self._settle(shared.uncompiled)
             return shared.uncompiled(*inputs)

@@ -62,6 +62,27 @@ def test_a_short_winner_is_timed_at_once():
     assert region.trial.verdict == pytest.approx((1e-4, 3e-4, False, 0))
 
 
+@pytest.mark.parametrize(
+    ("jit", "plain", "cold_jit", "stop"),
+    [
+        pytest.param(1.7e-3, 2e-3, 1e-3, 0, id="a trainer's step, whose memo goes stale"),
+        pytest.param(1.2e-4, 1e-4, 0, 3e-5, id="a small loser, which the stops would flatter"),
+    ],
+)
+def test_timing_does_not_decide_a_close_race(jit, plain, cold_jit, stop):
+    """The first four hits after a plain turn are slow, and so is a plain turn after a stop."""
+    trial, turn, warmth = Trial(is_of_loop=True), 0, 0
+    while trial.verdict is None:
+        way, batch = trial.choose(turn, 0, 0.0), trial.batch
+        if way is Way.TIMED_JIT:
+            seconds = jit + cold_jit * min(max(4 - warmth, 0), batch) / batch
+        else:
+            seconds = plain + stop / batch
+        turn, warmth = turn + batch, (warmth + batch) * (way is Way.TIMED_JIT)
+        trial.note(way, seconds, 0.0, turn, 0.0)
+    assert trial.verdict.is_loss == (jit > plain)
+
+
 def test_a_loss_on_small_tensors_does_not_condemn_large_ones():
     region, large = Region(), Trial()
     region.run(100_000, jit=8e-6, plain=4e-6)

@@ -131,7 +131,7 @@ def test_interrupted_captures_do_not_pass_for_other_paths_through_a_loop():
     assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
 
 
-@pytest.mark.parametrize("method", ["_serve", "_count_hit"])
+@pytest.mark.parametrize("method", ["_serve", "_after_hit"])
 def test_interrupt_between_replayed_turns_loses_no_item(method):
     names = define("""
 items, total = iter(range(100)), torch.zeros((), dtype=torch.int64)

@@ -114,7 +114,7 @@ def _suits(source: Any, target: View) -> bool:
 def _kind(source: _Source, target: View) -> str:
     """A kernel may have a path of its own for each."""
     if type(source) is not View:
-        return "number"
+        return "1" if source == 1 else "number"  # A product with 1 is exact, fused or not.
     return "one value" if source.size == 1 < target.size else "values"
 
 
@@ -165,6 +165,8 @@ def _formula(op: Any, kinds: tuple[str, ...], options: tuple[tuple[str, Any], ..
 
 
 def _trial_source(kind: str, number: float, stride: int, generator: torch.Generator) -> Any:
+    if kind == "1":
+        return 1
     if kind != "values":
         return number if kind == "number" else torch.tensor(number, dtype=torch.float32)
     values = torch.randn(_TRIAL_SIZE * stride, generator=generator, dtype=torch.float32)[::stride]
