@@ -15,6 +15,7 @@ from torch import Tensor
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import is_out_of_memory
 from magpy_nb.backends.outputs import copy_with_strides, overwrite
+from magpy_nb.ir import branches
 from magpy_nb.ir.memory import Allocations, allowance
 from magpy_nb.verify.pieces import PIECE_VALUES, pieces
 
@@ -74,7 +75,8 @@ def other_rounding(trial: int, freed_bytes: int = 0) -> Iterator[None]:
 
     `freed_bytes` are those of old gradients. What takes their place adds nothing to eager's peak.
     """
-    with torch_compat.dispatching_to(_Noise(trial, freed_bytes)):
+    # Noise would turn each test of equality, and then no trial would get as far as the results.
+    with branches.as_captured(), torch_compat.dispatching_to(_Noise(trial, freed_bytes)):
         yield
 
 

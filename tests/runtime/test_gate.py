@@ -141,6 +141,21 @@ def test_a_wrong_result_reaches_nobody(planter, dropped, fault, wait):
     assert planter.runs == 1 and magpy_nb.stats().hits >= 4
 
 
+def test_rounding_is_allowed_for_behind_a_test_of_equality(planter):
+    """The trials' noise differs between the two sides of such a test."""
+    source = """
+    total, y = torch.zeros(()), torch.linspace(0.1, 1, 1000)
+    def run():
+        if torch.equal(y.sin(), y.sin()):
+            total.add_(1)
+            return (y - y.mean()).sum()
+    """
+    planter.spoil = lambda inputs, outputs: outputs[-1].add_(1e-6)
+    run = magpy_nb.compile(define(source)["run"], wait=True)
+    assert len({run().item() for _ in range(3)}) == 2
+    assert planter.runs > 1 and last_graph().state == "compiled"
+
+
 def first_of_shape(tensors, *shape):
     return next(tensor for tensor in tensors if tensor.shape == shape)
 

@@ -97,6 +97,7 @@ SCHEDULED = {
     "a changing integer": "(a * k, a.long() + k, a < k)",
     "a stand-in's value": "(a.long() * k * 999) % 10_459 + torch.ones(10_459).sum()",
     "a size that values decide": "(h := a[a > -9]) * len(h), (a < 9).nonzero().sum(0)",
+    "a Cholesky factor": "torch.autograd.grad(whitened(a * w).square().sum(), w)",
     "no elements": "a[:0] * 2 + a[:0].sum()",
 }
 DECLINED = {
@@ -119,6 +120,9 @@ def with_changing_inputs(expression):
         def second(a):
             (slope,) = torch.autograd.grad((a * w).tanh().sigmoid().sum(), w, create_graph=True)
             return torch.autograd.grad(slope.square().sum(), w)
+        def whitened(a):
+            factor, _ = torch.linalg.cholesky_ex(a @ a.T + torch.eye(4))
+            return torch.linalg.solve_triangular(factor, a, upper=False)
         def run(): return {expression}
     """)
     for turn in range(8):

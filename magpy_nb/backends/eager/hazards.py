@@ -32,6 +32,13 @@ _CHANGED_GRADIENTS = {
     **dict.fromkeys(("masked_fill.Tensor", "masked_fill_.Tensor"), 2),
     "_foreach_max": 0,
 }
+# The linear algebra that has one formula, and one for its gradient, whatever the values and modes.
+_STEADY_LINALG = frozenset(
+    """
+    linalg_cholesky linalg_cholesky_ex linalg_solve_triangular linalg_inv linalg_inv_ex linalg_cross
+    linalg_vector_norm _linalg_check_errors
+    """.split()
+)
 # Their gradients do arithmetic on a number, so what reaches a kernel is no longer that number.
 _DERIVING_NUMBERS = ("pow", "lerp")
 
@@ -52,7 +59,7 @@ def check_graph(graph: Graph) -> None:
         # Over padded sequences, `has_biases` comes fourth.
         if name in RECURRENT_OPS and bool not in map(type, node.args[3:4]):
             raise DeclinedError("it holds a recurrent layer over packed sequences")
-        if node.op.namespace == "linalg" and not name.endswith("norm"):
+        if node.op.namespace == "linalg" and not (name.endswith("norm") or name in _STEADY_LINALG):
             raise DeclinedError(f"it holds {name}")
         if name == "cross_entropy_loss" and len(node.args) > 5 and node.args[2] and node.args[5]:
             raise DeclinedError("it holds a cross entropy with both weights and smoothing")
@@ -100,7 +107,7 @@ def check_node(node: Node, operands: Sequence[Any]) -> None:
 def check_call(op: Any, args: Sequence[Any], is_differentiated: bool) -> None:
     name = op.__name__.removesuffix(".default")
     is_known = op.namespace == "aten" or op.name() == recomputation.SWAP
-    if not is_known or ("linalg" in name and name != "linalg_vector_norm"):
+    if not is_known or ("linalg" in name and torch_compat.op_family(op) not in _STEADY_LINALG):
         raise DeclinedError(f"it holds {op.name()}")
     if is_differentiated and name in _CHANGED_GRADIENTS:
         tensors = torch_compat.leaves(args[_CHANGED_GRADIENTS[name]])
