@@ -32,6 +32,7 @@ class Kind(enum.Enum):
 
 Step = _C.Step
 _C.set_unvarying(Varies.NOTHING)
+is_step = Step.__instancecheck__
 
 
 class Window(NamedTuple):

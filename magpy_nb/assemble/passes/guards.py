@@ -16,22 +16,21 @@ def merge_guards(steps: list[Step]) -> list[Step]:
     merged: list[Step] = []
     places: dict[Step, int] = {}
     seen: set[tuple[Any, ...]] = set()
+    guard = Kind.GUARD
     for step in steps:
-        strength = _strength(step) if step.kind is Kind.GUARD else 0
-        if strength:
+        if step.kind is not guard:
+            merged.append(step)
+        elif strength := _strength(step):
             place = places.setdefault(step.args[0], len(merged))
-            if place < len(merged):
-                if strength > _strength(merged[place]):
-                    merged[place] = step
-                continue
-        elif step.kind is Kind.GUARD:
-            key = step.function, *map(id, step.args)
-            if key in seen:
-                continue
+            if place == len(merged):
+                merged.append(step)
+            elif strength > _strength(merged[place]):
+                merged[place] = step
+        elif (key := (step.function, *map(id, step.args))) not in seen:
             seen.add(key)
-        merged.append(step)
+            merged.append(step)
     return merged
 
 
 def _strength(guard: Step) -> int:
-    return 3 if isinstance(guard.note, TensorSpec) else _STRENGTH.get(guard.function, 0)
+    return 3 if type(guard.note) is TensorSpec else _STRENGTH.get(guard.function, 0)

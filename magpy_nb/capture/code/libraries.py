@@ -170,6 +170,7 @@ def treatment_of(filename: str) -> Treatment:
 
 
 @lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     """Whether a message may point here: neither torch, the standard library nor us."""
     in_torch = f"{os.sep}torch{os.sep}" in filename

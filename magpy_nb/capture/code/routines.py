@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cached_property
 from time import perf_counter
 from types import CodeType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from magpy_nb import _C, collector
 from magpy_nb.capture.code.bytecode.listing import Listing, may_loop, slot_names
@@ -27,6 +27,14 @@ from magpy_nb.capture.code.libraries import (
 # The bit that options add if the account rules them. The native hook knows it.
 ACCOUNTED = 4
 ALL_OPTION_BITS = 3 | ACCOUNTED
+
+
+class Parameters(NamedTuple):
+    names: tuple[str, ...]  # the positional ones, and then those that only a keyword gives
+    positional: int
+    by_keyword: dict[str, int]
+    takes_more: bool
+    takes_more_keywords: bool
 
 
 class Routine:
@@ -49,6 +57,24 @@ class Routine:
     @cached_property
     def slot_names(self) -> tuple[str, ...]:
         return slot_names(self._code)
+
+    @cached_property
+    def first_free_slot(self) -> int:
+        return len(self.slot_names) - len(self._code.co_freevars)
+
+    @cached_property
+    def first_cells(self) -> list[int]:
+        """The slots that hold a new cell from the start."""
+        slots = map(self.slot_names.index, self._code.co_cellvars)
+        return [slot for slot in slots if slot not in self.listing.late_cells]
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        code = self._code
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        by_keyword = {name: at for at, name in enumerate(names) if at >= code.co_posonlyargcount}
+        more = (bool(code.co_flags & flag) for flag in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
+        return Parameters(names, code.co_argcount, by_keyword, *more)
 
     @cached_property
     def has_loop_probes(self) -> bool:

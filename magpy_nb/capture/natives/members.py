@@ -13,7 +13,7 @@ from magpy_nb import _C
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import Obj, Shadow
 from magpy_nb.capture.values import classes
-from magpy_nb.capture.values.stores import entries_of
+from magpy_nb.capture.values.stores import namespace
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -34,6 +34,8 @@ LOOK_UP = _known_code()
 def is_look_up(r: Recorder, function: Shadow) -> bool:
     if not isinstance(function, Obj) or r.kind(function) is not types.FunctionType:
         return False
+    if "<look-up>" in function.fields and r.recomputed.open is None:
+        return True
     code = classes.member(r, function, types.FunctionType, "__code__")
     if code is None or code.real is not LOOK_UP:
         return False
@@ -47,10 +49,11 @@ def find(r: Recorder, attributes: Shadow, name: str) -> Shadow | None:
     """In a module's `__dict__`. With None, it is for the real function to say."""
     if not classes.is_plain_dict(r, attributes):
         return None
+    entries = namespace(r, attributes)
     for key in _TABLES:
-        table = entries_of(r, attributes).named(r, key)
+        table = entries.named(r, key)
         if table is None or not classes.is_plain_dict(r, table):
             return None
-        if (found := entries_of(r, table).named(r, name)) is not None:
+        if (found := namespace(r, table).named(r, name)) is not None:
             return found
     return None

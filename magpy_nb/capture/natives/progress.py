@@ -23,11 +23,13 @@ def defer_update(
     r: Recorder, function: Obj, args: Sequence[Shadow], kwargs: Mapping[str, Shadow]
 ) -> bool:
     """Return whether the call, which is the last act of its instruction, has become an effect."""
-    if function.is_new or not args or not isinstance(args[0], Obj) or args[0].is_new:
+    if function.is_new or function.real.__code__.co_name not in _UPDATES:
         return False
     code: CodeType = function.real.__code__
+    if _PACKAGE not in code.co_filename or not args:
+        return False
     frame, bar, shown = r.frame, args[0], [*args[1:], *kwargs.values()]
-    if code.co_name not in _UPDATES or _PACKAGE not in code.co_filename:
+    if not isinstance(bar, Obj) or bar.is_new:
         return False
     is_unused = frame.instructions[frame.index + 1].name == "POP_TOP"
     if (

@@ -40,21 +40,23 @@ class Model:
         self, r: Recorder, args: Sequence[Shadow], kwargs: Mapping[str, Any], tail: bool
     ) -> Run[Shadow]:
         try:
-            result = self._start(r, args, {**kwargs, "_tail": tail} if self.wants_tail else kwargs)
+            try:
+                if self.wants_tail:
+                    result = self.function(r, *args, **kwargs, _tail=tail)
+                else:
+                    result = (
+                        self.function(r, *args, **kwargs) if kwargs else self.function(r, *args)
+                    )
+            except TypeError as error:
+                assert error.__traceback__ is not None
+                if error.__traceback__.tb_next is not None:
+                    raise
+                raise unmodelled(f"{self.name}() with these arguments") from None
             if type(result) is types.GeneratorType:
                 result = yield from result
         except torch_compat.MissingError as error:
             raise Cut(Reason.MISSING, str(error)) from None
         return result or NONE
-
-    def _start(self, r: Recorder, args: Sequence[Shadow], kwargs: Mapping[str, Any]) -> Any:
-        try:
-            return self.function(r, *args, **kwargs)
-        except TypeError as error:
-            assert error.__traceback__ is not None
-            if error.__traceback__.tb_next is not None:
-                raise
-            raise unmodelled(f"{self.name}() with these arguments") from None
 
 
 MODELS: dict[Any, Model] = {}

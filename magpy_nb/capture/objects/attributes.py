@@ -30,6 +30,7 @@ from magpy_nb.capture.state.shadows import (
     Run,
     Shadow,
     Tensor,
+    class_shadow,
     new_method,
 )
 from magpy_nb.capture.tensors import dispatch, saved
@@ -67,6 +68,32 @@ GENERIC = (
 )
 
 
+_USUAL_GETTERS = frozenset(
+    _C.class_entry(cls, "__getattribute__") for cls in (*GENERIC, types.ModuleType)
+)
+
+
+def get_at_once(r: Recorder, owner: Shadow, name: str, is_last_call: bool) -> Shadow | None:
+    """The usual cases of `get`, which call nothing. With None, it is for `get` to say."""
+    if not isinstance(owner, Obj) or owner.base is threading.local:
+        return None
+    cls = owner.cls or r.class_of(owner)
+    getter = classes.lookup(r, cls, "__getattribute__")
+    if type(getter) is not Plain or r.pin(getter) not in _USUAL_GETTERS:
+        return None
+    descriptor = classes.lookup(r, cls, name)
+    if descriptor is not None and r.kind(descriptor) not in _METHODS:
+        return None
+    own = _own_attribute(r, owner, name)
+    if progress.STALE in owner.fields:
+        return None
+    if own is not None or descriptor is not None:
+        return own or new_method(descriptor or NONE, owner)
+    is_module = is_last_call and owner.base is object
+    fallback = classes.lookup(r, cls, "__getattr__") if is_module else None
+    return None if fallback is None else _get_member(r, owner, fallback, name)
+
+
 def get(
     r: Recorder, owner: Shadow, name: str, tail: bool = False, is_last_call: bool = False
 ) -> Run[Shadow]:
@@ -76,8 +103,8 @@ def get(
     cls = r.class_of(owner)
     getter = classes.lookup(r, cls, "__getattribute__")
     assert getter is not None
-    is_tensor_field = isinstance(owner, Tensor) and dispatch.is_field(name)
-    is_tensor_field |= isinstance(owner, Context) and name == "saved_tensors"
+    is_tensor_field = type(owner) is Tensor and dispatch.is_field(name)
+    is_tensor_field |= name == "saved_tensors" and isinstance(owner, Context)
     try:
         if isinstance(getter, Plain):
             # A frame that is resumed alone would skip `__getattr__` after an AttributeError.
@@ -92,18 +119,22 @@ def get(
     fallback = classes.lookup(r, cls, "__getattr__")
     if fallback is None:
         raise r.error(AttributeError)
-    if (tail or is_last_call) and isinstance(getter, Plain) and members.is_look_up(r, fallback):
-        found = yield from _get_member(r, owner, name)
+    if (tail or is_last_call) and isinstance(getter, Plain):
+        found = _get_member(r, owner, fallback, name)
         if found is not None:
             return found
     return (yield from calls.call_method(r, fallback, owner, [Plain(name)], tail))
 
 
-def _get_member(r: Recorder, module: Shadow, name: str) -> Run[Shadow | None]:
+def _get_member(r: Recorder, module: Shadow, fallback: Shadow, name: str) -> Shadow | None:
+    if not isinstance(module, Obj) or not members.is_look_up(r, fallback):
+        return None
     descriptor = classes.special(r, module, "__dict__")
     if descriptor is None or r.kind(descriptor) is not types.GetSetDescriptorType:
         return None
-    attributes = yield from _get_field(r, descriptor, module, "__dict__", tail=False)
+    definer = descriptor.real.__objclass__
+    is_usual = descriptor.real.__name__ == "__dict__" and _C.native_base(definer) is not definer
+    attributes = attributes_of(r, module) if is_usual and module.base is not type else None
     found = None if attributes is None else members.find(r, attributes, name)
     if found is not None:
         assert members.LOOK_UP is not None
@@ -113,7 +144,7 @@ def _get_member(r: Recorder, module: Shadow, name: str) -> Run[Shadow | None]:
 
 def get_optional(r: Recorder, owner: Shadow, name: str) -> Run[Shadow | None]:
     try:
-        return (yield from get(r, owner, name))
+        return get_at_once(r, owner, name, False) or (yield from get(r, owner, name))
     except Raised as raised:
         if not is_attribute_error(r, raised):
             raise
@@ -121,7 +152,7 @@ def get_optional(r: Recorder, owner: Shadow, name: str) -> Run[Shadow | None]:
 
 
 def is_attribute_error(r: Recorder, raised: Raised) -> bool:
-    return classes.is_subclass(r, r.class_of(raised.exception), Plain(AttributeError))
+    return classes.is_subclass(r, r.class_of(raised.exception), class_shadow(AttributeError))
 
 
 def get_natively(
@@ -388,7 +419,8 @@ def _own_entries(r: Recorder, owner: Obj) -> Entries | None:
 
 
 def _own_attribute(r: Recorder, owner: Obj, name: str) -> Shadow | None:
-    entries = _own_entries(r, owner)
+    attributes = owner.attributes
+    entries = (type(attributes) is Obj and attributes.content) or _own_entries(r, owner)
     return None if entries is None else entries.named(r, name)
 
 

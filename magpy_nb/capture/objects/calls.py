@@ -10,6 +10,7 @@ from typing import Any
 
 from magpy_nb import _C
 from magpy_nb.capture.code.libraries import is_bookkeeping
+from magpy_nb.capture.code.routines import Parameters
 from magpy_nb.capture.natives import arrays, progress, scripts, table, texts
 from magpy_nb.capture.state.cuts import Cut, Transient, unmodelled
 from magpy_nb.capture.state.frames import Frame
@@ -27,6 +28,8 @@ NO_KEYWORDS: Keywords = types.MappingProxyType({})
 CachedFunction: Any = type(functools.cache(len))
 # The hook leaves deeper frames alone, and the monitor needs some of the stack for itself.
 MAX_DEPTH = 150
+_BOUND = types.MethodType, types.BuiltinMethodType, types.MethodWrapperType
+_UNBOUND = types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 
 
 def call(
@@ -36,30 +39,39 @@ def call(
     kwargs: Keywords = NO_KEYWORDS,
     tail: bool = False,
 ) -> Run[Shadow]:
-    """`tail` says that the result is the instruction's own, and that nothing more happens in it."""
+    """`tail` says that the result is the instruction's own, and that nothing more happens in it.
+
+    Like others here, it picks the run and returns it. That is cheaper than one generator more.
+    """
     if isinstance(callee, Plain):
-        return (yield from _call_native(r, callee, args, kwargs, tail))
+        return _call_native(r, callee, args, kwargs, tail)
     assert isinstance(callee, Obj)
     kind = r.kind(callee)
+    if callee.is_new and kind in _BOUND:
+        function, owner = _unbind(r, callee)
+        return call(r, function, [owner, *args], kwargs, tail)
     model = table.MODELS_BY_ID.get(id(callee.real))
     if model is not None:
         r.guard(_C.is_same, callee.step, callee.real)
-        return (yield from model.run(r, args, kwargs, tail))
+        return model.run(r, args, kwargs, tail)
     if kind is types.FunctionType:
         if tail and progress.defer_update(r, callee, args, kwargs):
-            return NONE
-        return (yield from call_function(r, callee, args, kwargs, tail))
-    if kind in (types.MethodType, types.BuiltinMethodType) or (
-        kind is types.MethodWrapperType and callee.is_new
-    ):
+            return _given(NONE)
+        return call_function(r, callee, args, kwargs, tail)
+    if kind in (types.MethodType, types.BuiltinMethodType):
         function, owner = _unbind(r, callee)
-        return (yield from call(r, function, [owner, *args], kwargs, tail))
+        return call(r, function, [owner, *args], kwargs, tail)
     if kind in scripts.CALLABLES:
-        return (yield from scripts.call(r, callee, args, kwargs, tail))
+        return scripts.call(r, callee, args, kwargs, tail)
     method = classes.special(r, callee, "__call__")
     if method is None:
         raise Cut(Reason.RAISES, f"calling a {name_of_type(callee)}")
-    return (yield from call_method(r, method, callee, args, tail, kwargs))
+    return call_method(r, method, callee, args, tail, kwargs)
+
+
+def _given(result: Shadow) -> Run[Shadow]:
+    return result
+    yield
 
 
 def call_method(
@@ -71,9 +83,14 @@ def call_method(
     kwargs: Keywords = NO_KEYWORDS,
 ) -> Run[Shadow]:
     """Call what was found on the owner's class."""
-    kind = r.kind(method)
-    if kind in (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType):
-        return (yield from call(r, method, [owner, *args], kwargs, tail))
+    if r.kind(method) in _UNBOUND:
+        return call(r, method, [owner, *args], kwargs, tail)
+    return _bind_and_call(r, method, owner, args, kwargs, tail)
+
+
+def _bind_and_call(
+    r: Recorder, method: Shadow, owner: Shadow, args: Sequence[Shadow], kwargs: Keywords, tail: bool
+) -> Run[Shadow]:
     bound = yield from table.MODELS[bind_special].run(r, [method, owner], {}, tail=False)
     return (yield from call(r, bound, args, kwargs, tail))
 
@@ -89,7 +106,7 @@ def call_special(
     method = classes.special(r, owner, name)
     if method is None:
         raise unmodelled(f"{name} of a {name_of_type(owner)}")
-    return (yield from call_method(r, method, owner, args, tail))
+    return call_method(r, method, owner, args, tail)
 
 
 def _unbind(r: Recorder, method: Obj) -> tuple[Shadow, Shadow]:
@@ -121,21 +138,21 @@ def _call_native(
         raise Cut(Reason.RAISES, f"calling a {name_of_type(callee)}")
     model = table.MODELS.get(function)
     if model is not None:
-        return (yield from model.run(r, args, kwargs, tail))
+        return model.run(r, args, kwargs, tail)
     if table.is_pure(function):
         if args and function in texts.OF_EXACT_TEXT:
             args = [texts.exact_text(r, args[0]), *args[1:]]
         compute = arrays.call if table.is_numpys(function) else host.compute
-        return compute(r, function, args, kwargs)
+        return _given(compute(r, function, args, kwargs))
     op = dispatch.op_of(function)
     if op is not None:
-        return (yield from dispatch.call(r, op, args, kwargs, tail))
+        return dispatch.call(r, op, args, kwargs, tail)
     if function in table.READERS:
-        return host.read_state(r, function, args, kwargs)
+        return _given(host.read_state(r, function, args, kwargs))
     if isinstance(function, type) and issubclass(function, BaseException):
         if function is OSError and len(args) > 1:
             raise unmodelled("an OSError, whose class depends on its number,")
-        return Transient(function, r.frame.checkpoint())
+        return _given(Transient(function, r.frame.checkpoint()))
     raise Cut(Reason.UNKNOWN_CALL, f"{_describe(function)}()")
 
 
@@ -171,19 +188,17 @@ def call_function(
     if is_bookkeeping(code.real.co_filename, code.real.co_qualname):
         r.guard(_C.is_same, code.step, code.real)
         return NONE
-    code = code_of(r, function)
+    if type(code) is not Plain or "<routine>" not in function.fields:
+        code = code_of(r, function)
     frame = Frame(code, tail)
     frame.globals = _member(r, function, "__globals__")  # type: ignore[assignment]
-    frame.locals = bind_arguments(r, function, code.real, args, kwargs)
-    names = frame.routine.slot_names
-    free = len(code.real.co_freevars)
-    frame.locals += [NULL] * (len(names) - free - len(frame.locals))
-    for name in code.real.co_cellvars:
-        slot = names.index(name)
-        if slot not in frame.routine.listing.late_cells:
-            frame.locals[slot] = cells.new_cell(frame.locals[slot])
-    if free:
-        frame.locals += items_of(r, _member(r, function, "__closure__")).all(r)
+    routine = frame.routine
+    frame.locals = slots = bind_arguments(r, function, routine.parameters, args, kwargs)
+    slots += [NULL] * (routine.first_free_slot - len(slots))
+    for slot in routine.first_cells:
+        slots[slot] = cells.new_cell(slots[slot])
+    if len(slots) < len(routine.slot_names):
+        slots += items_of(r, _member(r, function, "__closure__")).all(r)
     if code.real.co_flags & inspect.CO_GENERATOR:
         return Generator(r, function, frame)
     if frame.routine.can_suspend:
@@ -212,32 +227,32 @@ def _member(r: Recorder, function: Obj, name: str) -> Shadow:
 
 
 def bind_arguments(
-    r: Recorder, function: Obj, code: types.CodeType, args: Sequence[Shadow], kwargs: Keywords
+    r: Recorder, function: Obj, parameters: Parameters, args: Sequence[Shadow], kwargs: Keywords
 ) -> list[Shadow]:
-    positional = code.co_argcount
-    named = positional + code.co_kwonlyargcount
+    names, positional, by_keyword, takes_more, takes_more_keywords = parameters
     slots = list(args[:positional])
-    slots += [NULL] * (named - len(slots))
-    names = code.co_varnames[:named]
     extra: list[tuple[Shadow, Shadow]] = []
-    for name, value in kwargs.items():
-        if name not in names[code.co_posonlyargcount :]:
-            extra.append((Plain(name), value))
-        elif slots[names.index(name)] is NULL:
-            slots[names.index(name)] = value
-        else:
-            raise r.error(TypeError)
-    for slot in range(len(args[:positional]), named):
-        if slots[slot] is NULL:
-            default = _default(r, function, names[slot], slot - positional)
-            if default is None:
+    given = len(slots)
+    if kwargs or given < len(names):
+        slots += [NULL] * (len(names) - given)
+        for name, value in kwargs.items():
+            if name not in by_keyword:
+                extra.append((Plain(name), value))
+            elif slots[by_keyword[name]] is NULL:
+                slots[by_keyword[name]] = value
+            else:
                 raise r.error(TypeError)
-            slots[slot] = default
-    if code.co_flags & inspect.CO_VARARGS:
+        for slot in range(given, len(names)):
+            if slots[slot] is NULL:
+                default = _default(r, function, names[slot], slot - positional)
+                if default is None:
+                    raise r.error(TypeError)
+                slots[slot] = default
+    if takes_more:
         slots.append(new_sequence(tuple, args[positional:]))
     elif len(args) > positional:
         raise r.error(TypeError)
-    if code.co_flags & inspect.CO_VARKEYWORDS:
+    if takes_more_keywords:
         slots.append(new_dict(r, extra))
     elif extra:
         raise r.error(TypeError)

@@ -17,6 +17,7 @@ from magpy_nb.capture.state.shadows import (
     FALSE,
     FLOATS,
     INTEGERS,
+    NUMBERS_AND_TEXT,
     TRUE,
     Obj,
     Plain,
@@ -30,7 +31,7 @@ from magpy_nb.capture.tensors import dispatch, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.identity import identical
 from magpy_nb.capture.values.operator_table import COMPARISONS, OPERATORS
-from magpy_nb.capture.values.stores import constant, entries_of, items_of, refuse_nan
+from magpy_nb.capture.values.stores import constant, items_of, namespace, refuse_nan
 from magpy_nb.ir.reasons import Reason
 
 NOT_IMPLEMENTED = Plain(NotImplemented)
@@ -38,7 +39,7 @@ NOT_IMPLEMENTED = Plain(NotImplemented)
 
 def binary(r: Recorder, symbol: str, left: Shadow, right: Shadow, tail: bool) -> Run[Shadow]:
     op = OPERATORS[symbol]
-    if isinstance(left, Identity) and isinstance(right, Identity) and symbol in ("==", "!="):
+    if type(left) is Identity and type(right) is Identity and symbol in ("==", "!="):
         return TRUE if identical(r, left.target, right.target) == (symbol == "==") else FALSE
     is_union = symbol == "|" and classes.is_class(r, left)
     if isinstance(left, Plain) and isinstance(right, Plain) and not is_union:
@@ -113,7 +114,7 @@ def truth(r: Recorder, value: Shadow) -> Run[bool]:
     if isinstance(value, Tensor):
         return truth_of_plain(r, tensor_values.read(r, value, bool))
     if classes.is_plain_dict(r, value):  # Each call of a module tests eight of these.
-        return truth_of_plain(r, entries_of(r, value).size(r))
+        return truth_of_plain(r, namespace(r, value).size(r))
     for name in ("__bool__", "__len__"):
         method = classes.special(r, value, name)
         if method is not None:
@@ -130,7 +131,7 @@ def truth(r: Recorder, value: Shadow) -> Run[bool]:
 def truth_of_plain(r: Recorder, value: Plain) -> bool:
     if isinstance(value, Shape):
         return bool(value.parts)
-    if not value.is_pinned and r.kind(value) in (*INTEGERS, *FLOATS, str):
+    if not value.is_pinned and r.kind(value) in NUMBERS_AND_TEXT:
         r.guard(operator.truth if value.real else _C.is_falsy, value.step)
         return bool(value.real)
     return bool(r.pin(value))
@@ -140,6 +141,9 @@ def equal(r: Recorder, left: Shadow, right: Shadow) -> Run[bool]:
     """As containers compare their items."""
     if left is right:
         return True
+    are_constants = type(left) is type(right) is Plain and left.step is right.step is None
+    if are_constants and type(left.real) is type(right.real) is str:  # as in a search for a name
+        return bool(left.real == right.real)
     if isinstance(left, Obj) and isinstance(right, Obj) and left.base not in (tuple, frozenset):
         identical(r, left, right)
     elif left.step is not None and right.step is not None and r.kind(left) in FLOATS:

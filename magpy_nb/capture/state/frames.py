@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from inspect import CO_VARARGS
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from magpy_nb import _C
 from magpy_nb.capture.code.bytecode.listing import Loop
 from magpy_nb.capture.code.libraries import Treatment, is_users
-from magpy_nb.capture.code.routines import Routine, routine_of
+from magpy_nb.capture.code.routines import Routine
 from magpy_nb.capture.state.shadows import NONE, Obj, Plain, Run, Shadow
 from magpy_nb.ir.graph import Scope
 from magpy_nb.ir.reasons import Origin
@@ -55,7 +56,7 @@ class Frame(_C.Watcher):
 
     def __init__(self, code: Plain, is_tail: bool) -> None:
         self.code = code
-        self.routine: Routine = routine_of(code.real)
+        self.routine: Routine = _C.site_of(code.real).routine
         self.instructions = self.routine.listing.instructions
         # Whether its result goes straight onto its caller's stack.
         self.is_tail = is_tail
@@ -98,7 +99,7 @@ class Frame(_C.Watcher):
         self.attached, self.hooks_callees = True, False
         if caller is not None:
             self.depth = caller.depth + 1
-            name = _scope_name(self.code.real)
+            name = _scope_name(self.code.real.co_qualname, self.code.real.co_flags)
             self.scope = (*caller.scope, (name, next(_calls))) if name else caller.scope
             self.caller_index, self.caller_stack = caller.index, caller.stack[:]
             self.resumed_at = caller.resumed_at or (None if self.is_tail else caller)
@@ -142,11 +143,12 @@ class OpenLoop:
         self.turns = 0
 
 
-def _scope_name(code: CodeType) -> str:
+@functools.lru_cache(maxsize=4096)
+def _scope_name(qualified: str, flags: int) -> str:
     """A module goes by its class. Private functions and decorators' wrappers have none."""
-    if code.co_name.startswith(("_", "<")) or code.co_flags & CO_VARARGS:
+    if qualified.rpartition(".")[2].startswith(("_", "<")) or flags & CO_VARARGS:
         return ""
-    return code.co_qualname.rpartition("<locals>.")[2].removesuffix(".forward")
+    return qualified.rpartition("<locals>.")[2].removesuffix(".forward")
 
 
 def origin_of(code: CodeType, index: int) -> Origin:

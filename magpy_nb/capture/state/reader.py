@@ -15,26 +15,27 @@ from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.journal import Journal
 from magpy_nb.capture.state.shadows import (
     BOOLEANS,
-    FLOATS,
-    INTEGERS,
     NULL,
+    NUMBERS_AND_TEXT,
     Obj,
     Plain,
     Shadow,
     Shape,
     Tensor,
     Unread,
+    class_shadow,
     is_fixed_class,
     is_plain,
     is_tensor_class,
 )
 from magpy_nb.ir.reasons import Reason
-from magpy_nb.ir.steps import Kind, Step, tested_tensor
+from magpy_nb.ir.steps import Kind, Step, is_step, tested_tensor
 from magpy_nb.policy import widening
 
 # A value that has been this many things is not worth a record for each.
 MAX_REVERSALS = 32
 MAX_DRAWN_BRANCHES = 2
+_HOST, _GUARD = Kind.HOST, Kind.GUARD
 _TESTS = operator.truth, _C.is_equal
 _MODEL_PARTS = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer
 
@@ -51,6 +52,7 @@ class Reader(Journal):
         entry_grad_mode frame grad_mode inputs instructions last_operation feedback model_parts
         operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
         written_inputs has_number_branch repeats duplicates distinct drawn drawn_branches
+        read_objects
     """.split()
     frame: Frame  # the one that is running
 
@@ -59,6 +61,7 @@ class Reader(Journal):
         self.feedback = feedback
         self.outside: dict[int, Obj] = {}
         self.snapshots: list[Shadow] = []
+        self.read_objects: list[Obj] = []  # of both, in the order of their reads
         # Objects whose overlays, or whose use as keys, assume that they are not one another.
         self.distinct: dict[Obj, None] = {}
         # The reads of an item that gave a tensor which the trace knew. Once those have varied, each
@@ -100,11 +103,11 @@ class Reader(Journal):
 
     def read(self, real: Any, function: Callable[..., Any], *args: Any) -> Shadow:
         """The shadow of `real`, which is what `function(*args)` gives."""
-        return self.wrap(real, Step(Kind.HOST, function, args))
+        return self.wrap(real, Step(_HOST, function, args))
 
     def find(self, real: Any, function: Callable[..., Any], *args: Any) -> Shadow | None:
         """As `read`, for a function that may give MISSING."""
-        step = Step(Kind.HOST, function, args)
+        step = Step(_HOST, function, args)
         if real is _C.MISSING:
             self.guard(_C.is_same, step, real)
             return None
@@ -112,24 +115,27 @@ class Reader(Journal):
         return self.wrap(real, step)
 
     def wrap(self, real: Any, step: Step) -> Shadow:
+        made: Obj
         known = self.outside.get(id(real))
-        if known is not None and self._may_be_duplicated(known, step):
-            if self.feedback.do_repeats_vary:
-                self.duplicates.setdefault(id(real), {known.step}).add(step)
-                self.snapshots.append(Tensor(real, step, is_result=False))
-                return self.snapshots[-1]
-            self.repeats.append(step)
         if known is not None:
+            if type(known) is Tensor and self._may_be_duplicated(known, step):
+                if self.feedback.do_repeats_vary:
+                    self.duplicates.setdefault(id(real), {known.step}).add(step)
+                    made = Tensor(real, step, is_result=False)
+                    self.snapshots.append(made)
+                    self.read_objects.append(made)
+                    return made
+                self.repeats.append(step)
             self.guard(_C.is_same, step, known.step)
             return known
         if is_plain(real):
             return Plain(real, step, step.late)
         kind = type(real)
-        made: Obj
         if is_tensor_class(kind) and is_dense(real):
             made = Tensor(real, step, is_result=False)
         else:
             made = Obj(_C.native_base(kind), None, real, step)
+        self.read_objects.append(made)
         if kind is tuple or kind is frozenset or kind is slice:
             self.snapshots.append(made)  # immutable, so which one it is doesn't matter
         else:
@@ -138,9 +144,9 @@ class Reader(Journal):
                 self.model_parts.add(step)
         return made
 
-    def _may_be_duplicated(self, known: Obj, step: Step) -> bool:
+    def _may_be_duplicated(self, known: Tensor, step: Step) -> bool:
         """Whether it is data in a sequence, which the trace has only read."""
-        if type(known) is not Tensor or step.function is not _C.item_at or step.note is not None:
+        if step.function is not _C.item_at or step.note is not None:
             return False
         is_written = known in self.distinct or known.step in self.written_inputs
         return not (is_written or known.real.requires_grad or self.feedback.needs_identities)
@@ -172,7 +178,7 @@ class Reader(Journal):
     # Guards.
 
     def guard(self, function: Callable[..., Any], *args: Any, note: Any = None) -> None:
-        step = Step(Kind.GUARD, function, args, note)
+        step = Step(_GUARD, function, args, note)
         if step.late and self.check_in_graph(step):
             return
         if step.late:
@@ -235,15 +241,17 @@ class Reader(Journal):
 
     def expect(self, outcome: bool, function: Callable[..., Any], *args: Any) -> bool:
         """Guard that a native test, which gives a bool, comes out as it does now."""
-        if any(isinstance(arg, Step) for arg in args):
+        if any(map(is_step, args)):
             if outcome:
                 self.guard(function, *args)
             else:
-                self.guard(_C.is_falsy, Step(Kind.HOST, function, args))
+                self.guard(_C.is_falsy, Step(_HOST, function, args))
         return outcome
 
     def pin(self, value: Shadow) -> Any:
         """The value as a constant."""
+        if type(value) is Plain and value.is_pinned:
+            return value.real
         if not isinstance(value, Plain):
             raise unmodelled(f"this use of a {name_of_type(value)}")
         if isinstance(value, Shape):
@@ -254,9 +262,7 @@ class Reader(Journal):
             assert value.step is not None
             if self.waits_for_values(value) and type(value.real) not in BOOLEANS:
                 raise Cut(Reason.NUMBER_FROM_TENSOR, "Python")
-            if type(value.real) in (*INTEGERS, *FLOATS, str) and self.widens(
-                value, widening.CONSTANTS
-            ):
+            if type(value.real) in NUMBERS_AND_TEXT and self.widens(value, widening.CONSTANTS):
                 raise Cut(Reason.CHANGING_VALUE)
             self.guard(_C.is_equal, value.step, value.real)
             value.is_pinned = value.is_typed = True
@@ -288,10 +294,10 @@ class Reader(Journal):
                 pending.pop()
                 continue
             unknown = [arg for arg in step.args if isinstance(arg, Step) and arg not in paths]
-            if unknown and step.kind is Kind.HOST:
+            if unknown and step.kind is _HOST:
                 pending += unknown
                 continue
-            parts = [paths.get(arg) if isinstance(arg, Step) else repr(arg) for arg in step.args]
+            parts = [paths.get(arg) if isinstance(arg, Step) else _mark(arg) for arg in step.args]
             paths[pending.pop()] = hash((repr(step.function), *parts))
         return paths[root]
 
@@ -305,7 +311,7 @@ class Reader(Journal):
 
     def kind(self, value: Shadow) -> type:
         """The native class of a value, guarded."""
-        if isinstance(value, Obj):
+        if type(value) is not Plain and isinstance(value, Obj):
             if value.cls is None:
                 self.class_of(value)
             return value.base
@@ -317,12 +323,12 @@ class Reader(Journal):
 
     def class_of(self, value: Shadow) -> Shadow:
         if not isinstance(value, Obj):
-            return Plain(self.kind(value))
+            return class_shadow(self.kind(value))
         if value.cls is None:
             cls = type(value.real)
             if is_fixed_class(cls):
                 self.guard(_C.has_type, value.step, cls)
-                value.cls = Plain(cls)
+                value.cls = class_shadow(cls)
             else:
                 value.cls = self.read(cls, _C.type_of, value.step)
                 self.layout_of(value.cls)
@@ -336,8 +342,13 @@ class Reader(Journal):
         base = _C.native_base(cls.real)
         if "<layout>" not in cls.fields:
             cls.fields["<layout>"] = None
-            self.guard(_C.is_same, Step(Kind.HOST, _C.native_base, (cls.step,)), base)
+            self.guard(_C.is_same, Step(_HOST, _C.native_base, (cls.step,)), base)
         return base
+
+
+def _mark(constant: Any) -> Any:
+    """A dict is a namespace, such as that of `sys`, whose text is long and changes."""
+    return id(constant) if type(constant) is dict else repr(constant)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

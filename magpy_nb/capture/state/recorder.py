@@ -11,7 +11,7 @@ from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame, OpenLoop
 from magpy_nb.capture.state.memory import Memory
 from magpy_nb.capture.state.op_observer import OpObserver
-from magpy_nb.capture.state.owners import parts_read
+from magpy_nb.capture.state.owners import Owners
 from magpy_nb.capture.state.parts import Autocast, Autograd, EarlyReads, Effects, Memos
 from magpy_nb.capture.state.reader import Reader, Span
 from magpy_nb.capture.state.recomputed import Recomputed
@@ -29,7 +29,7 @@ class Recorder(Reader):
     __slots__ = """
         arguments autocast autograd class_writes dropped early_reads effects frames handled
         inputs_must_be_distinct lasting_guards memory memos must_be_distinct op_observer open_paths
-        recomputed results results_by_owner sizes weight_shapes written_results
+        owners recomputed results results_by_owner sizes weight_shapes written_results
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -37,6 +37,7 @@ class Recorder(Reader):
         self.effects, self.memos, self.early_reads = Effects(), Memos(), EarlyReads()
         self.autograd, self.autocast, self.recomputed = Autograd(), Autocast(), Recomputed()
         self.sizes, self.memory, self.op_observer = Sizes(self), Memory(self), OpObserver()
+        self.owners = Owners()
 
         self.frames = Step(Kind.FRAMES, None, ())
         self.lasting_guards: list[Step] = []  # which no rewinding takes back
@@ -75,13 +76,15 @@ class Recorder(Reader):
             if isinstance(shadow, Obj):
                 shadow.content = None
         self.outside.clear()
+        self.read_objects.clear()
+        del self.owners
         self.inputs.clear()
         self.changes.clear()
         self.memory.release()
 
     def drop(self, real: Any, step: Step | None, has_known_size: bool = False) -> None:
         """An outside value loses a reference. A replay frees it at the end, so no code may run."""
-        parts = parts_read(self, real)
+        parts = self.owners.parts_read(self, real)
         if not _C.dies_quietly(real, *(part.real for part in parts)):
             raise Cut(Reason.FINALIZER)
         self.guard(_C.dies_quietly, step, *(part.step for part in parts))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import types
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ births = itertools.count()
 
 INTEGERS = (int, np.int64, np.int32)
 FLOATS = (float, np.float64, np.float32)
+NUMBERS_AND_TEXT = (*INTEGERS, *FLOATS, str)
 BOOLEANS = (bool, np.bool_)
 NUMPY_SCALARS = frozenset({*INTEGERS, *FLOATS, *BOOLEANS} - {int, float, bool})
 SUBCLASSED = (int, float, str)  # by enums, mostly
@@ -84,23 +86,20 @@ class Shape(Plain):
 class Obj(Shadow):
     """An object with identity. One that the run made has no `real`: it is all in these fields."""
 
-    __slots__ = ("attributes", "base", "born", "cls", "content", "fields")
+    __slots__ = ("attributes", "base", "born", "cls", "content", "fields", "is_new")
 
     def __init__(
         self, base: type, cls: Shadow | None, real: Any = None, step: Step | None = None
     ) -> None:
         self.real = real
         self.step = step
+        self.is_new = step is None
         self.born = next(births) if step is None else -1
         self.base = base  # the native class that lays it out
         self.cls = cls  # None until it is guarded
         self.attributes: Obj | None = None  # its __dict__
         self.fields: dict[str, Shadow | None] = {}  # slots and native members; None if empty
         self.content: Any = None  # Items or Entries, or the look-ups made on a class
-
-    @property
-    def is_new(self) -> bool:
-        return self.step is None
 
 
 class Tensor(Obj):
@@ -109,13 +108,13 @@ class Tensor(Obj):
     __slots__ = ("is_guarded", "node", "reference", "shape")
 
     def __init__(self, real: torch.Tensor, step: Step, is_result: bool) -> None:
-        super().__init__(torch_compat.TensorBase, Plain(type(real)) if is_result else None)
+        super().__init__(torch_compat.TensorBase, class_shadow(type(real)) if is_result else None)
         self.node = step
         self.reference = weakref.ref(real)
         self.is_guarded = is_result
         self.shape: Plain | None = None  # once it is known to vary, and has been asked for
         if not is_result:
-            self.real, self.step, self.born = real, step, -1
+            self.real, self.step, self.born, self.is_new = real, step, -1, False
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -138,6 +137,10 @@ class Unread(Shadow):
 NONE, TRUE, FALSE, NULL = Plain(None), Plain(True), Plain(False), Plain(_C.MISSING)
 
 
+# Of a class that is known by identity. One serves all its instances.
+class_shadow: Callable[[type], Plain] = functools.cache(Plain)
+
+
 def is_fixed_class(cls: type) -> bool:
     """Whether a class is known by identity. Any other may be redefined, and still hit."""
     return is_tensor_class(cls) or _C.native_base(cls) is cls
@@ -154,7 +157,7 @@ def is_plain(value: Any) -> bool:
     if kind is types.BuiltinFunctionType:
         owner = value.__self__
         return owner is None or type(owner) is types.ModuleType or _is_native_owner(owner)
-    return value is _C.MISSING or (_C.is_subtype(kind, type) and is_fixed_class(value))
+    return value is _C.MISSING or (issubclass(kind, type) and is_fixed_class(value))
 
 
 def _is_native_owner(owner: Any) -> bool:
@@ -165,11 +168,13 @@ def _is_native_owner(owner: Any) -> bool:
 
 
 def new_object(base: type, **fields: Shadow | None) -> Obj:
-    made = Obj(base, Plain(base))
+    made = Obj(base, class_shadow(base))
     made.fields = fields
     return made
 
 
 def new_method(function: Shadow, owner: Shadow) -> Obj:
     base = _BOUND_TYPES.get(type(function.real), types.MethodType)
-    return new_object(base, __func__=function, __self__=owner)
+    made = Obj(base, class_shadow(base))
+    made.fields = {"__func__": function, "__self__": owner}
+    return made

@@ -16,6 +16,7 @@ from magpy_nb.capture.state.shadows import Obj, Plain, Shadow, is_plain
 from magpy_nb.ir.steps import Kind, Step
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_PLAIN_DICTS = dict, OrderedDict
 _FLAGS = type.__dict__["__flags__"]
 
 
@@ -25,17 +26,18 @@ def lookup(r: Recorder, cls: Shadow, name: str) -> Shadow | None:
         if cls is not r.class_writes[name]:
             raise unmodelled(f"{name} of a subclass, after a write to it,")
         return cls.fields[written_entry(name)]
-    if isinstance(cls, Obj):
+    if type(cls) is not Plain and isinstance(cls, Obj):
         if cls.content is None:
             cls.content = {}
         known, key = cls.content, name
     else:
-        real = _C.class_entry(r.pin(cls), name)
-        if _FLAGS.__get__(cls.real) & _IMMUTABLE and is_plain(real):
-            return None if real is _C.MISSING else Plain(real)
-        known, key = r.memos.fixed_lookups, (id(cls.real), name)  # type: ignore[assignment]
+        known, key = r.memos.fixed_lookups, (id(r.pin(cls)), name)  # type: ignore[assignment]
     if key not in known:
-        known[key] = r.find(_C.class_entry(cls.real, name), _C.class_entry, r.operand(cls), name)
+        real = _C.class_entry(cls.real, name)
+        if isinstance(cls, Plain) and _FLAGS.__get__(cls.real) & _IMMUTABLE and is_plain(real):
+            known[key] = None if real is _C.MISSING else Plain(real)
+        else:
+            known[key] = r.find(real, _C.class_entry, r.operand(cls), name)
     found: Shadow | None = known[key]
     return found
 
@@ -100,14 +102,12 @@ def is_subclass(r: Recorder, cls: Shadow, base: Shadow) -> bool:
     """By inheritance alone."""
     if cls is base:
         return True
-    for shadow in (cls, base):
-        if isinstance(shadow, Plain):
-            r.pin(shadow)
+    key = (
+        r.pin(cls) if type(cls) is Plain else r.operand(cls),
+        r.pin(base) if type(base) is Plain else r.operand(base),
+    )
     outcome = _C.is_subtype(cls.real, base.real)
-    if isinstance(cls, Plain) and isinstance(base, Plain):
-        return outcome
-    key = r.operand(cls), r.operand(base)
-    if key not in r.memos.known_subclasses:
+    if not (type(cls) is type(base) is Plain or key in r.memos.known_subclasses):
         r.memos.known_subclasses.add(key)
         r.expect(outcome, _C.is_subtype, *key)
     return outcome
@@ -126,11 +126,13 @@ def is_function(r: Recorder, value: Shadow) -> bool:
 
 def is_plain_dict(r: Recorder, value: Shadow) -> bool:
     cls = r.class_of(value)
-    return isinstance(cls, Plain) and r.pin(cls) in (dict, OrderedDict)
+    return isinstance(cls, Plain) and r.pin(cls) in _PLAIN_DICTS
 
 
 def member(r: Recorder, owner: Obj, cls: type, name: str) -> Shadow | None:
     """A field that a native class gives its instances."""
+    if name in owner.fields and r.recomputed.open is None:
+        return owner.fields[name]
     return field(r, owner, name, Plain(_C.class_entry(cls, name)))
 
 

@@ -18,7 +18,7 @@ from magpy_nb.capture.values import classes, size_arithmetic
 from magpy_nb.capture.values.failures import can_fail
 from magpy_nb.capture.values.stores import constant, entries_of, items_of, new_sequence
 from magpy_nb.ir.reasons import Reason
-from magpy_nb.ir.steps import Kind, Step
+from magpy_nb.ir.steps import Kind, Step, is_step
 
 # The types of their arguments don't decide the type of their result.
 _VARIOUSLY_TYPED = (pow, operator.pow, operator.ipow, operator.getitem, getattr, min, max)
@@ -69,8 +69,7 @@ class Operands:
         pairs = [self(part) for part in parts]
         self._depth -= 1
         real, operands = make(*(real for real, _ in pairs)), tuple(step for _, step in pairs)
-        is_symbolic = any(isinstance(operand, Step) for operand in operands)
-        return real, Step(Kind.HOST, make, operands) if is_symbolic else real
+        return real, Step(Kind.HOST, make, operands) if any(map(is_step, operands)) else real
 
 
 def compute(
@@ -86,32 +85,29 @@ def compute(
         symbolic = size_arithmetic.compute(r, function, args)
         if symbolic is not None:
             return symbolic
+    if not (kwargs or reads_state or _is_numpys(function)) and _are_usual_constants(args):
+        return constant(r, _call(_C.call_with_keywords, function, (), [one.real for one in args]))
     convert = Operands(r, pin, _ignores_subclasses(function))
     names = tuple(kwargs or ())
     pairs = [convert(value) for value in (*args, *(kwargs or {}).values())]
-    uses_numpy = convert.has_numpy or type(function) is np.ufunc or function in NUMPY_SCALARS
+    uses_numpy = convert.has_numpy or _is_numpys(function)
     call = _call_strictly if uses_numpy else _C.call_with_keywords
-    try:
-        real = call(function, names, *(real for real, _ in pairs))
-    except FloatingPointError:  # Whether that warns or raises is up to `np.seterr` at the time.
-        raise unmodelled("NumPy arithmetic that may warn") from None
-    except Exception:
-        raise Cut(Reason.RAISES, getattr(function, "__name__", "a call")) from None
+    real = _call(call, function, names, [real for real, _ in pairs])
     if convert.late_sizes and not convert.waits_for_values and type(real) is not str:
         # As a constant it is of use before the graph has run. Text is mostly only shown.
         for size in convert.late_sizes:
             r.pin(size)
         return compute(r, function, args, kwargs, reads_state, pin)
-    operands = tuple(operand for _, operand in pairs)
+    operands = tuple([operand for _, operand in pairs])
     # The text of a NumPy scalar depends on its print options.
     may_fold = not reads_state and (pin or not (uses_numpy and type(real) is str))
-    if may_fold and not any(isinstance(operand, Step) for operand in operands):
+    if may_fold and not any(map(is_step, operands)):
         return constant(r, real)
     if type(real) is list and not reads_state:
         return compute(r, function, args, kwargs, pin=True)
     if not is_plain(real) and type(real) is not tuple:
         raise unmodelled(f"a {type(real).__name__} that native code made")
-    key = function, names, *(part if isinstance(part, Step) else repr(part) for part in operands)
+    key = function, names, *[part if isinstance(part, Step) else repr(part) for part in operands]
     if key in r.memos.computed and not uses_numpy:  # Two kinds of scalar may have one `repr`.
         return r.memos.computed[key]
     if names:
@@ -131,6 +127,29 @@ def compute(
         r.memos.state_reads[function, operands] = result
     r.memos.computed[key] = result
     return result
+
+
+def _are_usual_constants(values: Sequence[Shadow]) -> bool:
+    """None of them needs a guard, or is NumPy's."""
+    for value in values:
+        if type(value) is not Plain or not (value.is_pinned and value.is_typed):
+            return False
+        if type(value.real) in NUMPY_SCALARS:
+            return False
+    return True
+
+
+def _is_numpys(function: Any) -> bool:
+    return type(function) is np.ufunc or function in NUMPY_SCALARS
+
+
+def _call(call: Any, function: Any, names: tuple[str, ...], reals: list[Any]) -> Any:
+    try:
+        return call(function, names, *reals)
+    except FloatingPointError:  # Whether that warns or raises is up to `np.seterr` at the time.
+        raise unmodelled("NumPy arithmetic that may warn") from None
+    except Exception:
+        raise Cut(Reason.RAISES, getattr(function, "__name__", "a call")) from None
 
 
 def _call_strictly(function: Callable[..., Any], names: tuple[str, ...], /, *args: Any) -> Any:

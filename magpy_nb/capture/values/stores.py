@@ -25,6 +25,7 @@ from magpy_nb.capture.state.shadows import (
     Plain,
     Shadow,
     Tensor,
+    class_shadow,
     is_plain,
     new_object,
 )
@@ -34,6 +35,8 @@ from magpy_nb.ir.steps import Kind, Step
 
 MAX_ITEMS = 5000
 _HIDDEN = "a dict with the id() of plain data among its keys"
+_SEQUENCES, _SETS = (list, tuple), (set, frozenset)
+_MAPPINGS = dict, *_SETS
 Pair = tuple[Shadow, Shadow]
 
 # Python functions that hash what is only ever equal to itself.
@@ -151,7 +154,7 @@ class Entries:
     def __init__(self, owner: Obj) -> None:
         self.owner = _anything_new(owner.base) if owner.is_new else owner
         self.born = owner.born
-        self.is_set = issubclass(owner.base, set | frozenset)
+        self.is_set = issubclass(owner.base, _SETS)
         self.written: dict[Any, Pair] = {}
         self.removed: dict[Any, Shadow] = {}
         # Stores under keys that are left symbolic. Nothing is known of the dict after one.
@@ -194,14 +197,13 @@ class Entries:
         if self.blind_writes:
             raise unmodelled("a dict, after a store under a changing key,")
 
-    def named(self, r: Recorder, name: str) -> Shadow | None:
-        return self.lookup(r, name, None)
-
-    def lookup(self, r: Recorder, token: Any, key: Shadow | None) -> Shadow | None:
-        self._refuse_blindness()
+    def lookup(self, r: Recorder, token: Any, key: Shadow | None = None) -> Shadow | None:
+        if self.blind_writes:
+            self._refuse_blindness()
         if self.hidden is not None and type(token) is not _AddressOf:
             raise unmodelled(_HIDDEN)
-        r.recomputed.note_read(self, token)
+        if r.recomputed.open is not None:
+            r.recomputed.note_read(self, token)
         if token in self.written:
             return self.written[token][1]
         if self.owner.step is None or token in self.removed:
@@ -209,6 +211,8 @@ class Entries:
         if token not in self._reads:
             self._reads[token] = self._read(r, token, key)
         return self._reads[token]
+
+    named = lookup  # A name is its own token.
 
     def set(self, r: Recorder, key: Shadow, value: Shadow) -> None:
         owner = self.owner
@@ -299,7 +303,7 @@ class Entries:
         return [(key, self.lookup(r, token, key) or NONE) for token, key in self.keys(r).items()]
 
     def _read(self, r: Recorder, token: Any, key: Shadow | None) -> Shadow | None:
-        operands = _key_operands(r, token)
+        operands = (token, token) if type(token) is str else _key_operands(r, token)
         if operands is None:
             return None
         real, operand = operands
@@ -354,6 +358,8 @@ class Entries:
 def token_of(r: Recorder, key: Shadow) -> Any:
     """Something hashable that is equal exactly when the keys are."""
     if isinstance(key, Plain):
+        if key.is_typed and type(key.real) is str:
+            return r.pin(key)
         if r.kind(key) in FLOATS:
             refuse_nan(r, key)
         return r.pin(key)
@@ -419,7 +425,7 @@ def _key_operands(r: Recorder, token: Any) -> tuple[Any, Any] | None:
 
 def items_of(r: Recorder, value: Shadow) -> Items:
     base = r.kind(value)
-    if not isinstance(value, Obj) or not issubclass(base, list | tuple):
+    if not isinstance(value, Obj) or not issubclass(base, _SEQUENCES):
         raise unmodelled(f"a {name_of_type(value)} as a sequence")
     if value.content is None:
         value.content = Items(value, [])
@@ -431,7 +437,7 @@ def items_of(r: Recorder, value: Shadow) -> Items:
 
 
 def entries_of(r: Recorder, value: Shadow) -> Entries:
-    if not issubclass(r.kind(value), dict | set | frozenset):
+    if not issubclass(r.kind(value), _MAPPINGS):
         raise unmodelled(f"a {name_of_type(value)} as a mapping")
     return namespace(r, value)
 
@@ -448,7 +454,7 @@ def namespace(r: Recorder, value: Shadow) -> Entries:
 
 
 def new_sequence(base: type, items: Iterable[Shadow], cls: Shadow | None = None) -> Obj:
-    made = Obj(base, cls or Plain(base))
+    made = Obj(base, cls or class_shadow(base))
     made.content = Items(made, list(items))
     return made
 

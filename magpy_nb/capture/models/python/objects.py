@@ -35,6 +35,7 @@ from magpy_nb.ir.reasons import Reason
 
 # A new, empty instance of a subclass of these is all in its shadow.
 _CONSTRUCTIBLE = (object, dict, collections.OrderedDict, list)
+_INSTANCE_CHECK = vars(type)["__instancecheck__"]
 
 
 def boolean(value: bool) -> Plain:
@@ -232,6 +233,9 @@ def _is_instance(r: Recorder, value: Shadow, cls: Shadow) -> Run[bool]:
     check = classes.special(r, cls, "__instancecheck__")
     if check is None:
         raise Cut(Reason.RAISES, "isinstance()")
+    if check.real is _INSTANCE_CHECK:
+        r.pin(check)
+        return (yield from _instancecheck(r, cls, value)) is TRUE
     if not isinstance(check, Plain):
         if identical(r, own, cls):
             return True
@@ -261,7 +265,7 @@ def _refuse_proxy(r: Recorder, value: Shadow) -> None:
         raise unmodelled("the class of a weak proxy")
 
 
-@models(vars(type)["__instancecheck__"])
+@models(_INSTANCE_CHECK)
 def _instancecheck(r: Recorder, cls: Shadow, value: Shadow, /) -> Run[Shadow]:
     own = r.class_of(value)
     if classes.is_subclass(r, own, cls):

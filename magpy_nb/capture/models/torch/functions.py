@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from magpy_nb import _C, torch_compat
+from magpy_nb.capture.code.routines import routine_of
 from magpy_nb.capture.models.python.objects import boolean, new_instance
 from magpy_nb.capture.models.torch import reshaping
 from magpy_nb.capture.natives import unseen
@@ -142,7 +143,7 @@ def _with_defaults(
     if is_decorated or code.co_kwonlyargcount or code.co_flags & inspect.CO_VARKEYWORDS:
         raise unmodelled("this forward() of a Function")
     r.frame.is_tolerant = True
-    slots = calls.bind_arguments(r, forward, code, args, named)
+    slots = calls.bind_arguments(r, forward, routine_of(code).parameters, args, named)
     return [*slots[: code.co_argcount], *args[code.co_argcount :]]
 
 

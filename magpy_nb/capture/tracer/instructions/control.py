@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 
+from magpy_nb import _C
 from magpy_nb.capture.code.bytecode.dialect import callee_slots
 from magpy_nb.capture.code.bytecode.listing import Instruction
 from magpy_nb.capture.models.python import objects
@@ -26,15 +27,17 @@ from magpy_nb.ir.reasons import Reason
 
 def _callee(r: Recorder, slots: list[Shadow]) -> list[Shadow]:
     """A callable alone, or a method and its owner."""
-    return [slot for slot in slots if not is_null(r, slot)]
+    return [slot for slot in slots if slot is not NULL and not is_null(r, slot)]
 
 
 @handles("CALL")
 def _call(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
     count, names = instruction.arg
     kwargs = dict(zip(names, frame.pop(len(names)), strict=True)) if names else calls.NO_KEYWORDS
-    args = frame.pop(count - len(names))
-    callee, *args = _callee(r, frame.pop(2)) + args
+    first, second, *args = frame.pop(count - len(names) + 2)
+    callee = second if first is NULL else first
+    if (first is not NULL and second is not NULL) or callee.real is _C.MISSING:
+        callee, *args = _callee(r, [first, second]) + args
     frame.stack.append((yield from calls.call(r, callee, args, kwargs, True)))
 
 

@@ -33,12 +33,16 @@ _ANNOTATE = Plain(_C.class_entry(types.FunctionType, "__annotate__"))
 
 @handles("LOAD_ATTR")
 def _load_attr(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
-    frame.stack.append((yield from attributes.get(r, frame.stack.pop(), instruction.arg, True)))
+    owner, name = frame.stack.pop(), instruction.arg
+    found = attributes.get_at_once(r, owner, name, True)
+    frame.stack.append(found or (yield from attributes.get(r, owner, name, True)))
 
 
 @handles("LOAD_METHOD")
 def _load_method(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
-    method = yield from attributes.get(r, frame.stack.pop(), instruction.arg, is_last_call=True)
+    owner, name = frame.stack.pop(), instruction.arg
+    method = attributes.get_at_once(r, owner, name, True)
+    method = method or (yield from attributes.get(r, owner, name, is_last_call=True))
     frame.stack += callee_slots(method, NULL)
 
 

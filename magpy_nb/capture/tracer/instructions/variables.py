@@ -153,6 +153,8 @@ def _scope(r: Recorder, frame: Frame, instruction: Instruction) -> Entries:
 
 def _builtin(r: Recorder, frame: Frame, name: str) -> Shadow | None:
     found = namespace(r, frame.globals).named(r, "__builtins__")
+    if type(found) is Obj and found.base is dict and found.content is not None and found.cls:
+        return namespace(r, found).named(r, name)
     if isinstance(found, Obj) and r.kind(found) is types.ModuleType:
         found = attributes.attributes_of(r, found)
     return None if found is None else entries_of(r, found).named(r, name)
