@@ -113,7 +113,8 @@ extern PyObject *missing; /* stands for an empty slot or an absent key */
 extern PyObject *left;    /* returned by a frame that left through a probe */
 extern PyMethodDef site_functions[], hook_functions[], frame_functions[], watcher_functions[],
     primitive_functions[], signal_functions[], autograd_functions[], reachable_functions[],
-    schedule_functions[], pooling_functions[], stepping_functions[], trace_step_functions[];
+    schedule_functions[], pooling_functions[], stepping_functions[], trace_step_functions[],
+    constructor_functions[];
 
 /* hook.c */
 void set_hook_state(PyThreadState *thread, HookState state);

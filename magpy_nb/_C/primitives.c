@@ -497,6 +497,25 @@ FASTCALL_FUNCTION(dies_quietly)
     Py_RETURN_TRUE;
 }
 
+/* Whether each key is exactly a `str`, so that no look-up can run code. */
+FASTCALL_FUNCTION(has_text_keys)
+{
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    if (!PyDict_Check(args[0])) {
+        return wrong_type("a dict");
+    }
+    PyObject *key;
+    int may_hold_others = !DK_IS_UNICODE(((PyDictObject *)args[0])->ma_keys);
+    for (Py_ssize_t position = 0; may_hold_others && PyDict_Next(args[0], &position, &key, NULL);) {
+        if (!PyUnicode_CheckExact(key)) {
+            Py_RETURN_FALSE;
+        }
+    }
+    Py_RETURN_TRUE;
+}
+
 /* For objects that are in no cycle, which the collector then need not visit. */
 FASTCALL_FUNCTION(untrack)
 {
@@ -535,6 +554,7 @@ PyMethodDef primitive_functions[] = {
     FASTCALL("are_distinct", are_distinct),
     FASTCALL("are_disjoint", are_disjoint),
     FASTCALL("dies_quietly", dies_quietly),
+    FASTCALL("has_text_keys", has_text_keys),
     FASTCALL("untrack", untrack),
     {0},
 };

@@ -52,7 +52,7 @@ def assemble(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Assembled:
     steps = [step for step in merge_guards(trace.steps) if type(step) is not TensorStep]
     late = [step for step in steps if step.late]
     has_graph = any(
-        step.kind is Kind.TENSOR and step.function.namespace != "mode" for step in trace.steps
+        type(step) is TensorStep and step.function.namespace != "mode" for step in trace.steps
     )
     extracted = extract_graph(trace, tensors) if has_graph else None
     if extracted is not None:
@@ -110,7 +110,7 @@ def assemble_guards(trace: Trace) -> _C.Program:
 
 
 def _writes_inputs(trace: Trace) -> bool:
-    nodes = (step for step in trace.steps if isinstance(step, TensorStep))
+    nodes = (step for step in trace.steps if type(step) is TensorStep)
     return any(owner.kind is not Kind.TENSOR for node in nodes for owner in node.writes)
 
 
@@ -129,13 +129,13 @@ def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
 
 
 def _may_make_nodes(trace: Trace, inputs: Iterable[Step]) -> bool:
-    nodes = [step for step in trace.steps if isinstance(step, TensorStep)]
+    nodes = [step for step in trace.steps if type(step) is TensorStep]
     specs = (step.spec for step in (*inputs, *nodes) if step.spec is not None)
     return any(node.grad_enabled for node in nodes) and any(spec.requires_grad for spec in specs)
 
 
 def _may_autocast(trace: Trace) -> bool:
-    nodes = (step for step in trace.steps if step.kind is Kind.TENSOR)
+    nodes = (step for step in trace.steps if type(step) is TensorStep)
     has_switch = any(node.function.namespace == "mode" for node in nodes)
     return has_switch or torch_settings.has_autocast(trace.settings)
 
@@ -161,7 +161,7 @@ def _check_version_counters(
 
     An input that fills its storage has no such neighbour, as it overlaps no other input.
     """
-    nodes = [step for step in trace.steps if isinstance(step, TensorStep)]
+    nodes = [step for step in trace.steps if type(step) is TensorStep]
     passes = (at for at, node in enumerate(nodes) if node.function.namespace == "autograd")
     written = (owner for node in nodes[: max(passes, default=0)] for owner in node.writes)
     for step in dict.fromkeys(owner for owner in written if owner in tensors and not owner.varies):

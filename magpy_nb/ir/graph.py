@@ -18,6 +18,7 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.ir import branches, functions, generators, gradients, recomputation, sizes
+from magpy_nb.ir.quick import quick_to_make
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
 
@@ -38,6 +39,7 @@ NAMESPACES: dict[str, Any] = {
 }
 
 
+@quick_to_make
 @dataclass(frozen=True, slots=True)
 class Op:
     """A native torch callable, such as `Op("nn", "linear")` or `Op("method", "add_")`."""
@@ -66,6 +68,7 @@ STORAGE_OPS = frozenset(
 RECURRENT_OPS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
 
+@quick_to_make
 @dataclass(frozen=True, slots=True)
 class Ref:
     """A value in a graph. Inputs are numbered first, then the nodes' results."""
@@ -85,6 +88,7 @@ class History:
     version: int
 
 
+@quick_to_make
 @dataclass(frozen=True, slots=True)
 class Node:
     """One call, as the user wrote it. It may write to its arguments, so order matters.

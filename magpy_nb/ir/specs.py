@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+
+from magpy_nb.ir.quick import quick_to_make
 
 
 class Varies(enum.IntEnum):
@@ -34,10 +37,11 @@ _NO_FREEDOM = Freedom((), (), ())
 def extent_of(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
     if 0 in shape:
         return 0
-    reaches = ((size - 1) * step for size, step in zip(shape, stride, strict=True))
-    return (sum(reaches) + 1) * dtype.itemsize
+    last: int = sum(map(operator.mul, shape, stride)) - sum(stride)
+    return (last + 1) * dtype.itemsize
 
 
+@quick_to_make
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
     shape: tuple[int, ...]

@@ -22,7 +22,7 @@ class Record:
         self.break_index: int | None = None
         # The places where the values in a tensor give another tensor its size.
         self.sized_by_data = {
-            step.sized_at for step in trace.steps if isinstance(step, TensorStep) and step.sized_at
+            step.sized_at for step in trace.steps if type(step) is TensorStep and step.sized_at
         }
         # The places that can spoil a replay after its graph has run, and how often one has.
         late_steps = self.steps[self.guards_end :]

@@ -47,8 +47,9 @@ def op_family(op: Any) -> str:
     return str(op.overloadpacket.__name__).removesuffix("_")
 
 
-def parameters(op: Any) -> list[torch.Argument]:
-    return list(op._schema.arguments)
+@functools.cache
+def parameters(op: Any) -> tuple[torch.Argument, ...]:
+    return tuple(op._schema.arguments)
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

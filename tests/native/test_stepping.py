@@ -1,12 +1,15 @@
 """Native shortcuts for simple instructions give the very trace that their handlers give."""
 
+import dataclasses
 import gc
 import weakref
 
 import pytest
 
 import magpy_nb
+from magpy_nb import _C
 from magpy_nb.capture.tracer import monitor
+from magpy_nb.ir.quick import quick_to_make
 from magpy_nb.ir.steps import Kind, Step
 from magpy_nb.runtime import capturing
 from tests.harness import Pair
@@ -88,3 +91,27 @@ def test_a_long_chain_of_steps_is_freed_without_the_collector():
     assert not gc.is_tracked(step)
     del step, function
     assert reference() is None
+
+
+def test_a_class_that_is_quick_to_make_takes_the_calls_that_it_took():
+    @quick_to_make
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Point:
+        y: int
+        x: int = 2
+
+    made = Point(1), Point(1, 2), Point(1, x=2), Point(x=2, y=1), dataclasses.replace(Point(0), y=1)
+    assert {(one.y, one.x) for one in made} == {(1, 2)}
+    for arguments in (), (1, 2, 3):
+        with pytest.raises(TypeError):
+            Point(*arguments)
+
+
+def test_text_keys_are_told_from_others():
+    class Text(str):
+        pass
+
+    emptied = {1: 1, "a": 1}
+    del emptied[1]
+    assert all(map(_C.has_text_keys, [{}, {"a": 1}, emptied, vars(Text())]))
+    assert not any(map(_C.has_text_keys, [{"a": 1, 1: 1}, {Text("a"): 1}]))

@@ -10,7 +10,7 @@ def fold_branches(steps: list[Step]) -> list[Step] | None:
     """The steps with a node for each late guard. None if one is no plain test of a tensor."""
     folded: list[Step] = []
     for step in steps:
-        if step.kind is Kind.GUARD and step.late:
+        if step.late and step.kind is Kind.GUARD:
             tested = tested_tensor(step)
             if tested is None:
                 return None
@@ -23,7 +23,7 @@ def fold_branches(steps: list[Step]) -> list[Step] | None:
 def keep_gradients_for_exits(steps: list[Step], are_branches_folded: bool) -> None:
     """A backward pass may free old gradients only once the replay can no longer turn back."""
     may_turn_back = not are_branches_folded
-    for step in reversed(steps):
-        may_turn_back |= step.kind is Kind.GUARD and step.late
+    for step in reversed([step for step in steps if step.late]):
+        may_turn_back |= step.kind is Kind.GUARD
         if may_turn_back and isinstance(step, TensorStep) and step.function.namespace == "autograd":
             step.kwargs.pop("cleared", None)

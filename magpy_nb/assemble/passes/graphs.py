@@ -26,7 +26,7 @@ class Extracted(NamedTuple):
 def extract_graph(trace: Trace, tensors: dict[Step, torch.Tensor]) -> Extracted:
     """`tensors` has the real one for each input."""
     outputs = _results_used(trace)
-    nodes = [step for step in trace.steps if isinstance(step, TensorStep)]
+    nodes = [step for step in trace.steps if type(step) is TensorStep]
     nodes = check_views(drop_unused_sizes(nodes, outputs))
     used = (step for node in nodes for step in steps_in((node.args, node.kwargs)))
     outside = list(dict.fromkeys(step for step in used if not isinstance(step, TensorStep)))
@@ -101,7 +101,7 @@ def _histories(outputs: list[Any]) -> tuple[History, ...]:
 def _results_used(trace: Trace) -> list[Step]:
     results: dict[Step, None] = {}
     seen: set[Step] = set()
-    users = [step for step in trace.steps if not isinstance(step, TensorStep)]
+    users = [step for step in trace.steps if step.late and type(step) is not TensorStep]
     pending = [*users, *trace.builds, *trace.effects, *steps_in(trace.result)][::-1]
     while pending:
         step = pending.pop()

@@ -194,6 +194,8 @@ def _describe(code: CodeType) -> Site:
 
 def _content(constant: Any) -> Any:
     """Equal only for constants that behave alike, so not for 1 and 1.0, or 0.0 and -0.0."""
+    if type(constant) in (str, bytes, int, bool):
+        return type(constant), constant
     if isinstance(constant, CodeType):
         return (
             constant.co_name,
@@ -209,8 +211,6 @@ def _content(constant: Any) -> Any:
         return type(constant), tuple(map(_content, constant))
     if isinstance(constant, slice):
         return slice, _content((constant.start, constant.stop, constant.step))
-    if type(constant) in (str, bytes, int, bool):
-        return type(constant), constant
     if type(constant) in (float, complex):
         return repr(constant)
     return id(constant)  # the routine's own code keeps it alive

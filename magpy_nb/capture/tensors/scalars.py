@@ -31,19 +31,21 @@ _EXACT_BELOW = 2**24  # Each of those holds all whole numbers up to this.
 
 
 def note_op(r: Recorder, node: TensorStep) -> None:
-    tensors = [step for step in steps_in((node.args, node.kwargs)) if step.spec is not None]
+    if not (node.writes or _is_cheap(node)):
+        return
+    given = steps_in((node.args, node.kwargs))
+    tensors = [step for step in given if step.spec is not None]
+    if node.writes and not all(_is_scalar(step) and step.base is None for step in tensors):
+        _forget_written(r, node)
+        return
     copies = {step: copy for step in tensors if _is_cheap(step) and (copy := _host_copy(r, step))}
     length = max((copy.length for copy in copies.values()), default=0) + 1
-    if node.writes:
-        is_repeatable = all(_is_scalar(step) and step.base is None for step in tensors)
-    else:
-        is_repeatable = _is_cheap(node) and (length <= MAX_LENGTH or _is_scalar(node))
+    is_repeatable = bool(node.writes) or length <= MAX_LENGTH or _is_scalar(node)
     is_repeatable &= not (node.random_device or "empty" in node.function.name)
-    sizes = (getattr(step, "host", None) for step in steps_in((node.args, node.kwargs)))
+    sizes = (getattr(step, "host", None) for step in given)
     is_repeatable &= not any(size.late for size in sizes if size is not None)
     if len(copies) < len(set(tensors)) or not is_repeatable:
-        for owner in node.writes:
-            r.put(r.early_reads.host_copies, owner, None)
+        _forget_written(r, node)
         return
     operands = {step: copy.step for step, copy in copies.items()}
     for owner in node.writes:
@@ -69,6 +71,11 @@ def note_op(r: Recorder, node: TensorStep) -> None:
         step, before = Step(Kind.HOST, _C.item_at, (both, 0)), copies[owner]
         offset = None if increment is None or before.offset is None else before.offset + increment
         r.put(r.early_reads.host_copies, owner, HostCopy(step, sources, offset))
+
+
+def _forget_written(r: Recorder, node: TensorStep) -> None:
+    for owner in node.writes:
+        r.put(r.early_reads.host_copies, owner, None)
 
 
 def _increment(node: TensorStep, copies: dict[Step, HostCopy]) -> int | None:

@@ -52,10 +52,12 @@ def numbers_read(
 ) -> dict[Tensor, Plain] | None:
     """By the op that has just run. None if it has depended on any other value."""
     held, read = r.sizes.held, r.op_observer.read_as_numbers
+    if not read:
+        return None
     known = {
         storage_id(real): (shadow, held[shadow.node])
         for shadow, real in operands
         if shadow.node in held and storage_id(real) in read
     }
-    is_all = bool(read) and read == known.keys() and not r.op_observer.sizes_by_data
+    is_all = read == known.keys() and not r.op_observer.sizes_by_data
     return dict(known.values()) if is_all else None

@@ -22,7 +22,7 @@ from magpy_nb.ir import torch_settings
 from magpy_nb.ir.frames import CODE, GLOBALS, INDEX, NAMES, SLOTS, Suspended
 from magpy_nb.ir.reasons import Origin
 from magpy_nb.ir.specs import TensorSpec
-from magpy_nb.ir.steps import Kind, Step, Trace, steps_in
+from magpy_nb.ir.steps import Kind, Step, TensorStep, Trace, steps_in
 
 
 class Ending(NamedTuple):
@@ -192,16 +192,17 @@ def _guard_against_aliases(r: Recorder) -> bool:
 def _trace(
     r: Recorder, origin: Origin, escape: Escape, exit: Checkpoint | None, result: object
 ) -> Trace:
-    guarded = {step.args[0] for step in r.steps if isinstance(step.note, TensorSpec)}
-    for outside in r.outside.values() if r.inputs_must_be_distinct else ():
-        if outside.step in guarded:
-            r.touch(outside)
+    if r.inputs_must_be_distinct:
+        guarded = {step.args[0] for step in r.steps if type(step.note) is TensorSpec}
+        for outside in r.outside.values():
+            if outside.step in guarded:
+                r.touch(outside)
     if r.must_be_distinct and len(r.distinct) > 1:
         r.guard(_C.are_distinct, *(outside.step for outside in r.distinct))
     r.memory.add_guards()
     layouts.limit_growth(r, min(r.memory.room_to_grow(), output.room_to_grow(r)))
     specs = [step.spec for step in (*r.steps, *r.inputs) if step.spec is not None]
-    op_names = (step.function.name for step in r.steps if step.kind is Kind.TENSOR)
+    op_names = [step.function.name for step in r.steps if type(step) is TensorStep]
     is_whole = exit is None or (
         exit.frame.caller is None and loops.turns_at(exit.frame.routine, exit.position)
     )
@@ -212,7 +213,7 @@ def _trace(
         steps=[*r.steps, *r.lasting_guards, *escape.results.nodes],
         builds=escape.builds,
         effects=escape.effects,
-        can_fail_late=any(step.late and can_fail(step) for step in r.steps),
+        can_fail_late=any(map(can_fail, [step for step in r.steps if step.late])),
         restores=restores,
         result=result,
         returns=exit is None,

@@ -70,6 +70,7 @@ _NAMED = frozenset(dis.opname[opcode] for opcode in dis.hasname)
 _OPERATORS = [symbol for _, symbol in vars(dis)["_nb_ops"]]
 _COMPARISON_SHIFT = 5 if _SINCE_313 else 0 if _IS_311 else 4
 _COERCES = 16 if _SINCE_313 else 0
+HAS_SHORTCUTS = _SINCE_313  # of those that `rewrites` undoes
 # Most steps are one of these, whose name and argument need no work.
 AS_THEY_ARE = frozenset(
     "LOAD_FAST STORE_FAST LOAD_CONST LOAD_DEREF POP_TOP PUSH_NULL RETURN_VALUE".split()
@@ -164,10 +165,14 @@ def keep_hooked(raw: Raw, empty_tuple: int) -> list[Raw]:
     return [raw, call]
 
 
-def unit_to_throw_at(raw: Raw, previous: Raw) -> int:
-    """Where a frame must stand for an exception that is thrown in to find the handler of `raw`."""
-    looks_one_unit_back = _SINCE_313 and raw.unit == raw.start
-    return raw.unit + (looks_one_unit_back and previous.handler != raw.handler)
+def units_to_throw_at(raws: list[Raw], numbers: list[int], heads: dict[Raw, Raw]) -> list[int]:
+    """Where a frame must stand for an exception that is thrown in to find each one's handler."""
+    units = [raws[number].unit for number in numbers]
+    for at, number in enumerate(numbers) if _SINCE_313 else ():  # It looks one unit back.
+        raw = raws[number]
+        if raw.unit == raw.start and heads.get(raw, raws[number - 1]).handler != raw.handler:
+            units[at] += 1
+    return units
 
 
 def callee_slots(callee: T, null: T) -> list[T]:

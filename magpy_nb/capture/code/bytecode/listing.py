@@ -12,6 +12,7 @@ from magpy_nb import _C
 from magpy_nb.capture.code.bytecode import dialect
 from magpy_nb.capture.code.bytecode.raw import Raw
 from magpy_nb.capture.code.bytecode.rewrites import rewritten
+from magpy_nb.ir.quick import quick_to_make
 
 _RETURNS = frozenset({"RETURN_VALUE", "RETURN_CONST"})
 _NO_FALL_THROUGH = _RETURNS | {
@@ -42,6 +43,7 @@ class Loop:
         return self.header <= index <= self.last
 
 
+@quick_to_make
 @dataclass(slots=True)
 class Instruction:
     name: str

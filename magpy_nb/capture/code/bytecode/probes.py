@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from magpy_nb import _C
-from magpy_nb.capture.code.bytecode.dialect import jump_if_false, keep_hooked, unit_to_throw_at
+from magpy_nb.capture.code.bytecode.dialect import jump_if_false, keep_hooked, units_to_throw_at
 from magpy_nb.capture.code.bytecode.listing import Listing
 from magpy_nb.capture.code.bytecode.raw import Raw, RawHandler, encode
 
@@ -47,7 +47,8 @@ def lay_out(code: CodeType, listing: Listing, probes: list[_C.Probe]) -> Layout:
         )
     firsts = [raws[instruction.first_raw] for instruction in listing.instructions]
     lasts = [instruction.last_raw for instruction in listing.instructions]
-    before = [heads.get(raw, raw).start for raw in firsts]
+    after = [raw.start for raw in firsts]
+    before = [heads.get(raw, raw).start for raw in firsts] if heads else after
     index_at_unit = [-1] * raws[-1].end
     for index, unit in enumerate(before):
         index_at_unit[unit] = index
@@ -55,9 +56,9 @@ def lay_out(code: CodeType, listing: Listing, probes: list[_C.Probe]) -> Layout:
         probed,
         _table(index_at_unit),
         _table(before),
-        _table([raw.start for raw in firsts]),
+        _table(after),
         _table([raws[last].unit for last in lasts]),
-        _table([unit_to_throw_at(raws[at], heads.get(raws[at], raws[at - 1])) for at in lasts]),
+        _table(units_to_throw_at(raws, lasts, heads)),
     )
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple
 
+from magpy_nb.ir.quick import quick_to_make
+
 _JUMPS = frozenset(dis.hasjrel)
 _LONG_LOCATION, _NO_LOCATION = 14, 15
 
@@ -18,6 +20,7 @@ class RawHandler(NamedTuple):
     pushes_lasti: bool
 
 
+@quick_to_make
 @dataclass(eq=False, slots=True)
 class Raw:
     name: str

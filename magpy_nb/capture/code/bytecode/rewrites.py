@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from types import CodeType
 
-from magpy_nb.capture.code.bytecode.dialect import coerces_to_bool, without_coercion
+from magpy_nb.capture.code.bytecode.dialect import HAS_SHORTCUTS, coerces_to_bool, without_coercion
 from magpy_nb.capture.code.bytecode.raw import Raw, decode, new_raw
 
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -18,7 +18,8 @@ _TEST_FOR_A_BUILTIN = ["COPY", "LOAD_COMMON_CONSTANT", "IS_OP", "POP_JUMP_IF_FAL
 def rewritten(code: CodeType) -> tuple[list[Raw], bool]:
     """The instructions to run, and whether they differ from the code's own."""
     raws = decode(code)
-    if code.co_flags & SUSPENDS:  # Its frame outlives a call, so it keeps its code.
+    # A frame that outlives a call keeps its code.
+    if code.co_flags & SUSPENDS or not HAS_SHORTCUTS:
         return raws, False
     result, is_changed = [], False
     for number, raw in enumerate(raws):
