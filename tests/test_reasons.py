@@ -50,6 +50,7 @@ BREAKS = {
     Reason.BACKWARD: ("(w * h).sum().backward(inputs=[w])", ""),
     Reason.CUSTOM_FUNCTION: ("h = h + Twice.apply(w)", ""),
     Reason.CHECKPOINT: ("h = h + checkpoint(torch.sin, w, use_reentrant=True)", ""),
+    Reason.TRANSFORM: ("h = torch.func.grad(lambda t: t[t > 0].sum())(h)", ""),
     Reason.RAISES: ("try: h @ h[:2]\n except RuntimeError: pass", ""),
     Reason.RECURSION: ("h = h + walk(depth)", "depth = next(calls) % 6"),
 }

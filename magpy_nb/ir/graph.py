@@ -35,7 +35,7 @@ NAMESPACES: dict[str, Any] = {
     "branch": branches,
     "size": sizes,
     "mode": torch,  # the switches of autocast
-    "aten": torch.ops.aten,  # with an overload, as in "add.Tensor"; never captured
+    "aten": torch.ops.aten,  # with an overload, as in "add.Tensor"
 }
 
 

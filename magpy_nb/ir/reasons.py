@@ -33,6 +33,7 @@ class Reason(enum.Enum):
     BACKWARD = "the backward pass runs in eager: {}", "Keep it in one region with its forward pass."
     CUSTOM_FUNCTION = "a custom Function needs its own backward", "Write it with torch's own ops."
     CHECKPOINT = "a checkpoint runs in eager: {}", "Give it a function that only computes."
+    TRANSFORM = "a torch.func transform runs in eager: {}", "Give it a function that only computes."
     MEMORY = "large tensors are freed before the next op", "Nothing to do."
     OUTPUT = "output can't wait for the end of the graph", "Show it after the tensor work."
     RAISES = "{} raises an exception", "Test for the condition instead of catching it."

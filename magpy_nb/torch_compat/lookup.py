@@ -45,6 +45,7 @@ REPLAY = Feature()  # All code runs as plain Python.
 BACKWARD = Feature()  # A backward pass is a break.
 FUNCTIONS = Feature()  # A custom `autograd.Function` is a break.
 CHECKPOINTS = Feature()  # `torch.utils.checkpoint` is a break.
+TRANSFORMS = Feature()  # A transform of `torch.func` is a break.
 NUMBERS = Feature()  # A region that passes a changing number to an op runs as plain Python.
 DEFAULT_DEVICE = Feature()  # Under a default device, code runs as plain Python.
 COMPILING = Feature()  # Graphs stay uncompiled.

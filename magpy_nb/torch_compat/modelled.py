@@ -10,7 +10,15 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from magpy_nb.torch_compat.lookup import BACKWARD, CHECKPOINTS, FUNCTIONS, HISTORY, Missing, find
+from magpy_nb.torch_compat.lookup import (
+    BACKWARD,
+    CHECKPOINTS,
+    FUNCTIONS,
+    HISTORY,
+    TRANSFORMS,
+    Missing,
+    find,
+)
 
 has_torch_function = find("_C._has_torch_function")
 has_torch_function_unary = find("_C._has_torch_function_unary")
@@ -57,6 +65,38 @@ checkpoint_steps = find("utils.checkpoint._checkpoint_without_reentrant_generato
 CHECKPOINT_OVERRIDES = ("_checkpoint_debug_enabled", "_enable_checkpoint_early_stop")
 for _name in CHECKPOINT_OVERRIDES:
     find(f"utils.checkpoint.{_name}", CHECKPOINTS)
+
+# The transforms of `torch.func`.
+
+is_wrapped = find("_C._functorch.is_functorch_wrapped_tensor", TRANSFORMS)
+without_transforms = find("_C._DisableFuncTorch", TRANSFORMS)
+ZEROS_KEY = find("_C.DispatchKey.ZeroTensor", TRANSFORMS)
+transform_backward = find("_functorch.eager_transforms._autograd_grad", TRANSFORMS)
+# Each turns a transform on, calls the user's function, and turns it off.
+TRANSFORM_CALLS = [
+    find(f"_functorch.{name}", TRANSFORMS)
+    for name in (
+        "apis.vmap_impl eager_transforms.grad_and_value_impl eager_transforms._vjp_with_argnums "
+        "eager_transforms._jvp_with_argnums"
+    ).split()
+]
+# They wrap and unwrap tensors, or change state that is back as it was when such a call ends.
+TRANSFORM_STEPS = [
+    find(f"{owner}.{name}")
+    for owner, names in {
+        "_functorch.vmap": "_vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim "
+        "_remove_batch_dim is_batchedtensor lazy_load_decompositions",
+        "_functorch.eager_transforms": "_grad_increment_nesting _grad_decrement_nesting "
+        "_wrap_for_grad _unwrap_for_grad get_inplace_requires_grad_allowed "
+        "set_inplace_requires_grad_allowed _jvp_increment_nesting _jvp_decrement_nesting "
+        "safe_unpack_dual",
+        "autograd.forward_ad": "enter_dual_level exit_dual_level make_dual",
+        "_C": "_is_fwd_grad_enabled _set_fwd_grad_enabled",
+        "_C._autograd": "_saved_tensors_hooks_get_disabled_error_message "
+        "_saved_tensors_hooks_disable _saved_tensors_hooks_enable",
+    }.items()
+    for name in names.split()
+]
 
 # TorchScript.
 

@@ -95,10 +95,9 @@ def test_a_cut_sees_the_generator_where_eager_has_it():
 
 
 def test_a_history_that_outlives_the_graph():
-    body = " return (w * torch.randn(4, generator=_g)).sin()"
-    pair = pair_of(body, backend="inductor").run().change(STATES)
-    pair.change("run().sum().backward()")
-    assert counts()["hits"]
+    body = " return (w.cos() * torch.randn(4, generator=_g)).sin()"
+    pair_of(body, backend="inductor").run(4).change(STATES).expect(hits=2, graphs=2, breaks=1)
+    assert [graph.cause for graph in graphs()] == [None, None]
 
 
 def test_a_checkpoint_draws_twice_as_in_eager():

@@ -91,6 +91,7 @@ def masked(scores, mask):
 X, W, LABELS = torch.randn(4, 6), torch.randn(6, 6), torch.tensor([0, 1, 2, 1])
 FROZEN_NORM = nn.BatchNorm1d(6).eval().requires_grad_(False)
 DEMANDING = {
+    "a generator": (lambda x, rng: x * torch.rand(x.shape, generator=rng), X, torch.Generator()),
     "indices": (lambda t, i, j: t[i, j] + F.embedding(i, t).sum(1), X, LABELS, LABELS + 1),
     "classes": (lambda x, y: F.cross_entropy(x, y) + F.one_hot(y, 6), X, LABELS),
     "divisors": (lambda a, b: a // b, torch.arange(90), torch.ones(90, dtype=torch.long)),

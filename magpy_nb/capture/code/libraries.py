@@ -67,6 +67,10 @@ _LIBRARIES = {
             "utils.data"
         ).split()
     },
+    **{
+        f"torch._functorch.{name}": Treatment.INLINE
+        for name in "apis eager_transforms functional_call pytree_hacks vmap".split()
+    },
 }
 
 _WAYS_TO_TENSORS = frozenset(
@@ -77,7 +81,16 @@ _WAYS_TO_TENSORS = frozenset(
 _OWN = {"api": Treatment.INLINE, "wrappers": Treatment.INLINE, "runtime.entry": Treatment.INLINE}
 
 # They are traced into, but what they call when they run as plain Python is no region.
-_CHECKPOINTS = os.path.join("torch", "utils", "checkpoint.py"), ("checkpoint", "_checkpoint_impl")
+_SEALED_UNLESS_TRACED = {
+    name: os.path.join("torch", *path.split("/"))
+    for path, names in {
+        "utils/checkpoint.py": "checkpoint _checkpoint_impl",
+        "_functorch/vmap.py": "vmap_impl restore_vmap.<locals>.inner",
+        "_functorch/eager_transforms.py": "grad_and_value_impl _vjp_with_argnums "
+        "_jvp_with_argnums linearize functionalize.<locals>.wrapped",
+    }.items()
+    for name in names.split()
+}
 
 # Small functions of sealed modules, which code that is traced calls on its way.
 _LOOKED_INTO = {
@@ -145,8 +158,7 @@ def treatment_of_function(filename: str, name: str) -> Treatment:
 
 
 def is_sealed_unless_traced(filename: str, name: str) -> bool:
-    path, names = _CHECKPOINTS
-    return name in names and filename.endswith(path)
+    return name in _SEALED_UNLESS_TRACED and filename.endswith(_SEALED_UNLESS_TRACED[name])
 
 
 def is_bookkeeping(filename: str, name: str) -> bool:

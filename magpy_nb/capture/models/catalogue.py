@@ -31,5 +31,6 @@ from magpy_nb.capture.models.torch import (
     modes,
     parameters,
     reshaping,
+    transforms,
 )
 from magpy_nb.capture.natives import arrays, texts

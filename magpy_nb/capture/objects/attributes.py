@@ -34,7 +34,7 @@ from magpy_nb.capture.state.shadows import (
     new_method,
 )
 from magpy_nb.capture.tensors import dispatch, saved
-from magpy_nb.capture.values import classes, host
+from magpy_nb.capture.values import classes, functions, host
 from magpy_nb.capture.values.stores import Entries, items_of, namespace, new_dict
 from magpy_nb.ir.steps import Kind, Step
 
@@ -103,7 +103,7 @@ def get(
     cls = r.class_of(owner)
     getter = classes.lookup(r, cls, "__getattribute__")
     assert getter is not None
-    is_tensor_field = type(owner) is Tensor and dispatch.is_field(name)
+    is_tensor_field = isinstance(owner, Tensor) and dispatch.is_field(name)
     is_tensor_field |= name == "saved_tensors" and isinstance(owner, Context)
     try:
         if isinstance(getter, Plain):
@@ -362,6 +362,8 @@ def _get_field(
     if definer is type and name == "__annotations__" and _has_annotations(owner.real):
         r.guard(_has_annotations, owner.step)
         return classes.field(r, owner, name, descriptor)
+    if functions.is_label(owner, name) and name not in owner.fields:
+        return functions.first_label(r, owner, name)
     is_readable = type(real) is types.MemberDescriptorType or definer in _READABLE
     if (
         not is_readable
@@ -479,6 +481,8 @@ def _put_field(
         return
     if name == "__dict__" and type(real) is types.GetSetDescriptorType and owner.base is object:
         return replace_attributes(r, owner, descriptor, value or NONE)
+    if functions.is_label(owner, name):
+        return functions.set_label(r, owner, name, value)
     is_slot = type(real) is types.MemberDescriptorType and not isinstance(r.class_of(owner), Plain)
     if not is_slot or _C.native_base(real.__objclass__) is real.__objclass__ or value is None:
         raise unmodelled(f"setting {name} on a {name_of_type(owner)}")

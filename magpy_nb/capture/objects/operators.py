@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 import sys
 import types
+from collections.abc import Callable
 
 import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.objects import calls, iteration
-from magpy_nb.capture.state.cuts import Cut, Identity, unmodelled
+from magpy_nb.capture.state.cuts import Cut, Identity, Transient, unmodelled
 from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import (
@@ -35,6 +36,7 @@ from magpy_nb.capture.values.stores import constant, items_of, namespace, refuse
 from magpy_nb.ir.reasons import Reason
 
 NOT_IMPLEMENTED = Plain(NotImplemented)
+_CALLABLE_ALIAS = type(Callable[[], None])
 
 
 def binary(r: Recorder, symbol: str, left: Shadow, right: Shadow, tail: bool) -> Run[Shadow]:
@@ -185,6 +187,8 @@ def get_item(r: Recorder, container: Shadow, key: Shadow, tail: bool) -> Run[Sha
         maker = classes.lookup(r, container, "__class_getitem__")
         if isinstance(maker, Obj) and r.kind(maker) is classmethod:
             maker = classes.member(r, maker, classmethod, "__func__")
+        if maker is not None and maker.real is _CALLABLE_ALIAS and r.kind(key) is tuple:
+            return _callable_alias(r, maker, items_of(r, key).all(r))
         if not isinstance(maker, Plain):
             raise unmodelled("this generic alias")
         r.pin(maker)
@@ -199,6 +203,15 @@ def get_item(r: Recorder, container: Shadow, key: Shadow, tail: bool) -> Run[Sha
                 raise r.error(IndexError)
         return host.compute(r, operator.getitem, [container, key])
     return (yield from calls.call_special(r, container, "__getitem__", [key], tail))
+
+
+def _callable_alias(r: Recorder, cls: Shadow, arguments: list[Shadow]) -> Shadow:
+    """Such as `Callable[[int], str]`, among the annotations of a nested function."""
+    if len(arguments) != 2 or r.kind(arguments[0]) not in (list, type(...)):
+        raise unmodelled("this generic alias")
+    r.guard(_C.is_same, cls.step, _CALLABLE_ALIAS)
+    r.frame.is_tolerant = True
+    return Transient(types.GenericAlias, r.frame.checkpoint(), cls)
 
 
 def _union_of(r: Recorder, members: Shadow) -> Run[Shadow]:

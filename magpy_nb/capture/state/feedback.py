@@ -82,6 +82,10 @@ class Feedback:
         self.cuts_functions = False
         # If the history of a checkpointed block has outlived a trace: why.
         self.checkpoint_obstacle: str | None = None
+        # Whether a history has outlived a trace that drew from a `torch.Generator`.
+        self.cuts_generators = False
+        # Why traces have ended inside a transform, by the place of its call.
+        self.transform_obstacles: dict[Any, list[str]] = {}
         # How tensors have been repeated in sequences, and whether the code could tell.
         self.repeats: set[tuple[int, ...]] = set()
         self.needs_identities = False

@@ -27,15 +27,19 @@ class OpObserver:
         # The time of the ops' own kernels, from when that is asked for.
         self.is_timing = False
         self.seconds = 0.0
+        self._calls: Any = None
         self._clear()
 
-    def start(self) -> None:
+    def start(self, calls: Any = None) -> None:
+        """`calls` is told `before` and `after` each ATen call."""
         self._clear()
+        self._calls = calls
         self.is_active = True
         torch_compat.push_dispatch_mode(self)
 
     def stop(self) -> None:
         self.listener.stop()
+        self._calls = None
         if self.is_active:
             self.is_active = False
             torch_compat.pop_dispatch_mode(None)
@@ -71,6 +75,8 @@ class OpObserver:
             self.listener.pass_on()
             return result
         self.dispatches += 1
+        if self._calls is not None:
+            self._calls.before()
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
         if "batch_norm" in op.__name__:
             written += _running_statistics(op, args)
@@ -84,6 +90,10 @@ class OpObserver:
         if traits.bumps_versions_itself:
             with torch_compat.key_excluded(torch_compat.VERSIONING_KEY, False):
                 result = native(*args, **kwargs)
+        elif self._calls is not None and any(map(torch_compat.is_zero_tensor, tensors_in(args))):
+            # Such a tensor has no memory, and a mode turns off the kernels that know it.
+            with torch_compat.key_excluded(torch_compat.ZEROS_KEY, False):
+                result = native(*args, **kwargs)
         elif op.namespace == "aten":
             result = native(*args, **kwargs)
         else:  # It may be the user's own Python.
@@ -92,6 +102,8 @@ class OpObserver:
         self.listener.pass_on()
         if traits.is_random:
             self.random_device = next(iter(tensors_in([result, *args]))).device
+        if self._calls is not None:
+            self._calls.after(op, args, kwargs, result, storages)
         return result
 
 

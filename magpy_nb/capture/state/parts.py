@@ -11,6 +11,7 @@ from magpy_nb.capture.state.host_copies import HostCopy
 from magpy_nb.capture.state.links import Link
 from magpy_nb.capture.state.reader import Span
 from magpy_nb.capture.state.shadows import Obj, Shadow, Tensor
+from magpy_nb.capture.state.transforms import Transforms
 from magpy_nb.ir.steps import Step, TensorStep
 
 
@@ -75,6 +76,7 @@ class Autograd:
     functions: dict[int, Context] = field(default_factory=dict)
     inner_steps: dict[Step, None] = field(default_factory=dict)
     is_in_backward: bool = False
+    transforms: Transforms = field(default_factory=Transforms)
     # The results that `retain_grad` has been called on.
     retained: dict[Step, Tensor] = field(default_factory=dict)
     # Of the writes that are effects: the inputs that they change, the results that they take,

@@ -25,7 +25,7 @@ from magpy_nb.capture.state.shadows import (
     Shadow,
     Tensor,
 )
-from magpy_nb.capture.tensors import deferred, indices, layouts, nodes, tensor_values
+from magpy_nb.capture.tensors import deferred, indices, layouts, nodes, tensor_values, transformed
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.operator_table import Operator
 from magpy_nb.capture.values.stores import constant
@@ -79,7 +79,12 @@ def is_field(name: str) -> bool:
 
 
 def get_field(r: Recorder, owner: Shadow, name: str, tail: bool) -> Run[Shadow]:
-    if isinstance(owner, Tensor):
+    if isinstance(owner, Tensor) and r.autograd.transforms.depth:
+        if name in _FIXED_FIELDS:
+            return Plain(getattr(transformed.real_of(r, owner), name))
+        if name in _VIEW_FIELDS and name != "data":
+            return (yield from transformed.op(r, Op("attribute", name), [owner], {}, tail))
+    elif isinstance(owner, Tensor):
         r.recomputed.note_read(owner.node, name)
         if r.autograd.deferred_targets:  # Such a write changes `is_leaf`, of views too.
             tensor_values.guarded(r, owner)
@@ -197,6 +202,8 @@ def call(
         raise Cut(Reason.TENSOR_OP, "pin_memory()")
     if name == "equal" and len(args) == 2 and not kwargs:
         return _are_equal(r, *args)
+    if r.autograd.transforms.depth:
+        return (yield from transformed.op(r, op, args, kwargs, tail))
     if tail and not kwargs and deferred.applies(r, op, args):
         return (yield from deferred.write(r, op, args))
     if op in (GETITEM, nodes.SETITEM) and tail and _is_moving_window(r, *args[:2]):
@@ -225,7 +232,7 @@ def operate(r: Recorder, op: Operator, left: Shadow, right: Shadow, tail: bool) 
 
 def operate_on_one(r: Recorder, name: str, value: Tensor, tail: bool) -> Run[Shadow]:
     _check_method(r, value, f"__{name}__")
-    return (yield from nodes.record(r, Op("operator", name), [value], {}, tail))
+    return (yield from call(r, Op("operator", name), [value], {}, tail))
 
 
 def _are_equal(r: Recorder, left: Shadow, right: Shadow) -> Shadow:
@@ -292,13 +299,17 @@ def _check_method(r: Recorder, tensor: Shadow, name: str) -> None:
 
 def _query(r: Recorder, op: Op, args: Sequence[Shadow], kwargs: Mapping[str, Shadow]) -> Shadow:
     def real(value: Shadow) -> Any:
-        return tensor_values.guarded(r, value) if isinstance(value, Tensor) else r.pin(value)
+        return look(r, value) if isinstance(value, Tensor) else r.pin(value)
+
+    look = transformed.real_of if r.autograd.transforms.depth else tensor_values.guarded
 
     reals, named = [real(value) for value in args], {name: real(kwargs[name]) for name in kwargs}
     try:
         answer = op.resolve()(*reals, **named)
     except Exception:
         raise Cut(Reason.RAISES, f"{op.name}()") from None
+    if r.autograd.transforms.depth:
+        return constant(r, answer)
     return layouts.query(r, op, args, kwargs, answer) or constant(r, answer)
 
 

@@ -22,7 +22,8 @@ _DEVICE = _C.class_entry(torch.Generator, "device")
 def operand(r: Recorder, op: Op, generator: Obj) -> TensorStep | None:
     """None stands for the default generator."""
     has_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    if generator.is_new or generator.real.device != _CPU or has_gpu:
+    is_on_cpu = not generator.is_new and generator.real.device == _CPU
+    if not is_on_cpu or has_gpu or r.feedback.cuts_generators:
         raise Cut(Reason.TENSOR_OP, f"{op.name}() of this Generator")
     is_default = generator.real is torch.default_generator
     if r.expect(is_default, _C.is_same, generator.step, torch.default_generator):

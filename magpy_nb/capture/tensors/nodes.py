@@ -53,7 +53,7 @@ SETITEM = Op("method", "__setitem__")
 # A NumPy scalar gives these its dtype. To any other op it is a Python number.
 _CONSTRUCTORS = frozenset("tensor as_tensor asarray full scalar_tensor".split())
 # Given more tensors than this, they read sizes straight from memory, where no observer sees it.
-_SIZED_BY_DATA = {"_pack_padded_sequence": 0, "_pad_packed_sequence": 0, "tensor_split": 1}
+SIZED_BY_DATA = {"_pack_padded_sequence": 0, "_pad_packed_sequence": 0, "tensor_split": 1}
 # Under a dispatch mode they sort, and so give the gradient to another of several equal values.
 _CHANGED_BY_WATCHING = ("quantile", "nanquantile")
 # Torch takes these classes for dtypes, but FX can't print them.
@@ -158,6 +158,8 @@ def record(
 ) -> Run[Shadow]:
     if not tail:
         raise Cut(Reason.TENSOR_OP, f"{op.name}(), inside a native call,")
+    if r.autograd.transforms.depth:
+        raise Cut(Reason.TRANSFORM, f"it holds {op.name}()")
     r.memory.before_operation()
     paths.note_operation(r)
     convert = _Arguments(r, op)
@@ -249,7 +251,7 @@ def _is_sized_by_data(r: Recorder, node: TensorStep, operands: Operands) -> bool
     # Given the number of classes, `one_hot` reads its input only to check it.
     if name == "one_hot" and (*node.args, *node.kwargs.values(), -1)[1] != -1:
         return False
-    return r.op_observer.depends_on_data or len(operands) > _SIZED_BY_DATA.get(name, len(operands))
+    return r.op_observer.depends_on_data or len(operands) > SIZED_BY_DATA.get(name, len(operands))
 
 
 def _size_by_data(r: Recorder, node: TensorStep, window: Window | None) -> None:
@@ -425,6 +427,13 @@ def new_result(r: Recorder, node: TensorStep, real: torch.Tensor) -> Tensor:
     r.results_by_owner.setdefault(node.owner, []).append(r.results[-1])
     r.uses_gpu |= not real.is_cpu
     return r.results[-1]
+
+
+def add_results(r: Recorder, node: TensorStep, real: Any, operands: Operands) -> None:
+    """For a node that has just been added."""
+    index = _Index(operands)
+    if real is not None and index.same(real) is None:
+        _result(r, node, real, index)
 
 
 def _result(r: Recorder, node: TensorStep, real: Any, operands: _Index) -> Shadow:

@@ -37,6 +37,13 @@ READERS: dict[str, Callable[[Any], Any]] = {
 
 def guarded(r: Recorder, value: Tensor) -> torch.Tensor:
     """The real tensor. Its metadata is now constant, but for what `layouts` leaves free."""
+    if r.autograd.transforms.depth:
+        raise Cut(Reason.TRANSFORM, "one of its tensors is used outside an op")
+    return guarded_anywhere(r, value)
+
+
+def guarded_anywhere(r: Recorder, value: Tensor) -> torch.Tensor:
+    """Also under a transform of `torch.func`, for which most models are not made."""
     if REBOUND in value.fields:
         _take_new_data(r, value)
     tensor = value.tensor
@@ -135,6 +142,8 @@ def read_by_name(r: Recorder, value: Tensor, name: str) -> Shadow:
 
 def _read(r: Recorder, value: Tensor, reader: Callable[[Any], Any]) -> tuple[Any, Step]:
     r.recomputed.refuse("its function reads a tensor's values")
+    if r.autograd.transforms.depth:
+        raise Cut(Reason.TRANSFORM, "its function reads a tensor's values")
     tensor = guarded(r, value)
     if tensor.requires_grad and reader in (int, float):
         raise unmodelled("a conversion that warns")

@@ -15,6 +15,7 @@ from magpy_nb.capture.state.cuts import Address, Identity, Transient
 from magpy_nb.capture.state.frames import Checkpoint
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import NONE, Obj, Shadow, Tensor
+from magpy_nb.capture.state.transforms import Wrapped
 from magpy_nb.capture.values.cells import CONTENTS
 from magpy_nb.capture.values.iterators import VIEWS
 from magpy_nb.capture.values.queues import Queue
@@ -101,6 +102,8 @@ class Escape:
         """The object itself. Whatever can be added to it later is left to `_fill`."""
         base: Any = value.base
         fields = {name: field for name, field in value.fields.items() if field is not None}
+        if isinstance(value, Wrapped):
+            raise CannotEscape(value.birth)
         if isinstance(value, Tensor):
             return self.results(value.node)
         if base in (set, frozenset):

@@ -38,7 +38,13 @@ MAX_EMPTY_TRACES = 60
 MAX_SURPRISES = 2
 # After these the same instruction can be traced, as the first of the next trace.
 _RESTARTS = (Reason.NUMBER_FROM_TENSOR, Reason.MEMORY)
-_TENSOR_WORK = (Reason.TENSOR_OP, Reason.DATA_DEPENDENT, Reason.BACKWARD, Reason.CHECKPOINT)
+_TENSOR_WORK = (
+    Reason.TENSOR_OP,
+    Reason.DATA_DEPENDENT,
+    Reason.BACKWARD,
+    Reason.CHECKPOINT,
+    Reason.TRANSFORM,
+)
 
 
 class Start(Protocol):
@@ -312,6 +318,9 @@ class Monitor:
         return r
 
     def _cut(self, r: Recorder, cut: Cut) -> None:
+        if r.autograd.transforms.depth:
+            r.autograd.transforms.give_up(r.feedback, cut)
+            r.should_retry = True
         exit = cut.checkpoint or r.frame.checkpoint()
         cause, split_by = Cause(cut.reason, cut.detail, r.frame.origin()), None
         if (

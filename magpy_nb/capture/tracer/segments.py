@@ -143,6 +143,10 @@ def conclude(r: Recorder, origin: Origin, exit: Checkpoint | None, result: Shado
         if r.autograd.functions and _needs_real_functions(r, escape, operand):
             r.feedback.cuts_functions = True
             return Ending(None, exit, should_retry=True)
+        # Inductor compiles no history with such draws, but it does the graphs on either side.
+        if r.effects.generators and escape.results.has_history:
+            r.feedback.cuts_generators = True
+            return Ending(None, exit, should_retry=True)
         # A later pass would have to run the checkpointed function itself.
         if r.recomputed.blocks and escape.results.has_history:
             r.feedback.checkpoint_obstacle = STALE if r.recomputed.is_stale else SPLIT

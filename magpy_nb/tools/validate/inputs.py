@@ -16,7 +16,7 @@ from torch import Tensor
 from magpy_nb.backends.declined import summary
 from magpy_nb.backends.fx_module import uncompiled
 from magpy_nb.ir.branches import WrongBranchError
-from magpy_nb.ir.graph import Graph
+from magpy_nb.ir.graph import RESUME, Graph
 from magpy_nb.ir.sizes import WrongSizeError
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.tools.validate import recipes
@@ -73,6 +73,7 @@ class InputSearch:
             index: recipes.usual_recipe(spec, index in graph.numbers)
             for index, spec in enumerate(graph.inputs)
         }
+        self._states = {node.args[0].index for node in graph.nodes if node.op == RESUME}
         self._specs: Sequence[TensorSpec] = ()
         self._given: Mapping[int, Tensor] = {}
         self._seed = self._attempts = 0
@@ -103,8 +104,9 @@ class InputSearch:
         tensors = []
         for index, spec in enumerate(self._specs):
             values = self._given.get(index)
+            recipe = Recipe("generator's state") if index in self._states else chosen[index]
             if values is None:
-                values = recipes.values_for(spec, chosen[index], (self._seed, index))
+                values = recipes.values_for(spec, recipe, (self._seed, index))
             tensors.append(recipes.laid_out(spec, values, CPU if on_cpu else spec.device))
         return tensors
 

@@ -74,6 +74,8 @@ def usual_recipe(spec: TensorSpec, holds_numbers: bool) -> Recipe:
 def values_for(spec: TensorSpec, recipe: Recipe, seeds: Sequence[int]) -> Tensor:
     """On the CPU, so that a seed means the same on every device."""
     generator = torch.Generator().manual_seed(hash((*seeds, recipe.draw)) % 2**63)
+    if recipe.name == "generator's state":
+        return generator.get_state()
     if recipe.name == "indices":
         return torch.randint(recipe.bound, spec.shape, generator=generator)
     if recipe.name == "distinct indices":  # or as nearly so as there is room for

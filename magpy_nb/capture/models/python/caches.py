@@ -68,7 +68,7 @@ def _cache_key(r: Recorder, value: Shadow) -> tuple[Any, Any]:
         pairs = [_cache_key(r, item) for item in items_of(r, value).all(r)]
         operands = tuple(operand for _, operand in pairs)
         return tuple(real for real, _ in pairs), Step(Kind.HOST, _C.make_tuple, operands)
-    if isinstance(value, Obj) and value.is_new and value.base is types.GenericAlias:
+    if type(value) is Obj and value.is_new and value.base is types.GenericAlias:
         parts = [_cache_key(r, value.fields[name] or NONE) for name in ("origin", "arguments")]
         reals, operands = zip(*parts, strict=True)
         return types.GenericAlias(*reals), Step(Kind.HOST, types.GenericAlias, operands)

@@ -46,6 +46,8 @@ def _checkpoint(r: Recorder, /, *args: Shadow, **kwargs: Shadow) -> Run[Shadow]:
         raise _in_eager("`use_reentrant` is not False")
     if r.grad_mode and r.feedback.checkpoint_obstacle is not None:
         raise _in_eager(r.feedback.checkpoint_obstacle)
+    if r.autograd.transforms.depth:
+        raise Cut(Reason.TRANSFORM, "it holds a checkpoint")
     if r.autograd.is_in_backward:
         raise Cut(Reason.CUSTOM_FUNCTION)
     try:

@@ -47,6 +47,8 @@ def _unwrap_if_dead(r: Recorder, tensor: Shadow, /) -> Shadow:
 @models(torch_compat.apply_function)
 def _apply(r: Recorder, cls: Shadow, /, *args: Shadow, _tail: bool, **named: Shadow) -> Run[Shadow]:
     torch_compat.FUNCTIONS.require()
+    if r.autograd.transforms.depth:
+        raise Cut(Reason.TRANSFORM, "it holds a custom Function")
     forward = yield from attributes.get(r, cls, "forward")
     setup = yield from attributes.get(r, cls, "setup_context")
     if setup.real is _NO_SETUP:
