@@ -148,8 +148,8 @@ def release_events() -> None: ...
 
 # Stepping.
 def set_up_stepping(*classes_and_constants: Any) -> None: ...
-def begin_instruction(recorder: Any, frame: Watcher, index: int, /) -> bool:
-    """Count it, and note where it began. Return whether it may need more than its handler."""
+def execute(recorder: Any, frame: Watcher, index: int, /) -> None:
+    """Apply the instruction to the frame's shadows."""
 
 def top_agrees(frame: Watcher, /) -> bool:
     """Whether the last shadow on its stack fits the real value there."""

@@ -150,7 +150,7 @@ int init_stamps(void);
 
 /* stepping.c */
 PyObject *monitor_of(Watcher *frame);
-int take_shortcut(Watcher *frame, int index);
+int step_natively(Watcher *frame, int index, PyObject **error);
 
 /* watcher.c */
 int init_watchers(void);
@@ -185,6 +185,14 @@ static inline uint64_t
 scramble(const void *address)
 {
     return (uint64_t)(uintptr_t)address * 0x9E3779B97F4A7C15ULL;
+}
+
+/* For a call whose result is of no use. */
+static inline int
+succeeded(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result != NULL;
 }
 
 static inline int

@@ -1,18 +1,20 @@
-/* The hot part of capture/tracer/stepping.py: what it does before each instruction, its check of a
- * result, and shortcuts for instructions that only move shadows about.
+/* Applies one instruction to a frame's shadows: by its handler, or by a shortcut if it only moves
+ * shadows about. capture/tracer/stepping.py has the rarer parts.
  *
- * A shortcut does what the instruction's handler would. In any doubt it does nothing at all, and
- * the monitor gets the event. The classes stay Python's, and their slots are found by name.
+ * A shortcut does what the instruction's handler would, and in any doubt leaves it to that. The
+ * classes stay Python's, and their slots are found by name.
  */
 #include "native.h"
 
 enum { FRAME, RECORDER, INSTRUCTION, PLAIN, OBJ, TENSOR, UNREAD, CLASS_COUNT };
+/* What else `set_up_stepping` is given, after the classes. */
+enum { NULL_SHADOW, SET_ITEM, HANDLERS, CHECKED, RAISED, REFUSE, ATTEND, UNWIND, CHECK_TAKEN, PARTS };
 
 #define SLOTS(X)                                                                                  \
     X(FRAME, monitor) X(FRAME, code) X(FRAME, instructions) X(FRAME, locals) X(FRAME, stack)      \
     X(FRAME, first_stack) X(FRAME, index) X(FRAME, next) X(FRAME, start) X(FRAME, model)          \
     X(FRAME, is_tolerant) X(FRAME, ignored_calls) X(FRAME, needs_check) X(FRAME, has_own_loops)   \
-    X(FRAME, open_loops) X(FRAME, is_own) X(FRAME, is_in_loop)                                    \
+    X(FRAME, open_loops) X(FRAME, is_own) X(FRAME, is_in_loop) X(FRAME, awaited)                  \
     X(RECORDER, instructions) X(RECORDER, steps) X(RECORDER, changes) X(RECORDER, memory)         \
     X(INSTRUCTION, name) X(INSTRUCTION, arg) X(INSTRUCTION, depth) X(INSTRUCTION, target)         \
     X(INSTRUCTION, loop) X(INSTRUCTION, second)                                                   \
@@ -22,7 +24,7 @@ enum { FRAME, RECORDER, INSTRUCTION, PLAIN, OBJ, TENSOR, UNREAD, CLASS_COUNT };
 #define NAMES(X)                                                                                  \
     X(LOAD_FAST) X(STORE_FAST) X(LOAD_CONST) X(POP_TOP) X(PUSH_NULL) X(JUMP) X(NOP)               \
     X(POP_JUMP_IF_TRUE) X(POP_JUMP_IF_FALSE) X(POP_JUMP_IF_NONE) X(POP_JUMP_IF_NOT_NONE)          \
-    X(recorder) X(needs_exit) X(loop) X(header) X(last)
+    X(recorder) X(clock) X(seconds) X(needs_exit) X(loop) X(header) X(last)
 
 #define DECLARE_OFFSET(cls, slot) static Py_ssize_t cls##_##slot;
 #define DECLARE_NAME(name) static PyObject *name##_name;
@@ -37,7 +39,7 @@ NAMES(DECLARE_NAME)
 #define LIMIT_PERIOD 1024
 
 static PyTypeObject *classes[CLASS_COUNT];
-static PyObject *null_shadow, *set_item, *no_calls;
+static PyObject *parts[PARTS], *no_calls;
 
 static int
 find_slot(int cls, const char *name, Py_ssize_t *offset)
@@ -56,7 +58,7 @@ find_slot(int cls, const char *name, Py_ssize_t *offset)
 
 FASTCALL_FUNCTION(set_up_stepping)
 {
-    if (!expect_arguments(count, CLASS_COUNT + 2)) {
+    if (!expect_arguments(count, CLASS_COUNT + PARTS)) {
         return NULL;
     }
     for (int i = 0; i < CLASS_COUNT; i++) {
@@ -65,8 +67,9 @@ FASTCALL_FUNCTION(set_up_stepping)
         }
         Py_XSETREF(classes[i], (PyTypeObject *)Py_NewRef(args[i]));
     }
-    Py_XSETREF(null_shadow, Py_NewRef(args[CLASS_COUNT]));
-    Py_XSETREF(set_item, Py_NewRef(args[CLASS_COUNT + 1]));
+    for (int i = 0; i < PARTS; i++) {
+        Py_XSETREF(parts[i], Py_NewRef(args[CLASS_COUNT + i]));
+    }
 #define FIND(cls, slot) &&find_slot(cls, #slot, &cls##_##slot)
 #define INTERN(name) &&(name##_name = PyUnicode_InternFromString(#name))
     return (no_calls = PyTuple_New(0)) SLOTS(FIND) NAMES(INTERN) ? Py_NewRef(Py_None) : NULL;
@@ -227,7 +230,7 @@ store(PyObject *r, Watcher *frame, PyObject *slot, Py_ssize_t index)
     if (old == NULL || Py_IS_TYPE(old, classes[UNREAD])) {
         return old == NULL ? -1 : 0;
     }
-    PyObject *undo = PyTuple_Pack(4, set_item, locals, slot, old);
+    PyObject *undo = PyTuple_Pack(4, parts[SET_ITEM], locals, slot, old);
     int failed = undo == NULL || begin(r, frame, index) < 0 ||
                  PyList_Append(SLOT(r, RECORDER_changes), undo) < 0 ||
                  PyObject_SetItem(locals, slot, last_of(stack)) < 0 || drop_last(stack) < 0;
@@ -279,8 +282,9 @@ known_way(PyObject *name, PyObject *value)
     return -1;
 }
 
+/* Returns whether there is one, which has then been taken. */
 static int
-apply(PyObject *r, Watcher *frame, PyObject *instruction, Py_ssize_t index)
+take_shortcut(PyObject *r, Watcher *frame, PyObject *instruction, Py_ssize_t index)
 {
     PyObject *name = SLOT(instruction, INSTRUCTION_name), *stack = SLOT(frame, FRAME_stack);
     PyObject *second = SLOT(instruction, INSTRUCTION_second), *top = last_of(stack);
@@ -290,7 +294,7 @@ apply(PyObject *r, Watcher *frame, PyObject *instruction, Py_ssize_t index)
     if (spare < 0 || (kept > 0 && PyList_GET_ITEM(stack, kept - 1) != last_of(first))) {
         return 0;
     }
-    PyObject *loaded = name == PUSH_NULL_name ? null_shadow : loadable(frame, instruction);
+    PyObject *loaded = name == PUSH_NULL_name ? parts[NULL_SHADOW] : loadable(frame, instruction);
     PyObject *also = second == Py_None ? NULL : loadable(frame, second);
     if (second != Py_None && !(loaded && also)) {
         return 0;
@@ -337,39 +341,147 @@ instruction_at(Watcher *frame, Py_ssize_t index)
     return instruction;
 }
 
-static int
-try_shortcut(PyObject *r, Watcher *frame, Py_ssize_t index)
+/* Takes the exception that has been raised. */
+static PyObject *
+take_error(void)
 {
-    if (SLOT(frame, FRAME_needs_check) == Py_True) {
-        if (top_agrees(frame) != 1) {
-            return 0;
-        }
-        SET(frame, FRAME_needs_check, Py_False);
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback != NULL) {
+        PyException_SetTraceback(error, traceback);
     }
-    PyObject *instruction = instruction_at(frame, index);
-    return instruction != NULL && needs_attention(r, frame, instruction, index) == 0 &&
-           apply(r, frame, instruction, index) == 1;
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
 }
 
-/* Returns whether the instruction has been dealt with. If something fails here, it fails again
-   for the monitor, which knows what to do about it. */
-int
-take_shortcut(Watcher *frame, int index)
+/* A handler may give a model, which runs until it has to wait. Most end at once. */
+static int
+run_handler(PyObject *r, Watcher *frame, PyObject *instruction)
 {
-    if (!is_a((PyObject *)frame, FRAME) || SLOT(frame, FRAME_model) != Py_None ||
-        NUMBER(frame, FRAME_next) != index || interrupt_waits()) {
+    PyObject *name = SLOT(instruction, INSTRUCTION_name), *awaited;
+    PyObject *handler = PyDict_GetItem(parts[HANDLERS], name);
+    PyObject *args[] = {r, (PyObject *)frame, instruction};
+    PyObject *model = PyObject_Vectorcall(handler ? handler : parts[REFUSE], args, 3, NULL);
+    if (model == NULL) {
+        return 0;
+    }
+    SET(frame, FRAME_needs_check, PySet_Contains(parts[CHECKED], name) == 1 ? Py_True : Py_False);
+    Py_XSETREF(SLOT(frame, FRAME_model), model);
+    if (model == Py_None) {
+        return 1;
+    }
+    PySendResult outcome = PyIter_Send(model, Py_None, &awaited);
+    if (outcome == PYGEN_RETURN) {
+        Py_SETREF(awaited, Py_NewRef(Py_None));
+        SET(frame, FRAME_model, Py_None);
+    }
+    if (outcome != PYGEN_ERROR) {
+        Py_XSETREF(SLOT(frame, FRAME_awaited), awaited);
+    }
+    return outcome != PYGEN_ERROR;
+}
+
+/* Returns whether all went well. A cut is an exception. */
+static int
+execute(PyObject *r, Watcher *frame, PyObject *instruction, Py_ssize_t index, int needs_more)
+{
+    Py_ssize_t previous = NUMBER(frame, FRAME_index);
+    if (begin(r, frame, index) < 0 ||
+        (needs_more &&
+         !succeeded(PyObject_CallFunction(parts[ATTEND], "OOnn", r, frame, index, previous)))) {
+        return 0;
+    }
+    /* Both halves of a superinstruction only move locals, so neither waits. */
+    PyObject *second = SLOT(instruction, INSTRUCTION_second);
+    if (!run_handler(r, frame, instruction) || (second != Py_None && !run_handler(r, frame, second))) {
+        PyObject *raised = PyErr_ExceptionMatches(parts[RAISED]) ? take_error() : NULL;
+        int is_unwound =
+            raised && succeeded(PyObject_CallFunctionObjArgs(parts[UNWIND], frame, raised, NULL));
+        Py_XDECREF(raised);
+        if (!is_unwound) {
+            return 0;
+        }
+    }
+    return PyList_GET_SIZE(SLOT(frame, FRAME_first_stack)) == 0 ||
+           succeeded(PyObject_CallFunctionObjArgs(parts[CHECK_TAKEN], r, frame, NULL));
+}
+
+/* Adds the time since `start` to the monitor's own. */
+static int
+count_time(PyObject *monitor, PyObject *clock, PyObject *start)
+{
+    PyObject *end = PyObject_CallNoArgs(clock);
+    PyObject *spent = end ? PyNumber_Subtract(end, start) : NULL;
+    PyObject *before = spent ? PyObject_GetAttr(monitor, seconds_name) : NULL;
+    PyObject *total = before ? PyNumber_Add(before, spent) : NULL;
+    int is_counted = total && PyObject_SetAttr(monitor, seconds_name, total) == 0;
+    Py_XDECREF(end);
+    Py_XDECREF(spent);
+    Py_XDECREF(before);
+    Py_XDECREF(total);
+    return is_counted;
+}
+
+/* As the monitor would: unhooked, undisturbed and timed. Returns what was raised, if anything. */
+static PyObject *
+execute_paused(PyObject *r, Watcher *frame, PyObject *instruction, Py_ssize_t index, int needs_more)
+{
+    PyThreadState *thread = PyThreadState_Get();
+    HookState outer = pause_hook(thread);
+    int hold = hold_signals(HOLD_UNTIL_POLLED);
+    PyObject *monitor = SLOT(frame, FRAME_monitor), *clock = PyObject_GetAttr(monitor, clock_name);
+    PyObject *start = clock ? PyObject_CallNoArgs(clock) : NULL;
+    PyObject *error = start && execute(r, frame, instruction, index, needs_more) ? NULL : take_error();
+    if (start != NULL && !count_time(monitor, clock, start)) {
+        Py_XSETREF(error, take_error());
+    }
+    Py_XDECREF(clock);
+    Py_XDECREF(start);
+    hold_signals(hold);
+    set_hook_state(thread, outer);
+    return error;
+}
+
+/* The instruction, if the one before it has ended as its shadows have. */
+static PyObject *
+next_in_step(Watcher *frame, Py_ssize_t index)
+{
+    if (SLOT(frame, FRAME_model) != Py_None || NUMBER(frame, FRAME_next) != index ||
+        (SLOT(frame, FRAME_needs_check) == Py_True && top_agrees(frame) != 1)) {
+        return NULL;
+    }
+    return instruction_at(frame, index);
+}
+
+/* In the midst of a trace, the monitor need not hear of an instruction. Returns whether this has
+   dealt with it, and then sets `error` to what that has raised, if anything. */
+int
+step_natively(Watcher *frame, int index, PyObject **error)
+{
+    if (!is_a((PyObject *)frame, FRAME) || interrupt_waits()) {
         return 0;
     }
     PyObject *r = PyObject_GetAttr(SLOT(frame, FRAME_monitor), recorder_name);
-    int is_done = r != NULL && Py_IS_TYPE(r, classes[RECORDER]) && try_shortcut(r, frame, index);
-    Py_XDECREF(r);
-    if (!is_done) {
-        PyErr_Clear();
+    PyObject *instruction = r && is_a(r, RECORDER) ? next_in_step(frame, index) : NULL;
+    int needs_more = instruction ? needs_attention(r, frame, instruction, index) : -1;
+    if (needs_more < 0) {
+        PyErr_Clear(); /* The monitor will meet the same, and knows what to do about it. */
     }
-    return is_done;
+    else {
+        /* A subclass may have ways of its own. */
+        int may_be_short = !needs_more && Py_IS_TYPE(r, classes[RECORDER]);
+        int is_taken = may_be_short ? take_shortcut(r, frame, instruction, index) : 0;
+        *error = is_taken < 0 ? take_error()
+                 : is_taken   ? NULL
+                              : execute_paused(r, frame, instruction, index, needs_more);
+    }
+    Py_XDECREF(r);
+    return needs_more >= 0;
 }
 
-FASTCALL_FUNCTION(begin_instruction)
+FASTCALL_FUNCTION(execute_instruction)
 {
     if (!expect_arguments(count, 3) || !expect_a(args[0], RECORDER) || !expect_a(args[1], FRAME)) {
         return NULL;
@@ -377,8 +489,9 @@ FASTCALL_FUNCTION(begin_instruction)
     Watcher *frame = (Watcher *)args[1];
     Py_ssize_t index = PyLong_AsSsize_t(args[2]);
     PyObject *instruction = instruction_at(frame, index);
-    int needs = instruction == NULL ? -1 : needs_attention(args[0], frame, instruction, index);
-    return needs < 0 || begin(args[0], frame, index) < 0 ? NULL : PyBool_FromLong(needs);
+    int needs_more = instruction ? needs_attention(args[0], frame, instruction, index) : -1;
+    int went_well = needs_more >= 0 && execute(args[0], frame, instruction, index, needs_more);
+    return went_well ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *
@@ -390,7 +503,7 @@ check_top(PyObject *Py_UNUSED(module), PyObject *frame)
 
 PyMethodDef stepping_functions[] = {
     FASTCALL("set_up_stepping", set_up_stepping),
-    FASTCALL("begin_instruction", begin_instruction),
+    FASTCALL("execute", execute_instruction),
     {"top_agrees", check_top, METH_O, NULL},
     {0},
 };

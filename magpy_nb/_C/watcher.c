@@ -29,12 +29,14 @@ send_step(PyThreadState *thread, Frame *frame)
         return 0;
     }
     int index = layout_get(activation->layout, LAYOUT_EVENTS, frame_unit(frame));
-    if (index < 0 || take_shortcut(activation->watcher, index)) {
+    PyObject *error = NULL;
+    if (index < 0 || (step_natively(activation->watcher, index, &error) && error == NULL)) {
         return 0;
     }
-    PyObject *args[] = {NULL, (PyObject *)activation->watcher, PyLong_FromLong(index)};
-    PyObject *result = args[2] == NULL ? NULL : notify(thread, step_name, args, 3);
+    PyObject *args[] = {NULL, (PyObject *)activation->watcher, PyLong_FromLong(index), error};
+    PyObject *result = args[2] == NULL ? NULL : notify(thread, step_name, args, error ? 4 : 3);
     Py_XDECREF(args[2]);
+    Py_XDECREF(error);
     Py_XDECREF(result);
     return result == NULL ? -1 : 0;
 }
@@ -61,13 +63,6 @@ FASTCALL_FUNCTION(on_instruction)
     (void)args, (void)count;
     PyThreadState *thread = PyThreadState_Get();
     return send_step(thread, current_frame(thread)) < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-static int
-succeeded(PyObject *result)
-{
-    Py_XDECREF(result);
-    return result != NULL;
 }
 
 static int

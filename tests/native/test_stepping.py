@@ -9,6 +9,7 @@ import pytest
 import magpy_nb
 from magpy_nb import _C
 from magpy_nb.capture.tracer import monitor
+from magpy_nb.capture.tracer.instructions import HANDLERS
 from magpy_nb.ir.quick import quick_to_make
 from magpy_nb.ir.steps import Kind, Step
 from magpy_nb.runtime import capturing
@@ -60,9 +61,10 @@ def outline(trace):
 def capture(source, patch):
     """The outlines of its traces, and how many instructions were left to Python."""
     magpy_nb.reset()
-    outlines, executed, assemble, execute = [], [], capturing.assemble, monitor.execute
+    outlines, executed, assemble = [], [], capturing.assemble
     patch.setattr(capturing, "assemble", lambda *a: outlines.append(outline(a[0])) or assemble(*a))
-    patch.setattr(monitor, "execute", lambda *a: executed.append(None) or execute(*a))
+    for name, handler in HANDLERS.items():
+        patch.setitem(HANDLERS, name, lambda *a, run=handler: executed.append(None) or run(*a))
     Pair(source).run(4)
     assert magpy_nb.stats().hits >= 2
     return outlines, len(executed)

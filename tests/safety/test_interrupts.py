@@ -17,6 +17,7 @@ import magpy_nb
 from magpy_nb import _C
 from magpy_nb.builds.client import Worker
 from magpy_nb.builds.compiler import Compiler
+from magpy_nb.capture.tracer.instructions import HANDLERS
 from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.runtime.driver import Driver
@@ -66,7 +67,7 @@ def nothing_of_ours_is_left_on():
 
 @contextlib.contextmanager
 def interrupting(owner, methods, at):
-    """Sends SIGINT from within one call of these methods of ours."""
+    """Sends SIGINT from within one call of these methods of ours, or of a handler."""
     calls = itertools.count()
 
     def patched(original):
@@ -80,6 +81,10 @@ def interrupting(owner, methods, at):
     with pytest.MonkeyPatch.context() as patch:
         for name in methods.split():
             patch.setattr(owner, name, patched(getattr(owner, name)))
+        for name in (
+            HANDLERS if owner is Monitor else ()
+        ):  # Most run with no event.
+            patch.setitem(HANDLERS, name, patched(HANDLERS[name]))
         yield
 
 

@@ -395,7 +395,7 @@ def attributes_of(r: Recorder, owner: Obj) -> Obj | None:
             real, step = read(owner.real), Step(Kind.HOST, read, (owner.step,))
             if real is _C.MISSING:
                 r.guard(_C.is_same, step, real)
-            elif not set(map(type, dict.keys(real))) <= {str}:  # A look-up might call `__eq__`.
+            elif not _C.has_text_keys(real):  # A look-up might call `__eq__`.
                 raise unmodelled("an attribute whose name is no string")
             made = NULL if real is _C.MISSING else r.wrap(real, step)
         elif _has_dict(r, owner):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -69,16 +68,15 @@ class _Index:
     def __init__(self, operands: Operands) -> None:
         self._operands = operands
         self._by_identity = {id(tensor): shadow for shadow, tensor in reversed(operands)}
+        self._owners: dict[int, Step] | None = None
 
     def same(self, real: Any) -> Tensor | None:
         return self._by_identity.get(id(real))
 
     def owner(self, real: torch.Tensor) -> Step | None:
+        if self._owners is None:
+            self._owners = {storage_id(tensor): one.node.owner for one, tensor in self._operands}
         return self._owners.get(storage_id(real))
-
-    @cached_property
-    def _owners(self) -> dict[int, Step]:
-        return {storage_id(tensor): shadow.node.owner for shadow, tensor in self._operands}
 
 
 class _Arguments:
@@ -93,7 +91,7 @@ class _Arguments:
     def node(self, args: Sequence[Shadow], kwargs: Mapping[str, Shadow]) -> TensorStep:
         if any(map(keyword.iskeyword, kwargs)):  # No source can spell `uniform_(from=0)`.
             raise Cut(Reason.TENSOR_OP, f"{self.op.name}() with these keywords")
-        positional = tuple(self(value, position) for position, value in enumerate(args))
+        positional = tuple([self(value, position) for position, value in enumerate(args)])
         named = {name: self(value, name) for name, value in kwargs.items()}
         return TensorStep(self.op, positional, named, self.r.grad_mode, self.r.frame.origin())
 
@@ -182,7 +180,7 @@ def record(
         raise Cut(Reason.TENSOR_OP, f"{op.name}(out=...), whose sizes change,")
     layouts.check_empty(r, operands)
     node.random_device = observer.random_device
-    has_spent = any(histories.is_spent(r, shadow.node) for shadow, _ in operands)
+    has_spent = r.autograd.links and any(histories.is_spent(r, one.node) for one, _ in operands)
     if observer.written or observer.reshaped:
         _check_shapes(r, node, operands)
         written = [pair for pair in operands if storage_id(pair[1]) in observer.written]

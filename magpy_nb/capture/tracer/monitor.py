@@ -23,7 +23,7 @@ from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import CALLED, WAIT, Plain, Shadow
 from magpy_nb.capture.tracer import loops, segments
-from magpy_nb.capture.tracer.stepping import MismatchError, advance, check_top, execute
+from magpy_nb.capture.tracer.stepping import MismatchError, advance, check_top
 from magpy_nb.capture.values.iterators import Generator
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir import default_device, torch_settings
@@ -72,6 +72,7 @@ class Monitor:
         self.was_interrupted = False
         self.instructions = 0
         self.seconds = 0.0  # of its own work
+        self.clock = perf_counter  # by which the native side adds to those
         # The first trace, if it held no tensor work and nothing needed it.
         self.empty_trace: Trace | None = None
         # Whether the first trace has all the ops of a turn, though it may leave its last branch.
@@ -143,12 +144,18 @@ class Monitor:
 
     # Events.
 
-    def step(self, frame: Frame, index: int) -> None:
-        """For each instruction that the native side has no shortcut for."""
+    def step(self, frame: Frame, index: int, raised: BaseException | None = None) -> None:
+        """Within a trace, the native side mostly steps by itself, and tells what that `raised`."""
         start = perf_counter()
         try:
             r = self.recorder
-            if r is not None:
+            if raised is not None:
+                if r is None or not isinstance(raised, Cut):
+                    raise raised
+                raised.__traceback__ = raised.__context__ = None  # Their frames may hold tensors.
+                if not self._cut_for_restart(r, raised):
+                    return
+            elif r is not None:
                 try:
                     if frame.model is not None or index != frame.next:
                         self._settle(r, frame, index)
@@ -158,11 +165,10 @@ class Monitor:
                     self._cut(r, cut)
             while frame.attached and (r := self.recorder or self._begin(frame, index)):
                 try:
-                    execute(r, frame, index)
+                    _C.execute(r, frame, index)
                     return
                 except Cut as cut:
-                    self._cut(r, cut)
-                    if cut.reason not in _RESTARTS or r.instructions == 1:
+                    if not self._cut_for_restart(r, cut):
                         return
         except BaseException as error:
             self._fail(frame, error)
@@ -316,6 +322,11 @@ class Monitor:
             outer.hooks_callees = outer.needs_check = False
         segments.shadow_frames(r, frame, suspended)
         return r
+
+    def _cut_for_restart(self, r: Recorder, cut: Cut) -> bool:
+        """Return whether the instruction can be the first of the next trace."""
+        self._cut(r, cut)
+        return cut.reason in _RESTARTS and r.instructions > 1
 
     def _cut(self, r: Recorder, cut: Cut) -> None:
         if r.autograd.transforms.depth:

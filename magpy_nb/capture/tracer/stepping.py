@@ -1,6 +1,6 @@
 """Applies one instruction to a frame's shadows, and holds the outcome against the real run.
 
-`_C/stepping.c` has the hot part, and deals with the simplest instructions by itself.
+`_C/stepping.c` starts each instruction. This has the parts that few of them need.
 """
 
 from __future__ import annotations
@@ -24,38 +24,17 @@ _CHECKED = frozenset(
     "CALL CALL_FUNCTION_EX LOAD_ATTR BINARY_OP BINARY_SUBSCR COMPARE_OP CONTAINS_OP".split()
 ) | {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"}
 
-_C.set_up_stepping(Frame, Recorder, Instruction, Plain, Obj, Tensor, Unread, NULL, operator.setitem)
-
 
 class MismatchError(AssertionError):
     """The run differs from its shadows: by a fault of ours, or by another thread's doing."""
 
 
-def execute(r: Recorder, frame: Frame, index: int) -> None:
-    instruction, previous = frame.instructions[index], frame.index
-    if _C.begin_instruction(r, frame, index):
-        _attend(r, frame, index, previous)
-    name = instruction.name
-    if name not in HANDLERS:
-        raise unmodelled(f"the instruction {name}")
-    try:
-        model = HANDLERS[name](r, frame, instruction)
-        frame.needs_check = name in _CHECKED
-        if model is not None:
-            frame.model = model
-            frame.awaited = next(model, None)  # Most end at once, and this way that raises nothing.
-            if frame.awaited is None:
-                frame.model = None
-        elif instruction.second is not None:  # Both halves only move locals, so neither waits.
-            HANDLERS[instruction.second.name](r, frame, instruction.second)
-    except Raised as raised:
-        _unwind(frame, raised)
-    if frame.first_stack:
-        _check_taken(r, frame)
+def _refuse(r: Recorder, frame: Frame, instruction: Instruction) -> None:
+    raise unmodelled(f"the instruction {instruction.name}")
 
 
 def _attend(r: Recorder, frame: Frame, index: int, previous: int) -> None:
-    """To loops, memory and limits. `_C.begin_instruction` knows when none of this can apply."""
+    """To loops, memory and limits. The native side knows when none of this can apply."""
     if frame.has_own_loops:
         loops.arrive(r, frame, index, previous)
     # A cut here would split neither a loop nor an optimiser's method.
@@ -111,3 +90,9 @@ def check_top(frame: Frame) -> None:
     if not _C.top_agrees(frame):
         real = frame.read_stack(len(frame.stack) - 1)
         raise MismatchError(f"a {type(real).__name__} differs from its shadow")
+
+
+_C.set_up_stepping(
+    *(Frame, Recorder, Instruction, Plain, Obj, Tensor, Unread),
+    *(NULL, operator.setitem, HANDLERS, _CHECKED, Raised, _refuse, _attend, _unwind, _check_taken),
+)

@@ -205,10 +205,9 @@ class Generator(Iterator):
         if self.returned is not None:
             r.assign(self, "returned", NONE)
             return None
-        r.assign(frame, "stack", [*frame.stack, value] if self._move(r) else [])
-        for name in ("index", "next"):
-            r.assign(frame, name, getattr(frame, name))
-        r.assign(self, "is_running", True)
+        stack = [*frame.stack, value] if self._move(r) else []
+        r.changes.append((self._suspend_at, frame.index, frame.next, frame.stack))
+        frame.stack, self.is_running = stack, True
         try:
             item: Shadow = yield frame
         except Raised as raised:
@@ -223,6 +222,11 @@ class Generator(Iterator):
         # If it is dropped now, closing it runs its handlers.
         r.put(r.effects.obligations, self, has_cleanup(frame))
         return item
+
+    def _suspend_at(self, index: int, following: int, stack: list[Shadow]) -> None:
+        """Takes a resumption back."""
+        frame, self.is_running = self.frame, False
+        frame.index, frame.next, frame.stack = index, following, stack
 
     def _finish(self, r: Recorder, result: Shadow) -> None:
         r.assign(self, "is_running", False)
