@@ -81,9 +81,7 @@ def interrupting(owner, methods, at):
     with pytest.MonkeyPatch.context() as patch:
         for name in methods.split():
             patch.setattr(owner, name, patched(getattr(owner, name)))
-        for name in (
-            HANDLERS if owner is Monitor else ()
-        ):  # Most run with no event.
+        for name in HANDLERS if owner is Monitor else ():  # Most run with no event.
             patch.setitem(HANDLERS, name, patched(HANDLERS[name]))
         yield
 
