@@ -22,6 +22,7 @@ from magpy_nb.backends.fx_module import (
 )
 from magpy_nb.backends.outputs import conforming, copy_with_strides
 from magpy_nb.interrupts import open_to_signals, whole_imports
+from magpy_nb.ir import generators
 from magpy_nb.ir.graph import CHECKPOINT, Graph
 
 
@@ -33,6 +34,8 @@ def compile_in_process(
     compile_module = _compile_function(graph, backend)
     module = to_module(graph)
     runs = _count_runs(module) if graph.is_dynamic else []
+    if graph.has_own_generator:
+        _refuse_tracing(module)
     examples = trial_inputs(graph, example_inputs)
     with trying_out(graph), blaming_the_backend(), whole_imports():
         compiled = open_to_signals(compile_module)(module, examples)
@@ -71,12 +74,23 @@ def _count_runs(module: fx.GraphModule) -> list[None]:
     return runs
 
 
+def _refuse_tracing(module: fx.GraphModule) -> None:
+    """A trace would take a generator's state for a constant."""
+
+    def refuse_tracing() -> None:
+        if torch_compat.dispatch_mode_count() or torch_compat.is_script_tracing():
+            raise DeclinedError("it draws from a Generator, which can't be traced")
+
+    first, *_ = module.graph.find_nodes(op="call_function", target=generators.resume)
+    with module.graph.inserting_before(first):
+        module.graph.call_function(refuse_tracing)
+    module.recompile()
+
+
 def _compile_function(graph: Graph, backend: Backend) -> Callable[..., Any]:
     # Another compiler would merge or drop the ops that move the generator's state.
     if any(node.op == CHECKPOINT and node.args[1] for node in graph.nodes):
         raise DeclinedError("a checkpointed block draws random numbers")
-    if graph.has_own_generator:
-        raise DeclinedError("it draws from a Generator of its own")
     if backend.function is not None:
         return backend.function
     if graph.overlapping:

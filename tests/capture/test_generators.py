@@ -2,6 +2,7 @@
 
 import pytest
 from harness import Pair, counts
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import magpy_nb
 
@@ -57,8 +58,13 @@ def test_with_default_options():
     assert counts()["hits"] and counts()["graphs"] == 1 and not counts()["breaks"]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", lambda module, inputs: module])
-def test_other_backends_leave_it_uncompiled(backend):
+def test_a_backend_that_runs_the_module():
+    pair_of(DRAWS, backend=lambda module, inputs: module).run().change(STATES).expect(hits=2)
+    assert graphs()[0].cause is None
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", lambda module, inputs: make_fx(module)(*inputs)])
+def test_a_backend_that_traces_leaves_it_uncompiled(backend):
     pair_of(DRAWS, backend=backend).run().change(STATES).expect(hits=2)
     assert "Generator" in graphs()[0].cause.message
 
