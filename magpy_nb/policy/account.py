@@ -74,6 +74,10 @@ class SessionAccount(Account):
         """Half of the stake is kept for code that has proved hot, since set-up code comes first."""
         return self.balance(now) >= self._stake / 2
 
+    def funds_compiling(self, now: float) -> bool:
+        """On busy cores a compile costs many stakes, so only savings can see it through."""
+        return self.saved_seconds > self.one_off_seconds and self.has_spare(now)
+
     def affords_capture(self, is_hot: bool, now: float) -> bool:
         return self.is_solvent(now) if is_hot else self.has_spare(now)
 
@@ -117,6 +121,10 @@ class RegionAccount(Account):
     def affords_capture(self, is_hot: bool, now: float) -> bool:
         return self._session.affords_capture(is_hot, now) and self.is_solvent(now)
 
+    def busy_time(self, now: float) -> float:
+        """By a clock that stops while the kernel is idle."""
+        return now - self._session.idle_seconds
+
     def has_surplus(self, now: float) -> bool:
         """Whether the session's account is full, but for a few small charges."""
         return self._session.balance(now) >= SURPLUS_SHARE * self._stake
@@ -140,7 +148,7 @@ class RegionAccount(Account):
         if session.renewals != self._renewals:
             self._balance, self._renewals = self._stake, session.renewals
             self._profit, self._pause_weight = 0.0, 1.0
-        return super().balance(now - session.idle_seconds)
+        return super().balance(self.busy_time(now))
 
     def _note_pause(self, seconds: float) -> None:
         if self._profit >= 0:

@@ -21,6 +21,8 @@ def is_worth_capturing(place: Place, nesting: Nesting, now: float) -> bool:
     quota, is_loop = place.quota, place.is_loop
     if quota.gives_way(now) or nesting.defers(quota, is_loop, now):
         return False
+    if quota.is_too_light(is_call=place.starts_region and not is_loop):
+        return False
     # What a full account earns is lost, so the loop inside has no need of it.
     if nesting.gives_way(quota, is_loop) and not place.account.has_surplus(now):
         return False

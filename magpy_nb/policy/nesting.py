@@ -7,6 +7,8 @@ hot loop, which is the better thing to spend on.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from magpy_nb.policy import account
 from magpy_nb.policy.quota import HOT_TURNS, Loop, Quota
 
@@ -17,6 +19,10 @@ class Nesting:
         self.calls: set[Quota] = set()
         # Each loop that is being scouted, and a deadline, so that a long turn's callees don't wait.
         self._scouted: dict[Quota, float] = {}
+
+    @property
+    def is_in_library(self) -> bool:
+        return any(call.is_in_library for call in self.calls.copy())
 
     def begin_scouting(self, quota: Quota, now: float) -> None:
         self._scouted[quota] = now + account.STAKE_SECONDS
@@ -36,8 +42,8 @@ class Nesting:
         is_beside = not is_loop and any(call.is_outside_hot_loop for call in self.calls.copy())
         return (quota.holds_hot_loop or is_beside) and not quota.has_run_for_long
 
-    def note_loop(self, loop: Loop, capture_seconds: float) -> None:
+    def note_loop(self, loop: Loop, capture_seconds: float, around: Iterable[Quota] = ()) -> None:
         """If unrolling the loop would cost over a stake, the code around it gives way to it."""
         if capture_seconds * HOT_TURNS > account.STAKE_SECONDS:
-            for quota in (*self.calls.copy(), *self._scouted.copy()):
+            for quota in (*self.calls.copy(), *self._scouted.copy(), *around):
                 quota.note_inner_loop(loop)

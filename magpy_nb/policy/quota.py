@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from magpy_nb.policy import account
+from magpy_nb.policy.weight import Weight
 
 FREE_CAPTURES = 8
 # A capture costs roughly what so many hits save.
@@ -46,16 +47,19 @@ class Quota:
         self.latest_run_seconds: float | None = None  # of those that no record has fitted
         # Of its latest capture: when it ended, and what that says about the next.
         self._ended: float | None = None
-        self._is_promising = self._was_wasteful = False
+        self._is_promising = self._was_wasteful = self._was_costly = False
         self._repaid = 0.0  # when the account's share of the time will have paid for it
         # Since then.
         self._plain_runs, self._plain_seconds = 0, 0.0
         self._misses_by_cause: Counter[Hashable] = Counter()
+        self.weight = Weight()
         # A hot loop that runs within this place. Its time is no reason to capture the place.
         self._inner_loop: Loop | None = None
         self._inner_turns = self._runs_with_loop = self._runs_without_loop = 0
         # For a loop: whether a frame that has begun it is still running.
         self.is_turning = False
+        # Whether its code is an installed package's, or was first called by such code.
+        self.is_in_library = False
 
     @property
     def holds_hot_loop(self) -> bool:
@@ -101,8 +105,9 @@ class Quota:
         run, turn = self.latest_run_seconds, loop.quota.latest_run_seconds
         return run is not None and turn is not None and run > HOT_TURNS * turn
 
-    def note_plain_run(self, seconds: float) -> None:
+    def note_plain_run(self, seconds: float, now: float) -> None:
         """For one that no record has fitted."""
+        self.weight.note_run(seconds, now)
         self._plain_runs += 1
         self._plain_seconds += seconds
         self.latest_run_seconds = seconds
@@ -111,6 +116,11 @@ class Quota:
     def is_hot(self) -> bool:
         is_busy = self._plain_runs >= HOT_RUNS and self._plain_seconds >= HOT_SECONDS
         return is_busy and not self.holds_hot_loop
+
+    def is_too_light(self, is_call: bool) -> bool:
+        """The user's own code is captured on trust, but for the rare turns of a costly loop."""
+        is_doubtful = self.is_in_library or (self._was_costly and not is_call)
+        return is_doubtful and not self.weight.is_heavy
 
     @property
     def has_turned_often(self) -> bool:
@@ -151,18 +161,20 @@ class Quota:
         """`renewals` is the session account's. Each gives the free captures back."""
         if renewals != self._renewals:
             self.captures, self._not_before, self._renewals = 0, 0.0, renewals
-            self._was_wasteful = False
+            self._was_wasteful = self._was_costly = False
         return now >= self._not_before
 
     def begin(self, weight: int = 1) -> None:
         self.captures += weight
         self._plain_runs, self._plain_seconds = 0, 0.0
         self._misses_by_cause.clear()
+        self.weight = Weight()
         if self.is_used_up:
             self._not_before = math.inf
 
     def end(self, seconds: float, now: float, cover: Cover = Cover.LESS) -> None:
         self._ended, self._repaid = now, now + seconds / account.SHARE
+        self._was_costly = seconds > account.STAKE_SECONDS / 4
         self._was_wasteful = cover is not Cover.WHOLE and seconds > account.STAKE_SECONDS / 2
         self._is_promising = cover is not Cover.LESS and not self._was_wasteful
         if self.is_used_up:

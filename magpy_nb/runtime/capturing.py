@@ -128,7 +128,7 @@ class Capture:
             charged.quota.end(seconds, now, self._cover(charged, monitor))
         point.log.capture_seconds += seconds
         if point.is_loop and self.kept:
-            points.nesting.note_loop(point, seconds)
+            points.note_loop(point, seconds)
         if any(record.covers_turn for _, record in self.kept):  # The code around it may now win.
             self.graphs.account.note_news()
         if monitor.was_interrupted:

@@ -34,7 +34,7 @@ class Driver:
         self.points = Points(self.log, account)
         self.graphs = Graphs(compiler, self.log, account)
         self._reviewer = Reviewer(self.points, self.graphs)
-        self._hits = Hits(self.log, account, self.points.nesting)
+        self._hits = Hits(self.log, account, self.points)
         self._misses = Misses(self.points, self.graphs)
         self._options: Options | None = None
         compiler.account = account
@@ -63,7 +63,8 @@ class Driver:
                 if point is not None and visit is not None and is_for_python:
                     result = run_plain(point, frames)
                     if visit.is_backing_off:
-                        point.quota.note_plain_run(perf_counter() - start)
+                        now = perf_counter()
+                        point.note_plain_run(now - start, now)
                 elif point is None or point.is_dormant:
                     result = interpret(frames)
                 else:

@@ -9,19 +9,18 @@ from typing import Any
 from magpy_nb import _C
 from magpy_nb.ir.frames import INDEX, Suspended
 from magpy_nb.policy.account import SessionAccount
-from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import HITS_PER_CAPTURE
 from magpy_nb.policy.trials import BURST_SECONDS
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.options import Options
-from magpy_nb.runtime.points import Point
+from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.records import Record
 from magpy_nb.torch_compat import function_mode_count
 
 
 class Hits:
-    def __init__(self, log: EventLog, account: SessionAccount, nesting: Nesting) -> None:
-        self._log, self._account, self._nesting = log, account, nesting
+    def __init__(self, log: EventLog, account: SessionAccount, points: Points) -> None:
+        self._log, self._account, self._points = log, account, points
 
     def count(
         self, point: Point, record: Record, hits: int, seconds: float, is_listed: bool
@@ -47,7 +46,7 @@ class Hits:
         if runner.hits % HITS_PER_CAPTURE < hits:
             point.note_steadiness()
             if point.is_loop:
-                self._nesting.note_loop(point, log.capture_seconds / log.records)
+                self._points.note_loop(point, log.capture_seconds / log.records)
 
     def go_on(self, record: Record, frames: list[Suspended]) -> Any:
         """In the interpreter, from where the record has ended."""

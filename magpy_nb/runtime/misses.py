@@ -56,7 +56,7 @@ def run_given_up(point: Point, frames: list[Suspended], with_regions: bool) -> A
     result = interpret(frames, with_regions)
     seconds = perf_counter() - start
     point.log.plain_seconds += seconds
-    point.quota.note_plain_run(seconds)
+    point.note_plain_run(seconds, start + seconds)
     return result
 
 

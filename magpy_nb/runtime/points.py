@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from magpy_nb import _C, collector
+from magpy_nb.capture.code.libraries import is_installed
 from magpy_nb.capture.code.routines import Routine
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import origin_of
@@ -114,12 +115,17 @@ class Point:
     def is_asleep(self) -> bool:
         return not self.probe_account.is_solvent(perf_counter())
 
+    def note_plain_run(self, seconds: float, now: float) -> None:
+        """For one that no record has fitted."""
+        self.quota.note_plain_run(seconds, self.account.busy_time(now))
+
     def note_futile_stop(self, start: float, spends_stake: bool = False) -> None:
         now, account = perf_counter(), self.probe_account
         # A garbage collection may fall into a stop, and says nothing about the next.
         seconds = min(now - start, PROBE_STAKE_SECONDS)
         account.add(-seconds - spends_stake * max(account.balance(now), 0.0), now)
-        self.probe.sleep(self.probe_account.seconds_in_debt(now))
+        self.probe.sleep(sleep := account.seconds_in_debt(now))
+        self.quota.weight.note_sleep(sleep)
 
     def add(self, record: Record) -> None:
         """A record that has served, been pushed out and come back shows that room is short."""
@@ -215,16 +221,20 @@ class Points:
             self._account.charge_since(start, perf_counter())  # That has decoded its code.
             if point.is_entry and _C.is_outermost():
                 self._note_new_code(point)
+            else:
+                is_own = not is_installed(point.log.origin.filename)
+                point.quota.is_in_library = self.nesting.is_in_library or not is_own
             return self._register(point) if point.starts_region else None
         return point
 
     def continuation(self, frames: list[Suspended], origin: Point) -> Point:
         """It is not known to `find` until `register` is called."""
         key = _key(frames, origin.option_bits)
-        known = self._points.get(key)
-        return known or Point(
-            frames, origin.option_bits, origin.log, self._new_feedback(), origin.account
-        )
+        if (point := self._points.get(key)) is None:
+            feedback = self._new_feedback()
+            point = Point(frames, origin.option_bits, origin.log, feedback, origin.account)
+            point.quota.is_in_library = origin.quota.is_in_library
+        return point
 
     def register(self, point: Point) -> Point:
         """The point that stands for its place, from now on. Its region joins the statistics."""
@@ -273,6 +283,13 @@ class Points:
 
     def affords_capture(self, point: Point, is_hot: bool, options: Options) -> bool:
         return not options.is_accounted or point.account.affords_capture(is_hot, perf_counter())
+
+    def note_loop(self, loop: Point, capture_seconds: float) -> None:
+        """For one that has a record. The loops around it in its own code are told too."""
+        probes = (one for one in loop.routine.probes.copy().values() if one is not loop.probe)
+        others = (point for probe in probes for point in self._by_probe.get(probe, ()))
+        around = [point.quota for point in others if point.is_loop and point.encloses(loop)]
+        self.nesting.note_loop(loop, capture_seconds, around)
 
     def begin_cell(self) -> None:
         self._has_cell_renewed = False

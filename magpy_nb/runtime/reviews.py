@@ -48,8 +48,9 @@ class Reviewer:
     def __init__(self, points: Points, graphs: Graphs) -> None:
         self._points, self._log = points, graphs.log
         self._account, self._compiler = graphs.account, graphs.compiler
-        # Turns that have ended, and what hits saved in each. A GPU may not have got through them.
-        self._ended: collections.deque[tuple[Turn, float]] = collections.deque()
+        # Turns that have ended, each with what hits saved in it and its one-off costs. A GPU may
+        # not have got through them.
+        self._ended: collections.deque[tuple[Turn, float, float]] = collections.deque()
 
     def backs_off(
         self, point: Point, frames: list[Suspended], options: Options, start: float
@@ -121,7 +122,8 @@ class Reviewer:
                 one_off = self._account.one_off_seconds - turn.one_off_seconds
                 in_hits = 0.0 if turn.record else self._account.hit_seconds - turn.hit_seconds
                 if one_off <= MAX_ONE_OFF_SHARE * seconds and in_hits <= MAX_HIT_SHARE * seconds:
-                    self._ended.append((turn, self._account.saved_seconds - turn.saved_seconds))
+                    saved = self._account.saved_seconds - turn.saved_seconds
+                    self._ended.append((turn, saved, one_off))
             if turn.record is not None:
                 self._compiler.unpause_worker()
         self._judge(now)
@@ -142,7 +144,7 @@ class Reviewer:
     ) -> None:
         verdict = trial.verdict
         if verdict is not None and record is None:
-            point.quota.note_plain_run(verdict.plain)
+            point.note_plain_run(verdict.plain, start + verdict.plain)
         if verdict is not None and self._is_listed(point):
             if record is not None and (pending := record.runner.pending) is not None:
                 pending.note_uncompiled_run(verdict.plain)
@@ -160,14 +162,14 @@ class Reviewer:
     def _judge(self, now: float) -> None:
         for _ in range(len(self._ended)):
             try:
-                turn, saved = ended = self._ended.popleft()
+                turn, saved, one_off = ended = self._ended.popleft()
             except IndexError:  # Another thread has taken it.
                 return
             if (seconds := turn.stopwatch.seconds) is None:
                 self._ended.append(ended)
                 continue
             is_first = turn.trial.verdict is None
-            seconds, saved = seconds / turn.batch, saved / turn.batch
+            seconds, saved = (seconds - one_off) / turn.batch, saved / turn.batch
             verdict = turn.trial.note(turn.way, seconds, saved, turn.point.turns, now)
             if verdict is not None and turn.record is not None:
                 if is_first and not verdict.is_loss:  # The regions around it may now win too.

@@ -16,6 +16,7 @@ from magpy_nb.policy.account import (
 from magpy_nb.policy.captures import is_worth_capturing
 from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Cover, Quota
+from magpy_nb.policy.weight import RUNS_TO_PAY, WINDOW_RUNS
 
 
 class Sitting:
@@ -40,7 +41,7 @@ class Sitting:
             self.account.charge(capture_seconds, self.now)
             own.add(-capture_seconds, self.now)
         else:
-            quota.note_plain_run(seconds)
+            quota.note_plain_run(seconds, self.now)
         return is_captured
 
     @property
@@ -150,7 +151,7 @@ def test_a_loop_gives_way_to_an_inner_one_only_while_that_may_run(
 ):
     sitting, training = Sitting(), Quota()
     evaluation = SimpleNamespace(turns=0, is_asleep=is_asleep, quota=Quota())
-    evaluation.quota.note_plain_run(turn_seconds)
+    evaluation.quota.note_plain_run(turn_seconds, 0.0)
     sitting.nesting.begin_scouting(training, sitting.now)
     sitting.nesting.note_loop(evaluation, STAKE_SECONDS)
     sitting.nesting.end_scouting(training)
@@ -279,3 +280,29 @@ def test_idleness_and_new_code_fill_each_regions_account(gift):
     region.add(-2 * STAKE_SECONDS, 0)
     gift(session)
     assert region.balance(1) == STAKE_SECONDS
+
+
+@pytest.mark.parametrize(
+    ("gap", "waits"), [(0.001, WINDOW_RUNS), (0.1, RUNS_TO_PAY)], ids=["a step", "a helper"]
+)
+def test_a_librarys_function_is_captured_once_it_takes_much_of_the_time(gap, waits):
+    sitting, quota, runs = Sitting(), Quota(), 0
+    quota.is_in_library = True
+    while not sitting.miss(quota, 0.002, 0.1, Cover.WHOLE):
+        sitting.now, runs = sitting.now + gap, runs + 1
+    assert runs == waits
+
+
+def test_a_librarys_long_call_is_captured_the_second_time():
+    sitting, quota = Sitting(), Quota()
+    quota.is_in_library = True
+    assert [sitting.miss(quota, 1.0, 0.1) for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize(("capture_seconds", "captures"), [(0.02, 2), (0.2, 1)])
+def test_a_rare_turn_gets_a_record_early_only_if_that_is_cheap(capture_seconds, captures):
+    sitting, quota, captured = Sitting(), Quota(), 0
+    for _ in range(RUNS_TO_PAY):
+        captured += captured < 2 and sitting.miss(quota, 0.002, capture_seconds, is_loop=True)
+        sitting.now += 0.1
+    assert captured == captures

@@ -25,6 +25,7 @@ def given(monkeypatch):
 
     monkeypatch.setattr(Worker, "compile", decline)
     monkeypatch.setattr(compiler, "HEAD_START_SECONDS", 3600)
+    monkeypatch.setattr(compiler.Pacer, "admits", lambda *_: True)  # as an idle kernel's does
     return sizes
 
 
@@ -55,6 +56,17 @@ def test_what_has_taken_longest_goes_first_and_a_wait_gets_the_stale_too(given):
     queue(100, 9000, 3000)
     magpy_nb.wait()
     assert given == [3, 4, 2] and states() == ["uncompiled"] * 3
+
+
+def test_on_busy_cores_only_savings_start_a_compile(given, monkeypatch):
+    refusals = []
+    monkeypatch.setattr(compiler.Pacer, "admits", lambda *_: refusals.append(None))
+    queue(100)
+    session.note_idleness()
+    until(lambda: len(refusals) > 1)
+    assert given == []
+    session.graphs.account.saved_seconds += 100
+    until(lambda: given == [2])
 
 
 def test_a_stale_graph_is_compiled_only_if_it_runs_again(given):
@@ -112,6 +124,7 @@ def test_a_graph_leaves_the_worker_a_core_and_the_account_hears_of_the_loss(monk
 
     monkeypatch.setattr(Worker, "compile", compile_slowly)
     monkeypatch.setattr(compiler, "count_cores", lambda: 2)
+    monkeypatch.setattr(compiler.Pacer, "admits", lambda *_: True)
     monkeypatch.setattr(compiler.Pacer, "holds", lambda *_: False)
     monkeypatch.setattr(graphs, "uncompiled", as_written)
     monkeypatch.setattr(graphs.SharedGraph, "eager_tier", None)

@@ -65,7 +65,7 @@ def test_code_around_a_costly_loop_is_not_hot_for_that_loops_time(clock):
     points = session._driver.points._points.values()
     (outer,) = (one for one in points if one.is_loop and one.log.origin.function == "run")
     for _ in range(100):
-        outer.quota.note_plain_run(1)
+        outer.quota.note_plain_run(1, clock.now)
     assert not outer.quota.is_hot
 
 
@@ -244,3 +244,36 @@ def run():
     Pair(SETUP + source, wait=False).run(1)
     steps = [one for one in session.graphs.distinct() if one.graph.mutated]
     assert len(steps) <= 3 and counts()["hits"] > quota.HITS_PER_CAPTURE
+
+
+MICRO_BATCHES = """
+weight = torch.ones(4, requires_grad=True)
+def run():
+    weight.grad = None
+    for i, batch in enumerate(batches):
+        loss = (weight * batch).sum()
+        if loss.isnan():
+            break
+        loss.backward()
+    return weight.grad * 2
+"""
+
+
+def test_a_loop_over_one_micro_batch_stays_in_its_steps_graph():
+    pair = Pair(f"batches = [x]{MICRO_BATCHES}").run(4).expect(hits=2)
+    pair.change("batches = [x, x + 1, x + 2]").run(3)
+    assert any(region.kind == "loop" and region.hits for region in session.log.regions)
+
+
+def test_sizes_that_vary_within_a_loops_item_are_symbolic_in_its_first_capture(monkeypatch):
+    monkeypatch.setattr(Points, "defers", lambda _, point, options: point.turns < 5)
+    source = """
+class Batch:
+    def __init__(self, n): self.data = {"ids": torch.ones(n)}
+def run():
+    for i, batch in enumerate(map(Batch, range(2, 12))):
+        y = batch.data["ids"] * 2
+"""
+    Pair(source, wait=False).run(1)
+    assert [shared.graph.is_dynamic for shared in session.graphs.distinct()][-1:] == [True]
+    assert sum(region.records for region in session.log.regions if region.kind == "loop") == 1

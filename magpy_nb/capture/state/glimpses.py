@@ -11,8 +11,12 @@ from typing import Any
 
 import torch
 
-from magpy_nb.ir.frames import SLOTS, Suspended
+from magpy_nb import _C
+from magpy_nb.ir.frames import INDEX, SLOTS, Suspended
 from magpy_nb.policy.widening import MAX_REMEMBERED, Observations
+
+# Enough for a numbered batch that keeps its tensors in a mapping object.
+ITEM_DEPTH = 5
 
 
 class Glimpses:
@@ -37,10 +41,27 @@ class Glimpses:
 
 
 def _tensors_in(frame: Suspended) -> Iterator[tuple[int, torch.Tensor]]:
-    """In its variables and on its stack, or in a batch or the arguments that lie there."""
-    for slot, value in enumerate(frame[SLOTS:]):
-        is_sequence = type(value) is tuple or type(value) is list
-        parts = value.values() if type(value) is dict else value if is_sequence else [value]
-        for position, part in enumerate(list(itertools.islice(parts, MAX_REMEMBERED))):
+    """In its variables, or in a batch that lies there. A loop's item, on top, is searched deep."""
+    for slot, value in enumerate(frame[SLOTS:], SLOTS):
+        is_item = slot == len(frame) - 1 and frame[INDEX] > 0
+        level = [(slot, value)]
+        for _ in range(ITEM_DEPTH if is_item else 1):
+            level = [
+                (hash((place, position)), part)
+                for place, whole in level
+                for position, part in enumerate(_parts_of(whole, is_item))
+            ][: MAX_REMEMBERED * ITEM_DEPTH]
+        for place, part in level:
             if type(part) is torch.Tensor and part.layout is torch.strided and not part.is_nested:
-                yield hash((slot, position)), part
+                yield place, part
+
+
+def _parts_of(value: Any, opens_objects: bool) -> list[Any]:
+    """A tensor is its own part. This runs no code of the user's."""
+    if type(value) is torch.Tensor:
+        return [value]
+    if opens_objects and type(attributes := _C.instance_dict(value)) is dict:
+        value = attributes
+    is_sequence = type(value) is tuple or type(value) is list
+    parts = value.values() if type(value) is dict else value if is_sequence else ()
+    return list(itertools.islice(parts, MAX_REMEMBERED))

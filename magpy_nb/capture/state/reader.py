@@ -28,6 +28,7 @@ from magpy_nb.capture.state.shadows import (
     is_plain,
     is_tensor_class,
 )
+from magpy_nb.capture.state.turns import may_repeat
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step, is_step, tested_tensor
 from magpy_nb.policy import widening
@@ -215,7 +216,8 @@ class Reader(Journal):
             for unrolled in frame.open_loops:
                 # The test of a `while` loop may be in a function that it calls.
                 is_while = unrolled.loop.header == unrolled.loop.body
-                if unrolled.loop.can_exit_early and (frame is self.frame or is_while):
+                may_end = unrolled.loop.can_exit_early and (frame is self.frame or is_while)
+                if may_end and may_repeat(frame, unrolled):
                     raise Cut(Reason.LOOP, checkpoint=unrolled.entry)
         if place in self.feedback.unstable_branches:
             raise Cut(Reason.UNSTABLE_BRANCH)

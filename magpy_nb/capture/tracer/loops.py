@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
-
 from magpy_nb.capture.code.bytecode.listing import Loop
 from magpy_nb.capture.code.routines import Routine
 from magpy_nb.capture.state import output, paths
 from magpy_nb.capture.state.cuts import Cut
 from magpy_nb.capture.state.frames import Checkpoint, Frame, OpenLoop
 from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.turns import items_left
 from magpy_nb.ir.reasons import Reason
 
 # Beyond these, a loop is no longer unrolled.
@@ -20,7 +19,6 @@ MAX_INSTRUCTIONS_WITHOUT_TENSORS = 15_000
 HARD_LIMIT = 5
 # A shorter loop may be over layers, whose first turns say little about the rest.
 MIN_TURNS_LEFT = 16
-_SIZED_ITERATORS = tuple(type(it) for it in (iter(range(0)), iter([]), iter(()), reversed([])))
 
 
 def arrive(r: Recorder, frame: Frame, index: int, previous: int) -> None:
@@ -108,9 +106,7 @@ def _will_be_too_long(r: Recorder, frame: Frame, unrolled: OpenLoop) -> bool:
 def _turns_left(r: Recorder, frame: Frame, unrolled: OpenLoop) -> int:
     loop = unrolled.loop
     if loop.header != loop.body and not loop.can_exit_early:
-        iterator = frame.read_stack(frame.instructions[loop.header].depth - 1)
-        if type(iterator) in _SIZED_ITERATORS:
-            return operator.length_hint(iterator)
-    elif not r.grad_mode:  # Under autograd, a wrong guess would cost the backward pass its graph.
+        return items_left(frame, unrolled) or 0
+    if not r.grad_mode:  # Under autograd, a wrong guess would cost the backward pass its graph.
         return unrolled.turns * MIN_TURNS_LEFT // 2
     return 0

@@ -20,6 +20,7 @@ from magpy_nb.capture.state.reader import is_dense
 from magpy_nb.capture.state.recomputed import STALE
 from magpy_nb.capture.state.recorder import EARLY_RELEASE_BYTES, Recorder
 from magpy_nb.capture.state.shadows import CALLED, NONE, WAIT, Obj, Run, Shadow, Tensor
+from magpy_nb.capture.state.turns import may_repeat
 from magpy_nb.capture.tensors import dispatch, nodes, op_warnings, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.identity import identical
@@ -57,7 +58,7 @@ def _run_backward(
     retains, creates = bool(r.pin(retain_graph)), bool(r.pin(create_graph))
     r.pin(allow_unreachable)
     accumulates = r.pin(accumulate_grad)
-    unrolled = [loop for frame in r.frame.chain() for loop in frame.open_loops]
+    unrolled = [loop for at in r.frame.chain() for loop in at.open_loops if may_repeat(at, loop)]
     if accumulates and not retains and unrolled:  # Each turn of that loop is a step of its own.
         raise Cut(Reason.LOOP, checkpoint=unrolled[-1].entry)
     if accumulates and r.pin(host.read_state(r, _has_process_group, (), {})):

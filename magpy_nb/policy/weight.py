@@ -1,0 +1,39 @@
+"""Whether a place's uncaptured runs take enough of the time for a capture to be likely to pay.
+
+A library has hundreds of functions that set something up, or do a little at each step. Each would
+cost as much to capture as hundreds of its hits save.
+"""
+
+from __future__ import annotations
+
+from magpy_nb.policy import account
+
+# The share is judged over so many runs that span this long, or over fewer that take a stake's time.
+WINDOW_RUNS, WINDOW_SECONDS = 16, 0.02
+HEAVY_SHARE = 0.25
+# Whatever its share, a capture would have paid by now.
+RUNS_TO_PAY = 256
+
+
+class Weight:
+    def __init__(self) -> None:
+        self.is_heavy = False
+        self._runs = self._window_runs = 0
+        self._window_start = self._window_seconds = 0.0
+
+    def note_run(self, seconds: float, now: float) -> None:
+        if not self._window_runs:
+            self._window_start, self._window_seconds = now - seconds, 0.0
+        self._runs += 1
+        self._window_runs += 1
+        self._window_seconds += seconds
+        span = now - self._window_start
+        is_full = self._window_runs >= WINDOW_RUNS and span >= WINDOW_SECONDS
+        if is_full or self._window_seconds >= account.STAKE_SECONDS:
+            self.is_heavy |= self._window_seconds >= HEAVY_SHARE * span
+            self._window_runs = 0
+        self.is_heavy |= self._runs >= RUNS_TO_PAY
+
+    def note_sleep(self, seconds: float) -> None:
+        """Its runs go uncounted for so long."""
+        self._window_start += seconds
