@@ -314,7 +314,8 @@ def logged(*lines):
     return Pair(program("global step", "step += 1", *lines, "seen = None", setup=LOGGED))
 
 
-def test_log_messages_come_in_their_place(capsys):
+def test_log_messages_come_in_their_place(capsys, monkeypatch):
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda *_: None, raising=False)
     lines = (
         "_log.debug('hidden'); _log.info('step %d: %.1f', step, h.sum().item())",
         "_log.warning(f'100% of {step}')",

@@ -272,7 +272,7 @@ class Batch:
     def __init__(self, n): self.data = {"ids": torch.ones(n)}
 def run():
     for i, batch in enumerate(map(Batch, range(2, 12))):
-        y = batch.data["ids"] * 2
+        y = batch.data["ids"] * 2, os.getpid()
 """
     Pair(source, wait=False).run(1)
     assert [shared.graph.is_dynamic for shared in session.graphs.distinct()][-1:] == [True]

@@ -99,15 +99,24 @@ def _only_writes(logger: Any) -> bool:
 
 
 def _has_own_methods() -> bool:
-    """Whether nobody has put code of theirs into logging's classes."""
+    """Whether logging calls no code that others have put into its classes.
+
+    Libraries add methods that it never calls, such as `warning_once`.
+    """
+    codes, foreign = [], set()
     for cls in _CLASSES:
-        for entry in vars(cls).values():
-            if type(entry) is FunctionType:
-                if entry.__globals__ is not _GLOBALS:
-                    return False
-            elif (callable(entry) or type(entry) is classmethod) and not _is_native(entry):
-                return False
-    return True
+        for name, entry in vars(cls).items():
+            if type(entry) is FunctionType and entry.__globals__ is _GLOBALS:
+                codes.append(entry.__code__)
+            elif type(entry) is FunctionType or (_is_method(entry) and not _is_native(entry)):
+                foreign.add(name)
+    if any(name.startswith("__") for name in foreign):
+        return False
+    return not foreign or all(foreign.isdisjoint(code.co_names) for code in codes)
+
+
+def _is_method(entry: Any) -> bool:
+    return callable(entry) or type(entry) is classmethod
 
 
 def _is_native(entry: Any) -> bool:
