@@ -68,11 +68,11 @@ def _stands_alone(statement: ast.stmt) -> bool:
     match statement:
         case ast.Expr(ast.Constant(str())):  # At the start of its code, it sets `__doc__`.
             return True
-    return (
-        _holds(statement, _SEPARATORS)
-        or _shell_call(statement) is not None
-        or any(isinstance(node, ast.comprehension) and node.is_async for node in _walk(statement))
-    )
+    return any(map(_is_separator, _walk(statement))) or _shell_call(statement) is not None
+
+
+def _is_separator(node: ast.AST) -> bool:
+    return isinstance(node, _SEPARATORS) or (type(node) is ast.comprehension and node.is_async > 0)
 
 
 def _is_watched(statement: ast.stmt) -> bool:

@@ -24,7 +24,8 @@ def is_worth_capturing(place: Place, nesting: Nesting, now: float) -> bool:
     if quota.is_too_light(is_call=place.starts_region and not is_loop):
         return False
     # What a full account earns is lost, so the loop inside has no need of it.
-    if nesting.gives_way(quota, is_loop) and not place.account.has_surplus(now):
+    has_surplus = place.account.has_surplus(now) and not quota.is_in_library
+    if nesting.gives_way(quota, is_loop) and not has_surplus:
         return False
     if place.account.affords_capture(quota.may_overdraw(now), now):
         return True

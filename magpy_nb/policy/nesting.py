@@ -17,12 +17,22 @@ class Nesting:
     def __init__(self) -> None:
         # The calls with no record that are under way.
         self.calls: set[Quota] = set()
+        # The places with no record that are under way and hold trials, with their turns so far.
+        self.on_trial: dict[Quota, int] = {}
         # Each loop that is being scouted, and a deadline, so that a long turn's callees don't wait.
         self._scouted: dict[Quota, float] = {}
 
     @property
     def is_in_library(self) -> bool:
         return any(call.is_in_library for call in self.calls.copy())
+
+    def is_tried_from_outside(self, quota: Quota, turns: int) -> bool:
+        """Whether a place around this one has about as many turns, and so can decide for both.
+
+        A trainer may be ten calls deep. If each could give up by itself, its step would starve.
+        """
+        around = self.on_trial.copy()
+        return any(turns <= 2 * theirs for other, theirs in around.items() if other is not quota)
 
     def begin_scouting(self, quota: Quota, now: float) -> None:
         self._scouted[quota] = now + account.STAKE_SECONDS

@@ -47,7 +47,8 @@ class Quota:
         self.latest_run_seconds: float | None = None  # of those that no record has fitted
         # Of its latest capture: when it ended, and what that says about the next.
         self._ended: float | None = None
-        self._is_promising = self._was_wasteful = self._was_costly = False
+        self._is_promising = self._was_wasteful = False
+        self._costly_captures = 0  # since there was new code
         self._repaid = 0.0  # when the account's share of the time will have paid for it
         # Since then.
         self._plain_runs, self._plain_seconds = 0, 0.0
@@ -119,7 +120,7 @@ class Quota:
 
     def is_too_light(self, is_call: bool) -> bool:
         """The user's own code is captured on trust, but for the rare turns of a costly loop."""
-        is_doubtful = self.is_in_library or (self._was_costly and not is_call)
+        is_doubtful = self.is_in_library or (self._costly_captures > 0 and not is_call)
         return is_doubtful and not self.weight.is_heavy
 
     @property
@@ -161,20 +162,21 @@ class Quota:
         """`renewals` is the session account's. Each gives the free captures back."""
         if renewals != self._renewals:
             self.captures, self._not_before, self._renewals = 0, 0.0, renewals
-            self._was_wasteful = self._was_costly = False
+            self._was_wasteful, self._costly_captures = False, 0
+            self.weight = Weight()
         return now >= self._not_before
 
     def begin(self, weight: int = 1) -> None:
         self.captures += weight
         self._plain_runs, self._plain_seconds = 0, 0.0
         self._misses_by_cause.clear()
-        self.weight = Weight()
         if self.is_used_up:
             self._not_before = math.inf
 
     def end(self, seconds: float, now: float, cover: Cover = Cover.LESS) -> None:
         self._ended, self._repaid = now, now + seconds / account.SHARE
-        self._was_costly = seconds > account.STAKE_SECONDS / 4
+        self._costly_captures += seconds > account.STAKE_SECONDS / 4
+        self.weight = Weight(self._costly_captures)
         self._was_wasteful = cover is not Cover.WHOLE and seconds > account.STAKE_SECONDS / 2
         self._is_promising = cover is not Cover.LESS and not self._was_wasteful
         if self.is_used_up:

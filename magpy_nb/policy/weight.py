@@ -16,10 +16,16 @@ RUNS_TO_PAY = 256
 
 
 class Weight:
-    def __init__(self) -> None:
-        self.is_heavy = False
+    def __init__(self, costly_captures: int = 0) -> None:
+        """Each such capture but the first makes the next wait four times as long."""
+        self._min_runs = WINDOW_RUNS * 4 ** (costly_captures - 1) if costly_captures > 1 else 0
+        self._has_weight = False
         self._runs = self._window_runs = 0
         self._window_start = self._window_seconds = 0.0
+
+    @property
+    def is_heavy(self) -> bool:
+        return self._has_weight and self._runs >= self._min_runs
 
     def note_run(self, seconds: float, now: float) -> None:
         if not self._window_runs:
@@ -30,9 +36,9 @@ class Weight:
         span = now - self._window_start
         is_full = self._window_runs >= WINDOW_RUNS and span >= WINDOW_SECONDS
         if is_full or self._window_seconds >= account.STAKE_SECONDS:
-            self.is_heavy |= self._window_seconds >= HEAVY_SHARE * span
+            self._has_weight |= self._window_seconds >= HEAVY_SHARE * span
             self._window_runs = 0
-        self.is_heavy |= self._runs >= RUNS_TO_PAY
+        self._has_weight |= self._runs >= RUNS_TO_PAY
 
     def note_sleep(self, seconds: float) -> None:
         """Its runs go uncounted for so long."""

@@ -42,16 +42,17 @@ class Visit:
             found = perf_counter() - start
             reviewer.end_turns(self._turns, point, start)
             start = perf_counter() - found
-        self.is_backing_off, self.start = False, start
+        self.is_backing_off, self.start, is_exempt = False, start, False
         # A call may come again within itself, as a decorator's wrapper does.
         if not point.records and point.quota not in self._nesting.calls:
             self._note_hits(point)
             self._hits_before[point] = self._log.hits
             self.is_backing_off = reviewer.backs_off(point, frames, options, start)
+            is_exempt = self._leaves_trial_to_outer(point)
             if point.is_entry:
                 self._unrecorded_call = point
                 self._nesting.calls.add(point.quota)
-        if self.is_backing_off or point.turns < point.next_review or options.wait:
+        if self.is_backing_off or is_exempt or point.turns < point.next_review or options.wait:
             return self.is_backing_off
         is_for_python = reviewer.review(point, frames, options, start, self._turns)
         self.start = perf_counter()
@@ -66,12 +67,27 @@ class Visit:
         if self._unrecorded_call is not None:
             self._note_hits(self._unrecorded_call)
             self._nesting.calls.discard(self._unrecorded_call.quota)
+        for point in self._hits_before:
+            self._nesting.on_trial.pop(point.quota, None)
         if self._turns:
             self._reviewer.abandon(self._turns)
         if self._scouted:
             for loop in self._scouted:
                 self._nesting.end_scouting(loop.quota)
             _C.set_scouting(self._nesting.scouting_seconds(perf_counter()))
+
+    def _leaves_trial_to_outer(self, point: Point) -> bool:
+        """Only a place that holds hits does. Any other is best left to plain Python by itself."""
+        nesting = self._nesting
+        for ended in self._hits_before:
+            if ended is not point and not ended.encloses(point):
+                nesting.on_trial.pop(ended.quota, None)
+        if point.backoff is None or not point.backoff.has_held_hits:
+            return False
+        if nesting.is_tried_from_outside(point.quota, point.turns):
+            return True
+        nesting.on_trial[point.quota] = point.turns
+        return False
 
     def _note_hits(self, point: Point) -> None:
         """For a turn that has ended."""

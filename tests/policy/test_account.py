@@ -1,6 +1,7 @@
 """What is spent on captures, on a made-up clock."""
 
 import functools
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -306,3 +307,12 @@ def test_a_rare_turn_gets_a_record_early_only_if_that_is_cheap(capture_seconds, 
         captured += captured < 2 and sitting.miss(quota, 0.002, capture_seconds, is_loop=True)
         sitting.now += 0.1
     assert captured == captures
+
+
+def test_costly_records_that_never_fit_are_made_ever_more_rarely():
+    sitting, quota, turns = Sitting(), Quota(), []
+    for turn in range(1500):
+        sitting.account.saved_seconds += 1
+        sitting.account_of(quota).saved_seconds += 1
+        turns += [turn] * sitting.miss(quota, 0.005, 0.2, Cover.WHOLE, is_loop=True)
+    assert [later - earlier - 1 for earlier, later in pairwise(turns)] == [16, 64, 256, 1024]

@@ -11,6 +11,7 @@ import magpy_nb
 from magpy_nb import _C
 from magpy_nb.builds.compiler import Compiler
 from magpy_nb.policy.account import SHARE, STAKE_SECONDS
+from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import LEAD, Trial, Way
 from magpy_nb.runtime import graphs
@@ -269,6 +270,7 @@ def test_plain_turns_of_the_code_around_a_winner_do_not_starve_it(
     monkeypatch.setattr(Points, "may_capture", lambda _, at, __: at.log.origin.function == "inner")
     monkeypatch.setattr(Points, "defers", lambda *_: False)
     monkeypatch.setattr(_C, "set_scouting", lambda _: None)
+    monkeypatch.setattr(Nesting, "is_tried_from_outside", lambda *_: False)
     costs[4] = FAST
     names = define(f"""
         def inner(): return x * 2
@@ -356,3 +358,23 @@ def test_a_hot_loop_that_starts_with_a_cut_is_captured_in_debt(clock, monkeypatc
     spend = functools.partial(session._driver.account.add, -10, 0)
     magpy_nb.compile(names["run"], backend="eager")(spend)
     assert counts()["graphs"] == 1 and counts()["hits"]
+
+
+def test_a_chain_of_calls_around_a_winner_has_one_trial(costs, monkeypatch):
+    monkeypatch.setattr(Point, "note_futile_stop", lambda *_, **__: None)
+    monkeypatch.setattr(Points, "may_capture", lambda _, at, __: at.log.origin.function == "step")
+    monkeypatch.setattr(Points, "defers", lambda *_: False)
+    monkeypatch.setattr(_C, "set_scouting", lambda _: None)
+    costs[4], reviewed = FAST, set()
+    names = define("""
+        def step(): return x * 2
+        def often(): return step()
+        def fit(): return often(), often(), often()
+        def wrapper(): return fit()
+        def run(): return wrapper()
+    """)
+    monkeypatch.setattr(Reviewer, "review", lambda _, at, *__: reviewed.add(at.log.origin.function))
+    run = magpy_nb.compile(names["run"], backend="eager")
+    for _ in range(30):
+        run()
+    assert reviewed == {"run", "often", "step"} and counts()["hits"] > 80
