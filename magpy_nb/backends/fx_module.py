@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -71,7 +71,16 @@ def bound_call(
     return speller.define(inputs, [f"return {call}"])
 
 
-def uncompiled(graph: Graph) -> GraphFunction:
+class Part(NamedTuple):
+    """Nodes whose results nothing later uses, and what may do their work from earlier values."""
+
+    nodes: range
+    operands: tuple[int, ...]
+    # Returns whether it has. If not, the nodes run as they were written.
+    attempt: Callable[..., bool]
+
+
+def uncompiled(graph: Graph, part: Part | None = None) -> GraphFunction:
     """Straight-line Python that calls each op and drops each value after its last use."""
     speller = _Speller()
     names: dict[Op, str] = {}
@@ -86,6 +95,8 @@ def uncompiled(graph: Graph) -> GraphFunction:
 
     dead_after: dict[int, list[str]] = {}
     for value, user in last_use.items():
+        if part is not None and user in part.nodes and value not in part.nodes:
+            user = part.nodes.stop  # It dies whether the nodes have run or not.
         if value >= first:
             dead_after.setdefault(user, []).append(f"v{value}")
 
@@ -95,11 +106,15 @@ def uncompiled(graph: Graph) -> GraphFunction:
         if node.grad_enabled != mode:
             mode = node.grad_enabled
             body.append(f"set_grad({mode})")
-        if index > first:
-            body.append("poll()")
-        body.append(f"v{index}={call}" if index in last_use else call)
+        lines = ["poll()"] if index > first else []
+        lines.append(f"v{index}={call}" if index in last_use else call)
         if index in dead_after:
-            body.append(f"del {','.join(dead_after[index])}")
+            lines.append(f"del {','.join(dead_after[index])}")
+        if part is not None and index == part.nodes.start:
+            operands = ",".join(f"v{value}" for value in part.operands)
+            body.append(f"if not {speller.bind(part.attempt)}({operands}):")
+        is_in_part = part is not None and index in part.nodes
+        body += [f" {line}" for line in lines] if is_in_part else lines
     body.append(f"return ({results})")
     if switches_grad_mode(graph):
         body = ["try:", *(f" {line}" for line in body), f"finally: set_grad({entry_mode})"]

@@ -111,6 +111,7 @@ class GraphLog:
     # How many schedules it has, which on a GPU are CUDA graphs, and why it last got none.
     schedules: int = 0
     schedule_cause: Cause | None = None
+    has_scheduled_update: bool = False  # for the runs that no such schedule serves
 
     @property
     def notes(self) -> list[str]:

@@ -32,6 +32,7 @@ from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.heap import raise_trim_threshold
 from magpy_nb.runtime.makers import CpuMaker, GpuMaker
 from magpy_nb.runtime.scheduled import EagerTier, Scheduled
+from magpy_nb.runtime.updates import with_scheduled_update
 from magpy_nb.verify.launches import Recorder
 
 MAX_VARIANTS = 4
@@ -88,9 +89,18 @@ class SharedGraph:
         if not (self.backend.is_own and self._admits_schedules(hazards.check_graph)):
             return None
         if graph.gpu is None:
-            return EagerTier(self, self.as_written, CpuMaker(graph, self.as_written))
+            function = self._partly_scheduled if graph.is_dynamic else self.as_written
+            return EagerTier(self, function, CpuMaker(graph, self.as_written))
         maker = self._gpu_maker(self.as_written, functools.partial(record, graph))
         return EagerTier(self, self.as_written, maker)
+
+    @functools.cached_property
+    def _partly_scheduled(self) -> GraphFunction:
+        """For a graph that has no schedule, or none for most sizes."""
+        start = perf_counter()
+        function = with_scheduled_update(self) if self.backend.is_own else None
+        self.account.charge_since(start, perf_counter())
+        return function or self.as_written
 
     def _admits_schedules(self, check: Callable[[Graph], None]) -> bool:
         try:
@@ -120,7 +130,7 @@ class SharedGraph:
     @functools.cached_property
     def uncompiled(self) -> GraphFunction:
         """The quickest way to run eager's kernels."""
-        return self.eager_tier or self.as_written
+        return self.eager_tier or self._partly_scheduled
 
     def note_schedule(self) -> None:
         self.account.note_news()

@@ -37,8 +37,10 @@ class Owner(Protocol):
     graph: Graph
     log: GraphLog
     account: SessionAccount
-    # Under `wait`, a schedule is made whatever it costs.
-    is_awaited: bool
+
+    @property
+    def is_awaited(self) -> bool:
+        """Under `wait`, a schedule is made whatever it costs."""
 
     def note_schedule(self) -> None: ...
 

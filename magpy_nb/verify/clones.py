@@ -53,6 +53,10 @@ def smallest_inputs(inputs: Sequence[Tensor], budget: int) -> set[int]:
     return chosen
 
 
+def are_apart(tensors: Sequence[Tensor]) -> bool:
+    return all(len(group) == 1 for group in _overlapping(tensors, whole_storage=False))
+
+
 def _overlapping(inputs: Sequence[Tensor], whole_storage: bool) -> list[list[_Span]]:
     """By address, since two storages may wrap one array. A batch leaves its data set behind."""
     spans = []
