@@ -61,6 +61,7 @@ class Scheduled:
     def __init__(self, owner: Owner, function: GraphFunction, maker: Maker) -> None:
         self.is_atomic: bool = getattr(function, "is_atomic", False)
         self._unscheduled_runs = 0
+        self._failures = 0  # of keys, while none had a schedule
         self._owner, self._graph, self._log, self._maker = owner, owner.graph, owner.log, maker
         self._fall_back = function
         self._is_light = self._graph.gpu is None and not self._graph.has_backward
@@ -160,7 +161,8 @@ class Scheduled:
             return
         except Exception as error:
             progress.schedule, progress.attempts_left = None, 0
-            self._has_given_up = self._awaits_first
+            self._failures += not self._ready
+            self._has_given_up = self._awaits_first or self._failures >= MAX_ATTEMPTS
             self._log.schedule_cause = cause_of(error)
             if is_strict() and self._log.schedule_cause.reason is Reason.FAULT:
                 raise  # The replay fails, and its second attempt reports the cause.

@@ -11,6 +11,7 @@ from magpy_nb.backends.eager import arithmetic, linking, planning
 from magpy_nb.backends.outputs import are_identical
 from magpy_nb.errors import InternalError
 from magpy_nb.ir.reasons import Reason
+from magpy_nb.runtime.scheduled import MAX_ATTEMPTS
 from magpy_nb.runtime.session import session
 from magpy_nb.verify import exact
 
@@ -300,3 +301,13 @@ def test_the_lengths_of_packed_sequences_are_not_baked_in(expression):
     """).run(5)
     pair.change("lengths[:] = torch.tensor([4, 3, 1])")
     pair.change("packed = rnn.pack_padded_sequence(data, lengths)").run(2).expect(hits=6)
+
+
+def test_sizes_whose_schedules_keep_failing_get_no_more(monkeypatch):
+    attempts, record = [], exact.recorded
+    monkeypatch.setattr(exact, "recorded", lambda *args: (attempts.append(None), record(*args))[1])
+    pair = Pair("def run(): return x[x > 0].sum()", dynamic=True)
+    for size in range(2, 12):
+        for kept in (1, 2, 1, 2):
+            pair.change(f"x = (torch.arange({size}) < {kept}).float()").run(1)
+    assert counts()["hits"] > 30 and not schedules() and len(attempts) == MAX_ATTEMPTS
