@@ -43,6 +43,7 @@ WHOLE = {
     "nested vmap": "vmap(vmap(lambda a, b: {'sum': a + b}), out_dims=1)(data, data)",
     "in chunks": "vmap(f, chunk_size=2)(data)",
     "views of inputs": "vmap(lambda v: (v, v[1:], v[None].T, x))(data)",
+    "no rows": "vmap(lambda v: (v * 2, *v[:0].unbind()))(data)",
     "writes and literals": "vmap(filled)(data)",
     "a write to an input": "vmap(lambda v: v.mul_(0.5))(data)",
     "random numbers": "vmap(lambda v: F.dropout(v) + torch.rand(4), randomness='different')(data)",
@@ -159,6 +160,15 @@ def test_what_is_left_to_eager(expression, why):
     for _ in range(6):
         pair.change("x = x.flip(0) - 1").run(1)
     assert any("torch.func" in text and why in text for text in explanations()), explanations()
+
+
+def test_a_quantile_among_equal_values_gives_its_gradient_to_eagers_choice():
+    source = f"""{SETUP}
+w = torch.ones(4, dtype=torch.float64, requires_grad=True)
+def run(): vmap(lambda v: v * w.quantile(0.3))(data).sum().backward()
+"""
+    Pair(source).run(5)
+    assert any("torch.func" in text and "quantile" in text for text in explanations())
 
 
 def test_a_tangent_that_has_no_memory():

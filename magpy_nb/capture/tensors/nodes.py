@@ -54,7 +54,7 @@ _CONSTRUCTORS = frozenset("tensor as_tensor asarray full scalar_tensor".split())
 # Given more tensors than this, they read sizes straight from memory, where no observer sees it.
 SIZED_BY_DATA = {"_pack_padded_sequence": 0, "_pad_packed_sequence": 0, "tensor_split": 1}
 # Under a dispatch mode they sort, and so give the gradient to another of several equal values.
-_CHANGED_BY_WATCHING = ("quantile", "nanquantile")
+CHANGED_BY_WATCHING = ("quantile", "nanquantile")
 # Torch takes these classes for dtypes, but FX can't print them.
 _DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 _TENSOR_TYPE: Any = type(torch.FloatTensor)
@@ -162,7 +162,7 @@ def record(
     paths.note_operation(r)
     convert = _Arguments(r, op)
     node = convert.node(args, kwargs)
-    if op.name in _CHANGED_BY_WATCHING and r.grad_mode and convert.tensors[0][1].requires_grad:
+    if op.name in CHANGED_BY_WATCHING and r.grad_mode and convert.tensors[0][1].requires_grad:
         raise Cut(Reason.TENSOR_OP, f"{op.name}() under autograd")
     r.frame.is_tolerant = True
     r.op_observer.listener.start(r.frame.globals.real)

@@ -50,6 +50,8 @@ def op(
     given = sum(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
     if given > nodes.SIZED_BY_DATA.get(op.name, given):
         raise refusal(f"{op.name}() reads a tensor's values")
+    if op.name in nodes.CHANGED_BY_WATCHING:
+        raise refusal(f"it holds {op.name}()")
     if op.name == "requires_grad_" and not isinstance(args[0], Wrapped):
         raise refusal("it changes the flags of a tensor from outside")
     if "attention" in op.name:
@@ -60,7 +62,8 @@ def op(
     if op == nodes.SETITEM:
         return Plain(None)
     is_unseen = not r.op_observer.dispatches and op.name.endswith("_") and op.name[-2] != "_"
-    if not tensors_in([real]) or (is_unseen and op.name not in ("requires_grad_", "dropout_")):
+    is_data = not tensors_in([real]) and op.name != "unbind"  # An empty tensor has no rows.
+    if is_data or (is_unseen and op.name not in ("requires_grad_", "dropout_")):
         raise refusal(f"it holds {op.name}()")
     return shadow_of(r, real)
 
