@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from magpy_nb import torch_compat
+from magpy_nb import _C, torch_compat
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.backends.eager import hazards
 from magpy_nb.backends.eager.updates import Update, as_graph, find_update
 from magpy_nb.backends.fx_module import GraphFunction, Part, uncompiled
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.report.events import GraphLog
 from magpy_nb.runtime.makers import CpuMaker
 from magpy_nb.runtime.scheduled import Owner, Scheduled
@@ -72,5 +74,21 @@ class _Part:
         if not are_apart(operands):
             return never, never
         written = uncompiled(graph)
-        fits = torch_compat.metadata_check(operands)
-        return fits, Scheduled(self, written, CpuMaker(graph, written))
+        return _test_of_fit(operands), Scheduled(self, written, CpuMaker(graph, written))
+
+
+def _test_of_fit(first: Sequence[Tensor]) -> Callable[..., bool]:
+    """Views of one storage may move with the batch's size, and so come to overlap."""
+    are_alike = torch_compat.metadata_check(first)
+    users = Counter(map(torch_compat.storage_id, first))
+    extents = {
+        at: TensorSpec.of(one).extent
+        for at, one in enumerate(first)
+        if one.numel() and users[torch_compat.storage_id(one)] > 1
+    }
+
+    def fits(*operands: Tensor) -> bool:
+        spans = (part for at, size in extents.items() for part in (operands[at].data_ptr(), size))
+        return are_alike(*operands) and _C.are_disjoint(len(extents), *spans)
+
+    return fits if extents else are_alike

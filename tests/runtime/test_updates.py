@@ -92,6 +92,18 @@ def test_a_failure_after_the_update_undoes_it(clock):
     pair.change("index[0] = 500").run(1, raises=IndexError).change("index[0] = 2").run(2)
 
 
+def test_views_that_come_to_overlap(clock):
+    clock.plain_seconds = 1
+    before = "flat = out.detach().flatten() * 1; last, fixed = flat[-4:], flat[6:10]"
+    text = source(before=before, after="with torch.no_grad(): fixed.add_(last)") + (
+        "sizes = iter(range(8, 99))\n"
+        "def run():\n size = next(sizes)\n step(data[:size], labels[:size])"
+    )
+    pair = Pair(text, wait=False).run(20)
+    assert session.log.graphs[-1].has_scheduled_update
+    pair.change("sizes = iter([4, 9])").run(1, raises=RuntimeError).run(1)
+
+
 def test_a_fault_of_ours_is_reported(monkeypatch, clock):
     clock.plain_seconds = 1
     monkeypatch.setattr(linking, "_Linker", None)
