@@ -41,7 +41,10 @@ test-asan: build
 	rm -rf $(ASAN) && mkdir -p $(ASAN) && cp -r magpy_nb tests pyproject.toml $(ASAN)
 	CFLAGS="-g -fsanitize=address -fno-omit-frame-pointer" LDFLAGS=-fsanitize=address \
 		$(RUN) setup.py --quiet build_ext --force --build-lib $(ASAN) --build-temp $(ASAN)/objects
-	cd $(ASAN) && PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$PWD" \
+	# torch_compat/hooks.py reads past objects on purpose, through a pipe.
+	echo interceptor_name:write > $(ASAN)/suppressions
+	cd $(ASAN) && PYTHONMALLOC=malloc PYTHONPATH="$$PWD" \
+		ASAN_OPTIONS=detect_leaks=0:suppressions=suppressions \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(RUN)) -m pytest --capture=sys -m "not inductor" $(ASAN_TESTS) $(PYTEST_FLAGS)
 

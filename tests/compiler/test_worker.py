@@ -68,6 +68,7 @@ def test_it_is_held_while_it_slows_the_kernel_and_goes_on_for_a_wait(own_compile
         return Reading(*[time.perf_counter()] * 3)
 
     monkeypatch.setattr("magpy_nb.builds.compiler.read_load", contended)
+    own_compiler.account.saved_seconds += 1  # On busy cores, only savings start a compile.
     build, pid = start(own_compiler)
     own_compiler.account.charge(1e6, time.perf_counter())
     eventually(lambda: status(pid)[0] == "T")

@@ -165,8 +165,9 @@ def test_every_op_of_ours_has_a_name():
     }
     ours |= {Op("operator", op.function.__name__) for op in OPERATORS.values()}
     ours |= set(size_arithmetic._OPS.values())
-    # The first is no op, and only the compiler makes the second.
+    # The first two are no ops, and only the compiler makes the third.
     assert ours - set(operators.LISTED.values()) == {
+        Op("branch", "as_captured"),
         Op("size", "carrier_spec"),
         Op("size", "evaluate"),
     }
