@@ -35,6 +35,7 @@ populate(PyObject *module)
         PyModule_AddObjectRef(module, "LEFT", left) < 0) {
         return -1;
     }
+    keep_stack_chunks();
     int failed = init_sites() < 0 || init_frames() < 0 || init_watchers() < 0 ||
                  init_primitives() < 0 || init_stamps() < 0 || init_signals(module) < 0;
     return failed ? -1 : 0;

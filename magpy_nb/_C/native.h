@@ -134,6 +134,7 @@ int layout_get(PyObject *layout, int table, Py_ssize_t position);
 
 /* frames.c */
 int init_frames(void);
+void keep_stack_chunks(void);
 PyObject *copy_frame(Frame *frame, PyObject *code, int index, int depth);
 void empty_frame(Frame *frame, int depth);
 int run_prologue(Frame *frame);

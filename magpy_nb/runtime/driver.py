@@ -57,7 +57,7 @@ class Driver:
                         point.first_turn = point.turns
                     is_due = point.turns >= point.next_review and not options.wait
                     if is_due or not point.records or not (visit is None or visit.is_idle):
-                        visit = visit or Visit(self._reviewer, self.points.nesting, self.log)
+                        visit = visit or Visit(self._reviewer, self.points, self.log)
                         is_for_python = visit.begin_turn(point, frames, options, start)
                         start = visit.start
                 if point is not None and visit is not None and is_for_python:

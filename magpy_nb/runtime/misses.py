@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from magpy_nb import _C, torch_compat
+from magpy_nb import _C, collector, torch_compat
 from magpy_nb.capture.code.libraries import is_installed, is_users
 from magpy_nb.capture.code.reach import may_reach_tensors
 from magpy_nb.ir import torch_settings
@@ -144,7 +144,8 @@ class Misses:
     def _is_bare(self, point: Point, frames: list[Suspended], options: Options) -> bool:
         """Whether the call has no tensor in its reach, and so needs neither hook nor probes."""
         start = perf_counter()
-        point.may_see_tensors = may_reach_tensors(frames[0], point.has_run_bare)
+        with collector.paused():  # A full collection would be charged to the account.
+            point.may_see_tensors = may_reach_tensors(frames[0], point.has_run_bare)
         if point.may_see_tensors:
             self._graphs.account.charge_since(start, perf_counter())
             return False

@@ -26,6 +26,7 @@ from magpy_nb.policy.captures import is_worth_capturing
 from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import WARM_UP_TURNS, Backoff, Trial
+from magpy_nb.policy.weight import Presence
 from magpy_nb.report.events import EventLog, RegionLog
 from magpy_nb.report.explanations import Explanation
 from magpy_nb.runtime.options import Options
@@ -107,6 +108,11 @@ class Point:
         """For the turns that no record fits. They are hooked for the sake of what they call."""
         return Trial(is_of_callees=True)
 
+    @functools.cached_property
+    def presence(self) -> Presence:
+        """That of a probe's first point stands for all."""
+        return Presence()
+
     def encloses(self, inner: Point) -> bool:
         """For two points of one frame."""
         return self.is_entry or self.probe.header <= inner.index <= self.probe.last
@@ -187,6 +193,14 @@ class Point:
         """Sizes that change before any hit may do so at each turn. A few misses will tell."""
         is_open = self.feedback.dynamic is None and self.feedback.size_limit == widening.SIZES
         return self.is_loop and is_open and not self.log.hits
+
+    @property
+    def is_being_weighed(self) -> bool:
+        """For a library's loop in its first turns, which may yet be captured with its callees."""
+        quota = self.quota
+        return (
+            self.is_loop and quota.is_in_library and not (quota.weight.is_known or self.log.records)
+        )
 
     @property
     def is_hopeless(self) -> bool:
@@ -290,6 +304,13 @@ class Points:
         others = (point for probe in probes for point in self._by_probe.get(probe, ()))
         around = [point.quota for point in others if point.is_loop and point.encloses(loop)]
         self.nesting.note_loop(loop, capture_seconds, around)
+
+    def note_library_call(self, point: Point, start: float) -> None:
+        """For one with no record, in which nothing has ever hit."""
+        now, at_probe = perf_counter(), self._by_probe.get(point.probe, [point])
+        sleep = at_probe[0].presence.sleep_after(now - start, now, len(self._points))
+        if sleep and not any(other.records for other in at_probe):
+            point.probe.sleep(sleep)
 
     def begin_cell(self) -> None:
         self._has_cell_renewed = False

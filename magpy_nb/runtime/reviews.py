@@ -137,6 +137,7 @@ class Reviewer:
         """Whether a capture is due here: now, or after the first turn of a scouted loop."""
         points = self._points
         is_due = points.may_capture(point, options) or points.defers(point, options)
+        is_due |= point.is_being_weighed
         return is_due and not point.is_dormant and point.find_empty_run(frames) is None
 
     def _note_plain_turn(

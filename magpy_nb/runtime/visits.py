@@ -6,37 +6,40 @@ from time import perf_counter
 
 from magpy_nb import _C
 from magpy_nb.ir.frames import Suspended
-from magpy_nb.policy.nesting import Nesting
+from magpy_nb.policy import account
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.options import Options
-from magpy_nb.runtime.points import Point
+from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.reviews import Reviewer, Turn
 
 
 class Visit:
     """The driver makes one only when a turn misses, or is due for a review."""
 
-    def __init__(self, reviewer: Reviewer, nesting: Nesting, log: EventLog) -> None:
-        self._reviewer, self._nesting, self._log = reviewer, nesting, log
+    def __init__(self, reviewer: Reviewer, points: Points, log: EventLog) -> None:
+        self._reviewer, self._points, self._log = reviewer, points, log
+        self._nesting = points.nesting
         # The session's hits at the latest turn of each place with no record.
         self._hits_before: dict[Point, int] = {}
         # The timed turns and the scouted loops, each with the outermost first.
         self._turns: list[Turn] = []
         self._scouted: list[Point] = []
         self._unrecorded_call: Point | None = None
+        self._call_start = 0.0
+        self._weighed = False  # whether its latest loop's callees are being spared a layout
         # Of the latest turn. Its start leaves out the time that deciding has taken.
         self.is_backing_off, self.start = False, 0.0
 
     @property
     def is_idle(self) -> bool:
-        return not (self._turns or self._scouted or self._unrecorded_call)
+        return not (self._turns or self._scouted or self._unrecorded_call or self._weighed)
 
     def begin_turn(
         self, point: Point, frames: list[Suspended], options: Options, start: float
     ) -> bool:
         """Returns whether it is for plain Python."""
         reviewer = self._reviewer
-        if self._scouted or point.turns == 1:
+        if self._scouted or self._weighed or point.turns == 1 or point.is_being_weighed:
             self._scout(point, options)
         if self._turns:
             found = perf_counter() - start
@@ -50,7 +53,7 @@ class Visit:
             self.is_backing_off = reviewer.backs_off(point, frames, options, start)
             is_exempt = self._leaves_trial_to_outer(point)
             if point.is_entry:
-                self._unrecorded_call = point
+                self._unrecorded_call, self._call_start = point, start
                 self._nesting.calls.add(point.quota)
         if self.is_backing_off or is_exempt or point.turns < point.next_review or options.wait:
             return self.is_backing_off
@@ -64,14 +67,16 @@ class Visit:
 
     def end(self) -> None:
         """Also after an exception, whose turns say nothing."""
-        if self._unrecorded_call is not None:
-            self._note_hits(self._unrecorded_call)
-            self._nesting.calls.discard(self._unrecorded_call.quota)
+        if (call := self._unrecorded_call) is not None:
+            self._note_hits(call)
+            self._nesting.calls.discard(call.quota)
+            if call.quota.is_in_library and call.backoff and not call.backoff.has_held_hits:
+                self._points.note_library_call(call, self._call_start)
         for point in self._hits_before:
             self._nesting.on_trial.pop(point.quota, None)
         if self._turns:
             self._reviewer.abandon(self._turns)
-        if self._scouted:
+        if self._scouted or self._weighed:
             for loop in self._scouted:
                 self._nesting.end_scouting(loop.quota)
             _C.set_scouting(self._nesting.scouting_seconds(perf_counter()))
@@ -102,4 +107,5 @@ class Visit:
         if point.is_loop and point.turns == 1 and options.is_accounted:
             loops.append(point)
             nesting.begin_scouting(point.quota, now)
-        _C.set_scouting(nesting.scouting_seconds(now))
+        self._weighed = point.is_being_weighed and options.is_accounted
+        _C.set_scouting(account.STAKE_SECONDS if self._weighed else nesting.scouting_seconds(now))

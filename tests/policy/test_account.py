@@ -17,7 +17,7 @@ from magpy_nb.policy.account import (
 from magpy_nb.policy.captures import is_worth_capturing
 from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Cover, Quota
-from magpy_nb.policy.weight import RUNS_TO_PAY, WINDOW_RUNS
+from magpy_nb.policy.weight import RUNS_TO_PAY, WINDOW_RUNS, Presence
 
 
 class Sitting:
@@ -316,3 +316,13 @@ def test_costly_records_that_never_fit_are_made_ever_more_rarely():
         sitting.account_of(quota).saved_seconds += 1
         turns += [turn] * sitting.miss(quota, 0.005, 0.2, Cover.WHOLE, is_loop=True)
     assert [later - earlier - 1 for earlier, later in pairwise(turns)] == [16, 64, 256, 1024]
+
+
+@pytest.mark.parametrize(("seconds", "least", "most"), [(1e-5, 0, 0.1), (5e-4, 1, 1)])
+def test_a_librarys_slight_functions_share_what_their_stops_cost(seconds, least, most):
+    presence, wakes_at, stops = Presence(), 0.0, 0
+    for call in range(10_000):
+        if (now := call * 0.002) >= wakes_at:
+            stops += 1
+            wakes_at = now + presence.sleep_after(seconds, now + seconds, places=500)
+    assert least <= stops / 10_000 <= most
