@@ -45,6 +45,12 @@ class Number(NamedTuple):
     position: int
 
 
+class Factor(NamedTuple):
+    """A tensor of one value that an op on the CPU takes as a number, as in `alpha=step`."""
+
+    view: View
+
+
 class Buffer(NamedTuple):
     """The memory of an input, or of a result."""
 

@@ -95,6 +95,10 @@ SCHEDULED = {
     "random numbers": "F.dropout(a) + torch.randn_like(a) * torch.randint(5, (1,))",
     "a gradient's gradient": "second(a)",
     "changing numbers": "torch.add(a, a, alpha=n).lerp(a, n).clamp(max=n) / n + torch.full((), n)",
+    "tensors as factors": "torch.add(a, a, alpha=a[0, 0]).sub_(a, alpha=-a.sum()) * n",
+    "one factor for a list": "torch._foreach_add([a, a[0]], [a, a[1]], alpha=a[1, 1])",
+    "factors of 0 and 1": "torch.add(a, a, alpha=(a[0, 0] > 0).float())",
+    "a factor in double": "torch.addcdiv(a.double(), a, a + 9, value=a.double().mean())",
     "a changing integer": "(a * k, a.long() + k, a < k)",
     "a stand-in's value": "(a.long() * k * 999) % 10_459 + torch.ones(10_459).sum()",
     "a size that values decide": "(h := a[a > -9]) * len(h), (a < 9).nonzero().sum(0)",
@@ -107,6 +111,9 @@ DECLINED = {
     "torch.autograd.grad((w * a).max(), w)": "it holds the gradient of max",
     "torch.autograd.grad(((w * a).abs() ** n).sum(), w)": "pow computes with a changing number",
     "torch.full((10_459,), k)": "a changing number can't be told from a constant",
+    "torch.autograd.grad(torch.add(a, w, alpha=a[0, 0]).sum(), w)": (
+        "aten::_local_scalar_dense depends on the values in a tensor"
+    ),
     "torch.norm(a, 'nuc')": "it holds aten::_linalg_svd",
     "a + torch.tensor(n)": "tensor computes with a changing number",
     "a.view(torch.int32) + 1": "it views a tensor as another type",
@@ -161,6 +168,15 @@ def test_an_unused_op_still_raises_for_a_number_that_does_not_fit(dtype, k):
         pair.change("k += 1").run(1)
     assert schedules() == 1
     pair.change(f"k = {k}").run(1, raises=RuntimeError)
+
+
+def test_a_factor_may_be_special_or_too_large():
+    pair = Pair("def run(): return torch.add(x, x, alpha=factor)")
+    for value in ("0.", "1.", "-0.", "float('nan')", "float('inf')", "1e-40", "-3."):
+        pair.change(f"factor = torch.tensor({value}, dtype=torch.float64)").run(2)
+    pair.expect(hits=13)
+    assert schedules() == 1
+    pair.change("factor.fill_(1e300)").run(1, raises=RuntimeError)
 
 
 @pytest.mark.parametrize("name", SCHEDULED)

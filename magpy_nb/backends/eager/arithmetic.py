@@ -15,12 +15,12 @@ from torch import Tensor
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.backends.outputs import are_identical
-from magpy_nb.ir.schedule import Call, Number, View
+from magpy_nb.ir.schedule import Call, Factor, Number, View
 
 # Above this many values, torch's kernels use several threads.
 GRAIN_SIZE = 32_768
 
-_Source = View | Number | float
+_Source = View | Number | Factor | float
 # For each family of ops: the formulas that may be its kernel's, and their sources by name.
 _FORMULAS: dict[str, tuple[list[str], list[str]]] = {
     family: (formulas.split(), sources.split())
@@ -78,7 +78,7 @@ def as_loop(call: Call, result: View | None) -> Arithmetic | None:
         return None
     formula: str | None = "copy"
     if family in _FORMULAS:
-        if any(type(option) in (View, Number) for option in given.values()):
+        if any(type(option) in (View, Number, Factor) for option in given.values()):
             return None
         kinds = tuple(_kind(source, target) for source in sources)
         formula = _formula(call.op, kinds, tuple(given.items()))
@@ -108,7 +108,7 @@ def _suits(source: Any, target: View) -> bool:
         return is_apart and source.dtype is torch.float32 and len(source.shape) <= len(target.shape)
     if type(source) in (int, float):
         return bool(abs(source) < 2**52 or source in (math.inf, -math.inf))
-    return type(source) is Number
+    return type(source) in (Number, Factor)
 
 
 def _kind(source: _Source, target: View) -> str:

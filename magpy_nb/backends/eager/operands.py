@@ -10,7 +10,7 @@ from torch import Tensor
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.backends.eager.steps import Register, StepWriter
-from magpy_nb.ir.schedule import Call, Number, Schedule, View
+from magpy_nb.ir.schedule import Call, Factor, Number, Schedule, View
 
 _BASE = torch_compat.TensorBase
 
@@ -70,6 +70,8 @@ class Operands:
             return self.tensor(value)
         if kind is Number:
             return self._number(value)
+        if kind is Factor:
+            return self._steps.call(_BASE.item, self.tensor(value.view))
         if kind is not list and kind is not tuple:
             return value
         items = [self.operand(item) for item in value]

@@ -14,8 +14,9 @@ from torch import Tensor
 from magpy_nb import torch_compat
 from magpy_nb.backends.declined import DeclinedError
 from magpy_nb.backends.eager import bindings, hazards
+from magpy_nb.ir import numbers
 from magpy_nb.ir.graph import Node, Op
-from magpy_nb.ir.schedule import Buffer, Call, Number, Schedule, View
+from magpy_nb.ir.schedule import Buffer, Call, Factor, Number, Schedule, View
 
 TO_LIST = Op("method", "tolist")
 _CLONE = torch.ops.aten.clone.default
@@ -23,6 +24,9 @@ _CLONE = torch.ops.aten.clone.default
 _RELABELLING = frozenset("squeeze unsqueeze t transpose as_strided detach".split())
 # Stand-ins for changing integers start here, where few sizes and options are.
 _ODD_INTEGER = 10_459
+# A factor's stand-in is so much larger: a double that no constant is, but the same float32.
+_FACTOR_NUDGE = math.pi / 2**32
+_FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
 class ChangedAnswerError(Exception):
@@ -56,7 +60,7 @@ class Tape:
         self.calls: list[Call] = []
         # For each storage: its buffer, and the offset in bytes of the tensor that brought it.
         self._known: dict[weakref.ref[torch.UntypedStorage], tuple[int, int]] = {}
-        self._numbers: dict[float, Number] = {}
+        self._numbers: dict[float, Number | Factor] = {}
         # Of the node at hand: the changing numbers that it may use, and those that it has.
         self._usable: Collection[float] = ()
         self._met_numbers: set[float] = set()
@@ -64,9 +68,9 @@ class Tape:
         for tensor in inputs:
             self.add_buffer(tensor)
 
-    def stand_ins(self, vector: int, numbers: list[float]) -> StandIns:
+    def stand_ins(self, vector: int, values: list[float]) -> StandIns:
         chosen = StandIns()
-        for position, number in enumerate(numbers):
+        for position, number in enumerate(values):
             nudge = (position + 1) * math.pi / 3000
             near = number * (1 + nudge) if number and math.isfinite(number) else nudge
             chosen.append(_ODD_INTEGER + position if type(number) is int else near)
@@ -78,7 +82,18 @@ class Tape:
     def run(self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]) -> Any:
         """`given` are the changing numbers among its arguments."""
         torch_compat.set_grad_enabled(node.grad_enabled)
-        return self._run(node, args, kwargs, given, torch_compat.dispatching_to(self))
+        listening = torch_compat.dispatching_to(self)
+        if self._gpu or (name := _name_of_factor(node, args, kwargs)) is None:
+            return self._run(node, args, kwargs, given, listening)
+        value = kwargs[name].item()
+        near = value * (1 + _FACTOR_NUDGE) if value and math.isfinite(value) else _FACTOR_NUDGE
+        if near in self._numbers:
+            raise DeclinedError("two changing numbers can't be told apart")
+        self._numbers[near] = Factor(self.view_of(kwargs[name]))
+        try:
+            return self._run(node, args, kwargs | {name: near}, [*given, near], listening)
+        finally:
+            del self._numbers[near]
 
     def run_within(self, node: Node, args: Any, kwargs: dict[str, Any], given: list[float]) -> Any:
         """For a node of a subgraph. The tape is listening already."""
@@ -201,7 +216,9 @@ class Tape:
             return kind([self._operand(item, views) for item in value])
         if (kind is float or kind is int) and value in self._usable:
             self._met_numbers.add(value)
-            return self._numbers[value]
+            if type(number := self._numbers[value]) is Factor:
+                views.append(number.view)
+            return number
         return value
 
     def _add_results(self, call: Call, result: Any, path: tuple[int, ...]) -> None:
@@ -245,6 +262,16 @@ class Tape:
         return weakref.ref(tensor.untyped_storage())
 
 
+def _name_of_factor(node: Node, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """The keyword by which it reads a tensor as a number, unless autograd keeps that number."""
+    name = _FACTORS.get(numbers.family(node.op))
+    factor = kwargs.get(name) if name else None
+    if not isinstance(factor, Tensor) or factor.dim() or not factor.is_floating_point():
+        return None
+    operands = torch_compat.leaves((args, kwargs)) if node.grad_enabled else [factor]
+    return None if any(getattr(one, "requires_grad", False) for one in operands) else name
+
+
 def _answer_check(function: Callable[..., bool], recorded: bool) -> Callable[..., None]:
     def check(*args: Any, **kwargs: Any) -> None:
         if function(*args, **kwargs) is not recorded:
@@ -273,4 +300,4 @@ def _start_of(tensor: Tensor) -> int:
 
 def _holds_number(value: Any) -> bool:
     kind = type(value)
-    return any(map(_holds_number, value)) if kind is list or kind is tuple else kind is Number
+    return any(map(_holds_number, value)) if kind in (list, tuple) else kind in (Number, Factor)
