@@ -389,7 +389,7 @@ class _WorkerThreads:
         if time.monotonic() < job.not_before:
             time.sleep(MAX_SLICE_SECONDS)
             return False
-        if job.is_awaited or self._compiler.account.funds_compiling(time.perf_counter()):
+        if job.is_awaited or self._compiler.account.has_surplus(time.perf_counter()):
             return True
         before = self._read_load()
         time.sleep(PACE_SECONDS)

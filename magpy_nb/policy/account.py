@@ -13,7 +13,6 @@ STAKE_SECONDS = 0.5
 SHARE = 0.01
 # What hits claim to save leaves out the costs around them, and the user should keep some of it.
 SAVINGS_SHARE = 0.5
-SURPLUS_SHARE = 0.9
 
 
 class Account:
@@ -74,8 +73,8 @@ class SessionAccount(Account):
         """Half of the stake is kept for code that has proved hot, since set-up code comes first."""
         return self.balance(now) >= self._stake / 2
 
-    def funds_compiling(self, now: float) -> bool:
-        """On busy cores a compile costs many stakes, so only savings can see it through."""
+    def has_surplus(self, now: float) -> bool:
+        """Whether savings have paid for everything so far, and so may go on a long shot."""
         return self.saved_seconds > self.one_off_seconds and self.has_spare(now)
 
     def affords_capture(self, is_hot: bool, now: float) -> bool:
@@ -126,13 +125,13 @@ class RegionAccount(Account):
         return now - self._session.idle_seconds
 
     def has_surplus(self, now: float) -> bool:
-        """Whether the session's account is full, but for a few small charges."""
-        return self._session.balance(now) >= SURPLUS_SHARE * self._stake
+        return self._session.has_surplus(now)
 
     def return_stake(self, now: float) -> None:
-        """Its records have served. Until there is new code, its savings pay for any others."""
+        """Its records have served. Until there is new code, its savings pay for all captures."""
         if self._returned_at != self._session.renewals:
-            self._balance, self._returned_at = min(self.balance(now), 0.0), self._session.renewals
+            self._balance = min(self.balance(now), self._profit, 0.0)
+            self._returned_at = self._session.renewals
 
     def balance(self, now: float) -> float:
         session = self._session

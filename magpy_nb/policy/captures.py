@@ -23,7 +23,6 @@ def is_worth_capturing(place: Place, nesting: Nesting, now: float) -> bool:
         return False
     if quota.is_too_light(is_call=place.starts_region and not is_loop):
         return False
-    # What a full account earns is lost, so the loop inside has no need of it.
     has_surplus = place.account.has_surplus(now) and not quota.is_in_library
     if nesting.gives_way(quota, is_loop) and not has_surplus:
         return False

@@ -52,8 +52,12 @@ class Nesting:
         is_beside = not is_loop and any(call.is_outside_hot_loop for call in self.calls.copy())
         return (quota.holds_hot_loop or is_beside) and not quota.has_run_for_long
 
-    def note_loop(self, loop: Loop, capture_seconds: float, around: Iterable[Quota] = ()) -> None:
-        """If unrolling the loop would cost over a stake, the code around it gives way to it."""
-        if capture_seconds * HOT_TURNS > account.STAKE_SECONDS:
-            for quota in (*self.calls.copy(), *self._scouted.copy(), *around):
-                quota.note_inner_loop(loop)
+    def note_loop(self, loop: Loop, around: Iterable[Quota] = ()) -> None:
+        """For one that stays rolled. The code around it gives way to it."""
+        for quota in (*self.calls.copy(), *self._scouted.copy(), *around):
+            quota.note_inner_loop(loop)
+
+
+def stays_rolled(capture_seconds: float, has_backward: bool) -> bool:
+    """No trace unrolls a loop of backward passes, or can afford one whose turns cost so much."""
+    return has_backward or capture_seconds * HOT_TURNS > account.STAKE_SECONDS

@@ -129,11 +129,20 @@ class Trial:
         self._due_turn, self._due_time = 0, 0.0
         self._repeats = self._spoilt_turns = 0
         self._news: int | None = None
+        self._last_turn: int | None = None  # the latest timed one with which its loop ended
 
     @property
     def batch(self) -> int:
         """How many turns in a row the next timing takes."""
         return self._round.batch
+
+    def counts_last_turn(self, turn: int) -> bool:
+        """A loop's last turn runs on into what follows, so it counts only in a loop of one turn."""
+        previous, self._last_turn = self._last_turn, turn
+        return previous == turn - 1
+
+    def restart_round(self) -> None:
+        self._round = Round(self._do_sizes_vary)
 
     def note_spoilt_batch(self) -> None:
         """The loop's end, or a turn of another kind, has come within it. Twice is no chance."""

@@ -127,8 +127,8 @@ class Capture:
         for charged in self._charged or [point]:
             charged.quota.end(seconds, now, self._cover(charged, monitor))
         point.log.capture_seconds += seconds
-        if point.is_loop and self.kept:
-            points.note_loop(point, seconds)
+        for _, record in self.kept if point.is_loop else ():
+            points.note_loop(point, record, seconds)
         if any(record.covers_turn for _, record in self.kept):  # The code around it may now win.
             self.graphs.account.note_news()
         if monitor.was_interrupted:

@@ -46,7 +46,7 @@ class Hits:
         if runner.hits % HITS_PER_CAPTURE < hits:
             point.note_steadiness()
             if point.is_loop:
-                self._points.note_loop(point, log.capture_seconds / log.records)
+                self._points.note_loop(point, record, log.capture_seconds / log.records)
 
     def go_on(self, record: Record, frames: list[Suspended]) -> Any:
         """In the interpreter, from where the record has ended."""

@@ -23,7 +23,7 @@ from magpy_nb.ir.steps import Kind
 from magpy_nb.policy import widening
 from magpy_nb.policy.account import Account, RegionAccount, SessionAccount
 from magpy_nb.policy.captures import is_worth_capturing
-from magpy_nb.policy.nesting import Nesting
+from magpy_nb.policy.nesting import Nesting, stays_rolled
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import WARM_UP_TURNS, Backoff, Trial
 from magpy_nb.policy.weight import Presence
@@ -298,12 +298,14 @@ class Points:
     def affords_capture(self, point: Point, is_hot: bool, options: Options) -> bool:
         return not options.is_accounted or point.account.affords_capture(is_hot, perf_counter())
 
-    def note_loop(self, loop: Point, capture_seconds: float) -> None:
+    def note_loop(self, loop: Point, record: Record, capture_seconds: float) -> None:
         """For one that has a record. The loops around it in its own code are told too."""
+        if not stays_rolled(capture_seconds, bool(record.graph and record.graph.has_backward)):
+            return
         probes = (one for one in loop.routine.probes.copy().values() if one is not loop.probe)
         others = (point for probe in probes for point in self._by_probe.get(probe, ()))
         around = [point.quota for point in others if point.is_loop and point.encloses(loop)]
-        self.nesting.note_loop(loop, capture_seconds, around)
+        self.nesting.note_loop(loop, around)
 
     def note_library_call(self, point: Point, start: float) -> None:
         """For one with no record, in which nothing has ever hit."""

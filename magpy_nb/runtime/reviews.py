@@ -57,10 +57,12 @@ class Reviewer:
     ) -> bool:
         """Whether a turn at a place with no record is for plain Python, without a trial."""
         account, log = self._account, self._log
-        if point.backoff is None or not options.is_accounted:
+        if point.backoff is None or not options.is_accounted or account.has_spare(start):
             return False
-        skips = point.backoff.skips((log.hits, len(log.graphs), account.news))
-        if not skips or account.has_spare(start) or self._would_capture(point, frames, options):
+        # Only the turns that may be skipped count. What the others have weighed gets its capture.
+        if self._would_capture(point, frames, options):
+            return False
+        if not point.backoff.skips((log.hits, len(log.graphs), account.news)):
             return False
         point.note_futile_stop(start, spends_stake=True)
         return True
@@ -116,17 +118,19 @@ class Reviewer:
             turn, point.is_being_timed = turns.pop(), False
             if turn.batch > 1 and not (is_next_turn and _is_uniform(turn)):
                 turn.trial.note_spoilt_batch()
-            # The last turn of a loop runs on into what follows the loop.
-            elif is_next_turn or point.is_entry:
-                seconds = turn.stopwatch.stop(now)
-                one_off = self._account.one_off_seconds - turn.one_off_seconds
-                in_hits = 0.0 if turn.record else self._account.hit_seconds - turn.hit_seconds
-                if one_off <= MAX_ONE_OFF_SHARE * seconds and in_hits <= MAX_HIT_SHARE * seconds:
-                    saved = self._account.saved_seconds - turn.saved_seconds
-                    self._ended.append((turn, saved, one_off))
+            elif is_next_turn or point.is_entry or turn.trial.counts_last_turn(turn.number):
+                self._stop_timing(turn, now)
             if turn.record is not None:
                 self._compiler.unpause_worker()
         self._judge(now)
+
+    def _stop_timing(self, turn: Turn, now: float) -> None:
+        account, seconds = self._account, turn.stopwatch.stop(now)
+        one_off = account.one_off_seconds - turn.one_off_seconds
+        if not turn.record and account.hit_seconds - turn.hit_seconds > MAX_HIT_SHARE * seconds:
+            turn.trial.restart_round()  # Otherwise only the turns that miss would be compared.
+        elif one_off <= MAX_ONE_OFF_SHARE * seconds:
+            self._ended.append((turn, account.saved_seconds - turn.saved_seconds, one_off))
 
     def abandon(self, turns: list[Turn]) -> None:
         for turn in turns:

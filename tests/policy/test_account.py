@@ -154,7 +154,7 @@ def test_a_loop_gives_way_to_an_inner_one_only_while_that_may_run(
     evaluation = SimpleNamespace(turns=0, is_asleep=is_asleep, quota=Quota())
     evaluation.quota.note_plain_run(turn_seconds, 0.0)
     sitting.nesting.begin_scouting(training, sitting.now)
-    sitting.nesting.note_loop(evaluation, STAKE_SECONDS)
+    sitting.nesting.note_loop(evaluation)
     sitting.nesting.end_scouting(training)
     sitting.account.charge(2 * STAKE_SECONDS, sitting.now)
     captured = 0
@@ -171,11 +171,11 @@ def around_a_hot_loop():
     return sitting, outer, loop
 
 
-def test_code_around_a_loop_is_captured_early_only_from_a_full_account():
+def test_code_around_a_loop_is_captured_early_only_from_savings():
     sitting, outer, _ = around_a_hot_loop()
-    sitting.account.charge(STAKE_SECONDS / 4, sitting.now)
+    sitting.account.charge(0.01, sitting.now)
     assert not sitting.miss(outer, 0.01, 0.1, is_loop=True)
-    sitting.account.note_idleness(10, sitting.now)
+    sitting.account.saved_seconds += 0.02
     assert sitting.miss(outer, 0.01, 0.1, is_loop=True)
 
 
@@ -215,6 +215,15 @@ def test_a_sweep_is_captured_for_as_long_as_each_width_repays_its_capture(saved,
             region.return_stake(now)
             region.saved_seconds += saved
     assert count in captures
+
+
+@pytest.mark.parametrize(("saved", "is_solvent"), [(0.01, False), (0.1, True)])
+def test_a_region_that_returns_its_stake_owes_what_it_has_lost(saved, is_solvent):
+    region = RegionAccount(SessionAccount(0), 0)
+    region.add(-0.03, 0)
+    region.saved_seconds += saved
+    region.return_stake(0)
+    assert region.is_solvent(0) is is_solvent
 
 
 def test_a_place_whose_record_has_served_borrows_no_more():

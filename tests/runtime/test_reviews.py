@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from magpy_nb.policy.account import SHARE, STAKE_SECONDS
 from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import LEAD, Trial, Way
-from magpy_nb.runtime import graphs
+from magpy_nb.runtime import graphs, points
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.reviews import Reviewer
 from magpy_nb.runtime.session import session
@@ -207,6 +208,53 @@ def test_a_turn_that_is_mostly_hits_is_left_to_their_trials(costs, monkeypatch):
     assert outer.trial.verdict is None and counts()["hits"] > 80
 
 
+def test_a_place_is_not_judged_by_the_few_turns_that_miss(costs, clock, monkeypatch):
+    is_first_inner = lambda at: at.log.origin.function == "inner" and not at.records
+    monkeypatch.setattr(Points, "may_capture", lambda _, at, __: is_first_inner(at))
+    monkeypatch.setattr(Point, "note_futile_stop", lambda *_, **__: None)
+    monkeypatch.setattr(Reviewer, "backs_off", lambda *_: False)
+    costs[4] = FAST
+    names = define("def inner(t): return t * 2\ndef run(t, wait): return inner(t), wait()")
+    run = magpy_nb.compile(names["run"], backend="eager")
+    for turn in range(300):
+        is_rare = turn % 10 == 9
+        wait = functools.partial(setattr, clock, "now", clock.now + SLOW) if is_rare else int
+        run(names["x"].double() if is_rare else names["x"], wait)
+    (outer,) = (one for one in session._driver.points._points.values() if not one.records)
+    assert outer.trial.verdict is None and counts()["hits"] > 240
+
+
+@pytest.mark.parametrize(("seconds", "is_loss"), [(SLOW, True), (FAST, False)])
+def test_a_loop_of_one_turn_has_a_trial(costs, monkeypatch, seconds, is_loss):
+    monkeypatch.setattr(Points, "may_capture", lambda _, at, __: at.is_loop)
+    monkeypatch.setattr(Reviewer, "review", on_loops_only(Reviewer.review))
+    costs[4] = seconds
+    Pair("def run():\n for batch in [x]: y = batch * 2\n return y", wait=False).run(60)
+    (loop,) = (one for one in session._driver.points._points.values() if one.records)
+    assert [record.runner.trial.verdict.is_loss for record in loop.records] == [is_loss]
+
+
+def on_loops_only(review):
+    return lambda reviewer, point, *args: point.is_loop and review(reviewer, point, *args)
+
+
+def test_a_librarys_inner_loop_is_captured_though_the_outer_one_is_light(clock, monkeypatch):
+    monkeypatch.setattr(points, "is_installed", lambda _: True)
+    monkeypatch.setattr(Trial, "choose", lambda *_: Way.JIT)
+    names = define("""
+        def run(spend, work):
+            spend()
+            for _ in iter([None, *range(30)].pop, None):
+                for batch in [x]:
+                    y = batch * 2
+                    work()
+    """)
+    spend = functools.partial(session._driver.account.add, -0.6 * STAKE_SECONDS, 0)
+    ticks = map(functools.partial(setattr, clock, "now"), itertools.count(0.005, 0.005))
+    magpy_nb.compile(names["run"], backend="eager")(spend, ticks.__next__)
+    assert counts()["hits"] >= 10
+
+
 def test_a_winners_slow_hit_leaves_no_debt(costs):
     costs[4], account = FAST, session._driver.account
     pair = Pair(DOUBLE, wait=False).run(30)
@@ -255,8 +303,8 @@ def test_a_call_in_which_nothing_hits_is_hooked_ever_less_while_in_debt(clock, m
     clock.capture_seconds = 2 * STAKE_SECONDS
     names = define("def run(ask): return os.getpid(), ask() if x.dim() else None")
     run = magpy_nb.compile(names["run"], backend="eager")
-    hooked = [run(_C.is_installed)[1] for _ in range(4)]
-    assert hooked == [True, False, False, True]
+    hooked = [run(_C.is_installed)[1] for _ in range(5)]
+    assert hooked == [True, True, False, False, True]
     session._driver.account.note_idleness(10, clock.now)
     assert run(_C.is_installed)[1]
 

@@ -174,8 +174,9 @@ def test_a_sweep_over_widths_keeps_the_optimisers_state_at_constant_sizes():
     assert not any(shared.graph.is_dynamic for shared in session.graphs.distinct())
 
 
-def test_the_set_up_code_of_a_costly_loop_is_not_captured(clock):
-    clock.capture_seconds = STAKE_SECONDS / 8
+@pytest.mark.parametrize("capture_seconds", [STAKE_SECONDS / 8, STAKE_SECONDS / 100])
+def test_the_set_up_code_of_a_training_loop_is_not_captured(clock, capture_seconds):
+    clock.capture_seconds = capture_seconds
     source = "def prepare(): return x.sin()\ndef fit(): prepare(); epoch()"
     Pair(f"{SETUP}{source}\ndef run():\n for _ in turns(5): fit()", wait=False).run(1)
     assert set(magpy_nb.stats().to_frame("graphs").function) == {"epoch"}
