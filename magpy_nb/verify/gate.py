@@ -59,7 +59,10 @@ class Gate:
         try:
             function = self._after_check(self._check(inputs))
         except Exception as error:
-            function = self._after_error(error)
+            if not self._is_setback(error):
+                # The caller runs the graph uncompiled, and sees who is to blame.
+                raise error.take_cause() if isinstance(error, RunError) else error from None
+            function = self._run_uncompiled
         return function(*inputs)
 
     def _check(self, inputs: Sequence[Tensor]) -> Difference | None:
@@ -87,17 +90,17 @@ class Gate:
             self._decide(None)
         return self._whole.function
 
-    def _after_error(self, error: Exception) -> GraphFunction:
+    def _is_setback(self, error: Exception) -> bool:
         raised = error.__cause__ if isinstance(error, RunError) else error
         assert raised is not None
         if is_out_of_memory(raised) or isinstance(error, OSError):
             self._setbacks += 1
             if self._setbacks >= MAX_CALLS:
                 self._decide(Cause(Reason.UNCHECKED, summary(raised)))
-            return self._run_uncompiled
+            return True
         if raised is error:
             self._decide(Cause(Reason.FAULT, f"checking compiled code raised {summary(error)}"))
-        raise raised from None  # The caller runs the graph uncompiled, and sees who is to blame.
+        return False
 
     def _decide(self, cause: Cause | None) -> None:
         # Another thread may have had other inputs, and a failure stands.

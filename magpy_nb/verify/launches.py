@@ -78,7 +78,7 @@ def _rehearsing(
             yield rehearsal
     except RunError as error:
         if isinstance(error.__cause__, DeclinedError | UnsuitableInputsError):
-            raise error.__cause__ from None
+            raise error.take_cause() from None
         raise UnsuitableInputsError from error.__cause__
     except NotImplementedError as error:  # Torch can't compare every type.
         raise DeclinedError(summary(error)) from error

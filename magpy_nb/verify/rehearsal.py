@@ -48,6 +48,12 @@ Found = TypeVar("Found")
 class RunError(Exception):
     """Eager or the compiled code raised its `__cause__`. Any other error is the check's own."""
 
+    def take_cause(self) -> BaseException:
+        """To raise in its place. The two would otherwise keep their frames alive, in a cycle."""
+        cause, self.__cause__ = self.__cause__, None
+        assert cause is not None
+        return cause
+
 
 class Rehearsal:
     """Use it in a `with` block. It leaves no mark on the inputs, the random state or a mode."""

@@ -149,3 +149,32 @@ def test_reference_counts_hold(path):
     # A further capture may hold one of our own markers.
     assert after[:4] == before[:4] and all(abs(a - b) < 200 for a, b in zip(after, before))
     assert counts()["hits"] > 40
+
+
+CAUGHT = """
+import weakref
+def look_up(key): return {}[key]
+def run():
+    t = torch.ones(4) * 2
+    try:
+        look_up(1)
+    except KeyError:
+        pass
+    return t + 1
+def caller(step):
+    held = torch.ones(4)
+    step()
+    return weakref.ref(held)
+"""
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_an_error_that_is_caught_in_a_capture_keeps_no_callers_variables(wait):
+    names = define(CAUGHT)
+    step = magpy_nb.compile(names["run"], backend="eager", wait=wait)
+    gc.disable()
+    try:
+        assert [names["caller"](step)() for _ in range(4)] == [None] * 4
+    finally:
+        gc.enable()
+    assert counts() == {"hits": 3, "graphs": 1, "breaks": 0}

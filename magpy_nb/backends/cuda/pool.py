@@ -94,8 +94,10 @@ def pool_of(gpu: torch.device) -> Pool:
 
 def may_disturb_a_thread() -> bool:
     """During a capture, another thread that waits for the device or draws numbers would raise."""
-    for thread, frame in sys._current_frames().items():
-        while thread != threading.get_ident() and frame is not None:
+    others = sys._current_frames()
+    del others[threading.get_ident()]  # In a variable, this frame would keep all its callers alive.
+    for frame in others.values():
+        while frame is not None:
             names = frame.f_globals
             package = str(names.get("__name__")).partition(".")[0]
             if package not in ("torch", "magpy_nb") and "torch" in names:

@@ -60,6 +60,9 @@ def advance(frame: Frame, outcome: Any) -> None:
         frame.model = frame.awaited = None
     except Raised as raised:
         _unwind(frame, raised)
+    finally:
+        if type(outcome) is Raised:
+            outcome.__traceback__ = None  # It would keep this frame and its callers, in a cycle.
 
 
 def _unwind(frame: Frame, raised: Raised) -> None:

@@ -177,6 +177,21 @@ def test_a_launch_keeps_no_tensor_of_the_users(gpu):
     assert storage() is None
 
 
+def test_making_a_launch_keeps_no_callers_variables(gpu):
+    def caller():
+        held = torch.ones(4, device=gpu)
+        sides.jitted.step(0)
+        return weakref.ref(held)
+
+    sides = Sides(Layer, gpu, backend="eager")
+    gc.disable()
+    try:
+        assert all(caller()() is None for _ in range(WARM_UP))
+    finally:
+        gc.enable()
+    sides.expect_launches(1)
+
+
 @either_tier
 def test_a_moving_input_that_is_written_to_is_copied_back(gpu, backend):
     def make(device):
