@@ -43,6 +43,7 @@ class Watcher:
 
     attached: bool
     hooks_callees: bool
+    awaits_end: bool
     def read_stack(self, position: int, /) -> Any: ...
     def read_frame(self, index: int, depth: int, /) -> list[Any]: ...
 

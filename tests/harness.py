@@ -53,10 +53,14 @@ class Side:
             torch.Generator().manual_seed(0).get_state(),
             random.Random(0).getstate(),
         )
+        is_on_gpu = torch.get_default_device().type == "cuda"
+        self.gpu_states = [torch.Generator("cuda").manual_seed(0).get_state()] if is_on_gpu else []
 
     def observe(self, action):
         torch.set_rng_state(self.random_state[0])
         random.setstate(self.random_state[1])
+        for state in self.gpu_states:
+            torch.cuda.set_rng_state(state)
         printed, result, error = io.StringIO(), None, None
         with contextlib.redirect_stdout(printed), torch.enable_grad():
             try:
@@ -69,12 +73,14 @@ class Side:
                 error = type(raised).__name__, str(raised), ours
             grad_mode = torch.is_grad_enabled()
         self.random_state = torch.get_rng_state(), random.getstate()
+        self.gpu_states = [torch.cuda.get_rng_state() for _ in self.gpu_states]
         names = {name: value for name, value in self.names.items() if not name.startswith("_")}
         return {
             "error": error,
             "printed": printed.getvalue(),
             "grad mode": grad_mode,
             "random state": (self.random_state[0].tolist(), self.random_state[1]),
+            "random state of the GPU": [state.tolist() for state in self.gpu_states],
             "values": describe((result, names), {}),
         }
 

@@ -295,13 +295,13 @@ def test_the_collector_lists_our_objects_too():
     assert counts()["graphs"] == 1
 
 
-def test_a_hook_finds_the_mode_of_a_default_device():
-    source = """
-        first.bias.register_hook(lambda _: log.append(torch._C._len_torch_function_stack()))
-        def run(): first(data).sum().backward()
-    """
-    with torch.device("cpu"):
-        eager, ours = Side(source), Side(source, "eager")
-        for side in (eager, ours):
+def test_under_a_default_device_a_captured_warning_names_the_users_line():
+    def is_users(side):
+        with torch.device("cpu"), pytest.warns(UserWarning, match="copy construct") as given:
             side.function()
-    assert (eager.names["log"], ours.names["log"]) == ([0], [1]) and counts()["graphs"] == 1
+        return given[0].filename.startswith("<program")
+
+    source = "def run(): return torch.tensor(x * 2) + 1"
+    eager, ours = Side(source), Side(source, "eager")
+    assert not is_users(eager) and is_users(ours)
+    assert [is_users(ours) for _ in range(4)][-1] is False and counts()["hits"]

@@ -251,6 +251,9 @@ run_probed(PyThreadState *thread, Frame *frame, Site *site, Watcher *watcher, in
     if (result == left) {
         Py_SETREF(result, drive(thread, activation.suspended));
     }
+    if (watcher != NULL && watcher->awaits_end) {
+        result = report_end(thread, watcher, result);
+    }
 done:
     Py_XDECREF(activation.layout);
     Py_XDECREF(watcher);

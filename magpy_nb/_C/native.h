@@ -77,6 +77,7 @@ typedef struct {
     PyObject *code;     /* the original, borrowed while the frame is live */
     char attached;
     char hooks_callees; /* for callees that it declines to watch */
+    char awaits_end;    /* of its call, even once it is detached or the driver has the frame */
 } Watcher;
 
 /* A frame that runs under the hook. It lives on the C stack. */
@@ -160,6 +161,7 @@ int trace_instruction(PyObject *unused, PyFrameObject *frame, int what, PyObject
 PyObject *read_stack_at(Watcher *watcher, Py_ssize_t position);
 int begin_watching(Activation *activation);
 PyObject *end_watching(PyThreadState *thread, Activation *activation, PyObject *result);
+PyObject *report_end(PyThreadState *thread, Watcher *watcher, PyObject *result);
 PyObject *ask_to_watch(PyThreadState *thread, Watcher *parent, Frame *frame, int throwing);
 
 static inline int

@@ -1,7 +1,7 @@
 /* Watchers: a Python object's view of one live frame, and the events that it is sent. */
 #include "native.h"
 
-static PyObject *step_name, *enter_name, *leave_name;
+static PyObject *step_name, *enter_name, *leave_name, *end_name;
 
 /* Tells the monitor of the watcher in `args[1]`. If that raises, the watcher hears no more. */
 static PyObject *
@@ -179,7 +179,8 @@ init_watchers(void)
     step_name = PyUnicode_InternFromString("step");
     enter_name = PyUnicode_InternFromString("enter");
     leave_name = PyUnicode_InternFromString("leave");
-    return step_name && enter_name && leave_name ? init_events() : -1;
+    end_name = PyUnicode_InternFromString("end");
+    return step_name && enter_name && leave_name && end_name ? init_events() : -1;
 }
 
 int
@@ -210,6 +211,17 @@ end_watching(PyThreadState *thread, Activation *activation, PyObject *result)
             Py_CLEAR(activation->suspended);
         }
         Py_XDECREF(outcome);
+    }
+    return result;
+}
+
+/* Passes the call's result on, or NULL for an exception. */
+PyObject *
+report_end(PyThreadState *thread, Watcher *watcher, PyObject *result)
+{
+    PyObject *args[] = {NULL, (PyObject *)watcher};
+    if (!succeeded(notify(thread, end_name, args, 2))) {
+        Py_CLEAR(result);
     }
     return result;
 }
@@ -278,6 +290,7 @@ static PyMethodDef watcher_methods[] = {
 static PyMemberDef watcher_members[] = {
     {"attached", T_BOOL, offsetof(Watcher, attached), 0, NULL},
     {"hooks_callees", T_BOOL, offsetof(Watcher, hooks_callees), 0, NULL},
+    {"awaits_end", T_BOOL, offsetof(Watcher, awaits_end), 0, NULL},
     {0},
 };
 

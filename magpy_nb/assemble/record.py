@@ -15,7 +15,7 @@ from magpy_nb.assemble.passes.graphs import Extracted, extract_graph
 from magpy_nb.assemble.passes.guards import merge_guards
 from magpy_nb.assemble.passes.updates import reread_totals
 from magpy_nb.assemble.program import ProgramWriter
-from magpy_nb.ir import torch_settings
+from magpy_nb.ir import default_device, torch_settings
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.sizes import WrongSizeError
 from magpy_nb.ir.steps import Kind, Step, TensorStep, Trace, extent_of, gpu_of
@@ -105,6 +105,7 @@ def assemble_guards(trace: Trace) -> _C.Program:
     writer = ProgramWriter(trace.frames)
     # A mode would see the guards' own reads of tensors.
     writer.check(_C.is_falsy, Step(Kind.HOST, torch_compat.function_mode_count, ()))
+    _check_default_device(writer, trace)
     writer.add_all([step for step in merge_guards(trace.steps) if not step.late])
     return writer.finish(len(writer.steps), len(writer.steps), None)
 
@@ -117,6 +118,7 @@ def _writes_inputs(trace: Trace) -> bool:
 def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
     for name, is_on in torch_settings.INTERCEPTORS.items():
         writer.check(_C.is_falsy, Step(Kind.HOST, is_on, (), name))
+    _check_default_device(writer, trace)
     getters = torch_settings.getters(uses_cuda=True)
     settings = [(name, getters[name], value) for name, value in trace.settings]
     if not _may_autocast(trace):  # Asking for its dtype takes as long as several other guards.
@@ -126,6 +128,11 @@ def _check_settings(writer: ProgramWriter, trace: Trace) -> None:
         *settings,
     ]:
         writer.check(_C.is_equal, Step(Kind.HOST, getter, (), name), value)
+
+
+def _check_default_device(writer: ProgramWriter, trace: Trace) -> None:
+    device = Step(Kind.HOST, default_device.aside, (), "default device")
+    writer.check(_C.is_equal, device, trace.default_device)
 
 
 def _may_make_nodes(trace: Trace, inputs: Iterable[Step]) -> bool:

@@ -38,6 +38,10 @@ def checkpoint(block: Callable[..., Any], draws: bool, operands: Sequence[Any]) 
         return block(*operands)
 
 
+def _device_types(operands: Sequence[Any]) -> set[str]:
+    return {"cpu", *(one.device.type for one in operands if isinstance(one, Tensor))}
+
+
 class _CompleteError(Exception):
     """The second run has saved as much as the first, so the rest of it is of no use."""
 
@@ -46,11 +50,11 @@ class _Call:
     def __init__(self, block: Callable[..., Any], draws: bool, operands: Sequence[Any]) -> None:
         self._block, self._operands = block, operands
         self._random_state = torch.ops.magpy_nb.swap_random_state(None) if draws else None
-        self._autocast = (
-            torch.get_autocast_dtype("cpu"),
-            torch.is_autocast_enabled("cpu"),
-            torch.is_autocast_cache_enabled(),
-        )
+        has_cache = torch.is_autocast_cache_enabled()
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), has_cache)
+            for kind in _device_types(operands)
+        ]
         self._count = 0
         # What has been computed again and not yet used, and for which backward pass.
         self._saved: dict[int, Tensor] = {}
@@ -74,11 +78,13 @@ class _Call:
 
         with (
             self._same_draws(),
-            torch.autocast("cpu", *self._autocast),
+            contextlib.ExitStack() as stack,
             torch.enable_grad(),
             saved_tensors_hooks(keep, lambda nothing: nothing),
             contextlib.suppress(_CompleteError),
         ):
+            for autocast in self._autocasts:
+                stack.enter_context(torch.autocast(*autocast))
             self._block(*self._operands)
 
     @contextlib.contextmanager

@@ -124,6 +124,7 @@ class Trace:
     is_whole: bool
     origin: Origin
     settings: tuple[tuple[str, Any], ...]
+    default_device: torch.device | None
     grad_enabled: bool
     # The tensor ops that the user's code called.
     operations: int

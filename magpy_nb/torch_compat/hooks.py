@@ -25,7 +25,7 @@ __all__ = ["accumulators_reader", "has_any_hooks", "hook_test"]
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # How many words of each C++ object are searched.
 _IMPL_WORDS, _META_WORDS, _NODE_WORDS, _HOOK_WORDS = 8, 24, 48, 3
-_UNKNOWN = "a known layout of autograd's hooks"
+_UNKNOWN = "known layout of autograd's hooks"
 
 _impl_field = find("Tensor._cdata", BACKWARD, HISTORY)
 

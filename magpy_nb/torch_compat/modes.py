@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -62,16 +62,22 @@ pop_function_mode = find("_C._pop_torch_function_stack", DEFAULT_DEVICE)
 push_function_mode = find("_C._push_on_torch_function_stack", DEFAULT_DEVICE)
 is_function_mode_enabled = find("_C._is_torch_function_mode_enabled", DEFAULT_DEVICE)
 _function_mode_at = find("_C._get_function_stack_at", DEFAULT_DEVICE)
-_CPU = torch.device("cpu")
+_DEVICE_MODULE = "torch.utils._device"  # The first default device imports it.
 
 
-def has_only_cpu_device_mode() -> bool:
-    """False once a GPU is in use, since the mode then moves tensors."""
-    if DEFAULT_DEVICE.missing or function_mode_count() != 1 or _CUDA._initialized:
+def has_only_device_mode() -> bool:
+    if DEFAULT_DEVICE.missing or function_mode_count() != 1:
         return False
-    mode, module = _function_mode_at(0), sys.modules.get("torch.utils._device")
-    # With an index, `as_tensor` would copy.
-    return type(mode) is getattr(module, "DeviceContext", None) and mode.device == _CPU
+    mode, module = _function_mode_at(0), sys.modules.get(_DEVICE_MODULE)
+    if type(mode) is not getattr(module, "DeviceContext", None):
+        return False
+    return hasattr(module, "_device_constructors") and mode.device.type in ("cpu", "cuda")
+
+
+def device_constructors() -> Collection[Any]:
+    """The functions that such a mode gives its device to."""
+    constructors: Collection[Any] = sys.modules[_DEVICE_MODULE]._device_constructors()
+    return constructors
 
 
 # Each is None in a version of torch that doesn't have the feature at all.

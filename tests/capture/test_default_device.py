@@ -32,12 +32,12 @@ def test_a_training_step_is_one_graph(wait):
     Pair(STEP, wait=wait).run(6).expect(hits=4)
 
 
-def test_the_same_record_serves_without_it():
+def test_the_same_graph_serves_without_it():
     pair = Pair("def run(): return x * torch.ones(4)").run(2)
     torch.set_default_device(None)
-    pair.run(1)
+    pair.run(2)
     torch.set_default_device("cpu")
-    pair.expect(hits=2)
+    pair.run(1).expect(hits=3)
 
 
 def test_a_fast_path_that_it_turns_off_stays_off():
@@ -104,6 +104,66 @@ def test_it_outlasts_python_that_the_engine_calls():
     assert len(names["seen"]) == 3 and counts()["hits"] == 2
 
 
-def test_one_with_an_index_leaves_the_code_to_python():
+def test_under_one_with_an_index_as_tensor_copies():
     torch.set_default_device("cpu:0")
-    Pair("def run(): return x * 2, torch.as_tensor(x)").run(3).expect(hits=0, graphs=0)
+    check("def run(): return x * 2, torch.as_tensor(x)")
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_hook_runs_without_it_as_in_eager(wait):
+    source = """
+        w, seen = torch.ones(4, requires_grad=True), []
+        w.register_hook(lambda _: seen.append(torch._C._len_torch_function_stack()))
+        def run():
+            (w * x).sum().backward()
+            return torch._C._len_torch_function_stack()
+    """
+    pair = Pair(source, wait=wait).run(4)
+    assert pair.jitted.names["seen"] == [0] * 4 and counts()["hits"] == 3
+
+
+OVERRIDABLE = """
+    import time
+    from torch.overrides import handle_torch_function, has_torch_function
+    modes, limit = torch._C._len_torch_function_stack, 9
+    def overridable(x):
+        {before}
+        if has_torch_function((x,)):
+            return handle_torch_function(overridable, (x,), x)
+        x = torch.as_tensor(x) * 2
+        {within}
+        return x, torch.as_tensor(x), modes()
+    def run():
+        y = x + 1
+        try:
+            return overridable(y), torch.as_tensor(y), modes()
+        except KeyError:
+            return y, torch.as_tensor(y), modes()
+"""
+
+
+@pytest.mark.parametrize("before", ["pass", "time.time()"])
+@pytest.mark.parametrize(
+    "within",
+    ["pass", "time.time()", "for _ in range(20): x = x + 1; time.time()", "time.time(), {}[0]"],
+)
+def test_a_function_that_asks_for_overrides_runs_without_it(before, within):
+    torch.set_default_device("cpu:0")
+    Pair(OVERRIDABLE.format(before=before, within=within)).run(4)
+    assert counts()["hits"] >= 3
+
+
+def test_a_custom_backward_is_in_the_graph():
+    check("""
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x + 1)
+            backward = staticmethod(lambda ctx, seed: seed * torch.full((4,), 2.0))
+        w = torch.ones(4, requires_grad=True)
+        def run(): return torch.autograd.grad(Twice.apply(w * x).sum(), w)
+    """)
+
+
+def test_a_constructor_that_raises_leaves_it_on():
+    torch.set_default_device("cpu:0")
+    pair = Pair("size = 2\ndef run(): return x * 2, torch.ones(size)").run(2).expect(hits=1)
+    pair.change("size = -1").run(4, raises=RuntimeError)

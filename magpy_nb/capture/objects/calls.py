@@ -17,7 +17,7 @@ from magpy_nb.capture.state.frames import Frame
 from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import DESCRIPTORS, NONE, NULL, Obj, Plain, Run, Shadow
-from magpy_nb.capture.tensors import dispatch
+from magpy_nb.capture.tensors import dispatch, placement
 from magpy_nb.capture.values import cells, classes, host
 from magpy_nb.capture.values.iterators import Generator
 from magpy_nb.capture.values.stores import entries_of, items_of, new_dict, new_sequence
@@ -136,6 +136,8 @@ def _call_native(
     function = r.pin(callee)
     if not callable(function):
         raise Cut(Reason.RAISES, f"calling a {name_of_type(callee)}")
+    if placement.applies(r, function, args, kwargs):
+        return placement.construct(r, lambda named: call(r, callee, args, named, tail), kwargs)
     model = table.MODELS.get(function)
     if model is not None:
         return model.run(r, args, kwargs, tail)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from inspect import CO_VARARGS
+from inspect import CO_GENERATOR, CO_VARARGS
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -41,16 +41,19 @@ class Observer(Protocol):
 
     def leave(self, frame: Frame, result: Any) -> None: ...
 
+    def end(self, frame: Frame) -> None: ...
+
 
 class Frame(_C.Watcher):
     __slots__ = """
         awaited callback caller caller_index caller_stack code depth draining first_stack globals
         has_own_loops has_returned ignored_calls index instructions is_in_loop is_own is_tail
-        is_tolerant keep_entry locals model monitor names needs_check next open_loops outcome
-        resumed_at routine scope stack start
+        is_tolerant is_within_trace keep_entry locals model monitor names needs_check next
+        open_loops outcome restore resumed_at routine scope stack start
     """.split()
     monitor: Observer
     globals: Obj
+    restore: Callable[[], object]
     # Where its instruction began: the fields of a checkpoint, after `frame`.
     start: tuple[int, list[Shadow], int, int, int]
 
@@ -91,6 +94,7 @@ class Frame(_C.Watcher):
         self.is_own = False  # whether it can be resumed, and is no library's method
         self.has_own_loops = False  # which might become regions
         self.is_in_loop = False  # of a caller's, that is being unrolled
+        self.is_within_trace = True  # or else the trace has begun inside it
         # Keeps the trace that entered this frame, though it holds no tensor work.
         self.keep_entry: Callable[[], None] | None = None
 
@@ -106,6 +110,15 @@ class Frame(_C.Watcher):
             self.is_in_loop = caller.is_in_loop or bool(caller.open_loops)
         self.is_own = self.resumed_at is None and self.routine.treatment is _REGION
         self.has_own_loops = self.is_own and self.routine.has_loop_probes
+
+    @property
+    def can_restore(self) -> bool:
+        is_generator = self.code.real.co_flags & CO_GENERATOR
+        return self.is_within_trace and not (self.awaits_end or is_generator)
+
+    def restore_at_end(self, restore: Callable[[], object]) -> None:
+        """For a setting that the capture changes. It is called even if the trace has ended."""
+        self.restore, self.awaits_end = restore, True
 
     def chain(self) -> list[Frame]:
         """The outermost frame first, and this one last."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from magpy_nb import _C
@@ -27,9 +26,9 @@ EARLY_RELEASE_BYTES = 8 << 20
 
 class Recorder(Reader):
     __slots__ = """
-        arguments autocast autograd class_writes dropped early_reads effects frames handled
-        inputs_must_be_distinct lasting_guards memory memos must_be_distinct op_observer open_paths
-        owners recomputed results results_by_owner sizes weight_shapes written_results
+        arguments autocast autograd class_writes default_device dropped early_reads effects frames
+        handled inputs_must_be_distinct lasting_guards memory memos must_be_distinct op_observer
+        open_paths owners recomputed results results_by_owner sizes weight_shapes written_results
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -37,7 +36,7 @@ class Recorder(Reader):
         self.effects, self.memos, self.early_reads = Effects(), Memos(), EarlyReads()
         self.autograd, self.autocast, self.recomputed = Autograd(), Autocast(), Recomputed()
         self.sizes, self.memory, self.op_observer = Sizes(self), Memory(self), OpObserver()
-        self.owners = Owners()
+        self.owners, self.default_device = Owners(), default_device.aside()
 
         self.frames = Step(Kind.FRAMES, None, ())
         self.lasting_guards: list[Step] = []  # which no rewinding takes back
@@ -100,8 +99,7 @@ class Recorder(Reader):
 
     def require_no_default_device(self, what: str) -> None:
         """For a call that would notice that one has been set aside."""
-        read = Step(Kind.HOST, default_device.is_aside, (), "a default device")
-        if self.expect(default_device.is_aside(), operator.truth, read):
+        if default_device.aside() is not None:
             raise Cut(Reason.UNMODELLED, f"{what} under a default device")
 
     def begin_block(self, base: type) -> Transient:

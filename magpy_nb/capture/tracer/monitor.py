@@ -152,7 +152,6 @@ class Monitor:
             if raised is not None:
                 if r is None or not isinstance(raised, Cut):
                     raise raised
-                raised.__traceback__ = raised.__context__ = None  # Their frames may hold tensors.
                 if not self._cut_for_restart(r, raised):
                     return
             elif r is not None:
@@ -193,6 +192,12 @@ class Monitor:
             self._fail(frame, error)
         finally:
             self._finish_event(start)
+
+    def end(self, frame: Frame) -> None:
+        """For a frame that `awaits_end`, whether it is still attached or not."""
+        frame.restore()
+        if self.recorder is not None:
+            default_device.set_aside()
 
     def _enter(self, frame: Frame, code: CodeType, generator: int, throwing: bool) -> Frame | None:
         r = self.recorder
@@ -288,6 +293,8 @@ class Monitor:
 
     def _begin(self, frame: Frame, index: int) -> Recorder | None:
         self._innermost = frame
+        if altered := next((one for one in frame.chain() if one.awaits_end), None):
+            self._detach_from(altered)  # Its setting would change back in mid-trace.
         has_left = frame.draining is not None and index not in frame.draining
         if has_left or (self._traces and loops.turns_at(frame.routine, index)):
             self._detach_from(frame)
@@ -329,6 +336,7 @@ class Monitor:
         return cut.reason in _RESTARTS and r.instructions > 1
 
     def _cut(self, r: Recorder, cut: Cut) -> None:
+        cut.__traceback__ = cut.__context__ = None  # Their frames may hold tensors.
         if r.autograd.transforms.depth:
             r.autograd.transforms.give_up(r.feedback, cut)
             r.should_retry = True
@@ -409,7 +417,7 @@ class Monitor:
             keep_entry()
         if trace is self.empty_trace:
             self.empty_trace = None
-        start.keep(trace, inputs)
+        default_device.call_without(start.keep, trace, inputs)
 
     def _count_breaks(self, cause: Cause | None, kept: int, lost: int) -> None:
         if kept and self._split_by is not None:

@@ -61,7 +61,7 @@ def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> 
         ]
         frame.first_stack = frame.stack[:]
         frame.open_loops, frame.model, frame.awaited = [], None, None
-        frame.is_in_loop = False
+        frame.is_in_loop = frame.is_within_trace = False
         if frame.caller is not None:
             frame.caller_stack = frame.caller.stack[:]
             _await_callee(frame.caller, frame)
@@ -224,6 +224,7 @@ def _trace(
         is_whole=is_whole,
         origin=origin,
         settings=torch_settings.read(any(spec.device.type == "cuda" for spec in specs), op_names),
+        default_device=r.default_device,
         grad_enabled=r.entry_grad_mode,
         operations=r.operations,
         instructions=r.instructions if exit is None else exit.time,

@@ -25,7 +25,6 @@ from magpy_nb.capture.tensors import dispatch, nodes, op_warnings, tensor_values
 from magpy_nb.capture.values import classes, host
 from magpy_nb.capture.values.identity import identical
 from magpy_nb.capture.values.stores import items_of, new_sequence
-from magpy_nb.ir import default_device
 from magpy_nb.ir.autograd_nodes import history_of
 from magpy_nb.ir.graph import Op
 from magpy_nb.ir.memory import megabytes
@@ -70,8 +69,6 @@ def _run_backward(
     tensor_values.guard_all_apart(r)
     r.memory.before_operation()
     history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
-    if r.autograd.functions and r.uses_gpu:
-        raise Cut(Reason.CUSTOM_FUNCTION)
     leaves = yield from _leaves_beneath(r, roots, history)
     arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
     if not accumulates:
@@ -148,9 +145,11 @@ def _leaves_beneath(
 
 def _real_pass(r: Recorder, creates_graph: bool = False, totals: Collection[Step] = ()) -> Run[Any]:
     frame, listener = r.frame, r.op_observer.listener
+    r.require_no_default_device("a direct call of autograd's engine")
     if r.autograd.functions:
-        r.require_no_default_device("a custom Function's backward")
         method, frame.callback = backwards.entry_of(r, next(iter(r.autograd.functions.values())))
+        if r.uses_gpu:
+            backwards.keep_on_this_thread(frame)
     if r.recomputed.blocks:
         frame.is_tolerant = True  # The engine runs their functions again.
     # Showing a warning runs Python, which would otherwise be a cut for good.
@@ -158,16 +157,13 @@ def _real_pass(r: Recorder, creates_graph: bool = False, totals: Collection[Step
     listener.start(frame.globals.real, tolerate)
     # On a GPU, the engine's own threads do the work.
     start, wall_start = r.op_observer.clock(), time.perf_counter()
-    # A hook would end the trace within the engine, which then undoes any change to the modes.
-    has_default_device, has_warned = default_device.put_back(), False
+    has_warned = False
     while (result := (yield WAIT)) is CALLED:
         has_warned |= listener.has_heard
         listener.stop()
         yield from backwards.follow(r, method, creates_graph, totals)
         listener.start(frame.globals.real, tolerate)
     frame.callback = None
-    if has_default_device:
-        default_device.set_aside()
     own_seconds = r.op_observer.clock() - start
     if r.op_observer.is_timing:
         r.op_observer.seconds += time.perf_counter() - wall_start if r.uses_gpu else own_seconds

@@ -116,8 +116,6 @@ class _Steps(Iterator):
         made = set(nodes)
         for node in nodes:
             self._check(node, made)
-        if r.uses_gpu:
-            raise _in_eager("it is on a GPU")
         r.assign(r.recomputed, "open", None)
         if any(node.grad_fn_name for node in nodes):
             r.push(r.recomputed.blocks, block)
@@ -131,6 +129,8 @@ class _Steps(Iterator):
             raise _in_eager("its function reads a tensor's values")
         if node.random_device and not self.keeps_draws:
             raise _in_eager("it is given `preserve_rng_state`")
+        if node.random_device and node.random_device.type != "cpu":
+            raise _in_eager("its function draws random numbers on a GPU")
         changes_flag = node.function.name == "requires_grad_" and node.args[0].owner not in made
         if changes_flag or not made.issuperset(node.writes):
             raise _in_eager("its function writes to a tensor that it has not made")

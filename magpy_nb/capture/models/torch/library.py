@@ -16,7 +16,7 @@ from magpy_nb.capture.state.cuts import Cut, unmodelled
 from magpy_nb.capture.state.reader import name_of_type
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import FALSE, NONE, Obj, Plain, Run, Shadow, Tensor, new_object
-from magpy_nb.capture.tensors import tensor_values
+from magpy_nb.capture.tensors import placement, tensor_values
 from magpy_nb.capture.values import classes
 from magpy_nb.capture.values.stores import entries_of, items_of, new_dict, new_sequence
 from magpy_nb.ir.reasons import Reason
@@ -25,14 +25,13 @@ from magpy_nb.ir.reasons import Reason
 @models(torch_compat.has_torch_function_unary, torch_compat.has_torch_function_variadic)
 def _has_torch_function(r: Recorder, *values: Shadow) -> Shadow:
     """Every record is guarded on there being no mode."""
-    # A default device's mode would only call such a function again.
-    if not any(name.endswith("handle_torch_function") for name in r.frame.code.real.co_names):
-        r.require_no_default_device("has_torch_function()")
     for value in values:
         if isinstance(value, Tensor | Plain):
             r.kind(value)
         elif classes.special(r, value, "__torch_function__") is not None:
             raise Cut(Reason.TENSOR_OP, f"an op on a {name_of_type(value)}")
+    if values:
+        placement.hand_over(r)
     return FALSE
 
 

@@ -1,0 +1,64 @@
+"""Does what the mode of a default device would have done, had it not been set aside."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from magpy_nb import torch_compat
+from magpy_nb.capture.state.cuts import unmodelled
+from magpy_nb.capture.state.recorder import Recorder
+from magpy_nb.capture.state.shadows import NONE, WAIT, Plain, Run, Shadow, Tensor
+from magpy_nb.capture.tensors import tensor_values
+from magpy_nb.ir import default_device
+
+_CPU = torch.device("cpu")
+
+
+def applies(r: Recorder, native: Any, args: Sequence[Shadow], kwargs: Mapping[str, Shadow]) -> bool:
+    """Whether the default device changes this call."""
+    device = default_device.aside()
+    if device is None or native not in torch_compat.device_constructors():
+        return False
+    if r.kind(kwargs.get("device", NONE)) is not type(None):
+        return False
+    tensors = (one for one in (*args, *kwargs.values()) if isinstance(one, Tensor))
+    return device != _CPU or not all(tensor_values.guarded(r, one).is_cpu for one in tensors)
+
+
+def construct(
+    r: Recorder, model: Callable[[Mapping[str, Shadow]], Run[Shadow]], kwargs: Mapping[str, Shadow]
+) -> Run[Shadow]:
+    """The model is given the device as a keyword, and the real call gets it from the mode."""
+    run = model({**kwargs, "device": Plain(default_device.aside())})
+    if next(run, None) is not WAIT:
+        raise unmodelled("this constructor under a default device")
+    r.frame.is_tolerant = True
+    default_device.put_back()
+    real = yield WAIT
+    default_device.set_aside()
+    try:
+        run.send(real)
+    except StopIteration as stop:
+        result: Shadow = stop.value
+        return result
+    raise AssertionError("a constructor is one call")
+
+
+def hand_over(r: Recorder) -> None:
+    """For a function that asks for overrides. Eager calls it again, with the mode taken off.
+
+    So the rest of its frame runs without the mode, and no replay could resume that frame.
+    """
+    if default_device.aside() is None:
+        return
+    frame = r.frame
+    hands_over = any(name.endswith("handle_torch_function") for name in frame.code.real.co_names)
+    if not (hands_over and frame.can_restore):
+        r.require_no_default_device("has_torch_function()")
+    frame.resumed_at = frame.resumed_at or frame.caller
+    frame.is_own = frame.has_own_loops = False
+    frame.restore_at_end(functools.partial(torch_compat.push_function_mode, default_device.take()))
