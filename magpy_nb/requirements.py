@@ -13,6 +13,8 @@ OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 
 def problem_with_python() -> str | None:
+    if sys.platform == "win32":
+        return "magpy_nb does not run on Windows. Install it in WSL: https://aka.ms/wsl"
     name, version = sys.implementation.name, sys.version_info[:2]
     if name != "cpython" or not OLDEST_PYTHON <= version <= NEWEST_PYTHON:
         supported = f"{_dotted(OLDEST_PYTHON)} to {_dotted(NEWEST_PYTHON)}"

@@ -41,7 +41,8 @@ STATE_READERS = [
         "_is_autocast_available _get_tracing_state "
         "_get_deterministic_algorithms_warn_only _get_privateuse1_backend_name "
         "_accelerator_getAccelerator _cuda_getDeviceCount _xpu_getDeviceCount _cuda_getDevice "
-        "_cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing _cuda_isInBadFork"
+        "_cuda_isCurrentStreamCapturing _xpu_isCurrentStreamCapturing _cuda_isInBadFork "
+        "_mps_is_available"
     ).split()
 ]
 

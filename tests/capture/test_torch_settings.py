@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Pair, explanations
+from harness import Pair, check, counts, define, explanations
 
 import magpy_nb
 
@@ -69,3 +69,17 @@ def test_the_choice_of_attention_kernels_is_guarded_on_the_cpu():
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         pair.run().expect(hits=4, graphs=2)
     assert any("flash attention" in why for why in explanations())
+
+
+def test_asking_for_apples_gpu_is_no_break(monkeypatch):
+    """On a Mac, each optimiser's step does."""
+    monkeypatch.setattr(torch._C, "_has_mps", True)
+    check("def run(): return x * 2, torch.mps.device_count(), x + 1")
+
+
+def test_an_op_on_another_kind_of_device_is_a_break_that_names_it():
+    names = define("m = x.to('meta')\ndef run(): return x * 2, m.sin().device.type, x + 1")
+    run = magpy_nb.compile(names["run"], backend="eager", wait=True)
+    assert [run()[1] for _ in range(3)] == ["meta"] * 3
+    assert counts() == {"hits": 2, "graphs": 2, "breaks": 1}
+    assert explanations()[-1] == "sin() of a Tensor on meta can't be part of a graph"

@@ -16,6 +16,12 @@ def test_free_threaded_build_is_refused(monkeypatch):
         check_requirements()
 
 
+def test_windows_is_pointed_to_wsl(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ImportError, match="Install it in WSL"):
+        patch.setattr("sys.platform", "win32")
+        check_requirements()
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("version", "lines"), [("2.16.1+cpu", 0), ("2.17.0a0", 1), ("3.0.0", 1)])
 def test_an_untested_torch_is_mentioned_once(version, lines, monkeypatch, capsys):

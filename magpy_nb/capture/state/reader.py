@@ -354,11 +354,16 @@ def _mark(constant: Any) -> Any:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether sizes and strides describe it, and it holds data."""
-    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    """Whether sizes and strides describe it, and it holds data on the CPU or a CUDA device.
+
+    No guard reads another device's settings, such as its autocast.
+    """
+    special = tensor.is_nested or tensor.is_quantized or not (tensor.is_cpu or tensor.is_cuda)
     return tensor.layout is torch.strided and not special and torch_compat.has_storage(tensor)
 
 
 def name_of_type(value: Shadow) -> str:
     cls = value.cls.real if isinstance(value, Obj) and value.cls else type(value.real)
+    if cls is torch.Tensor and not (value.real is None or value.real.is_cpu or value.real.is_cuda):
+        return f"Tensor on {value.real.device.type}"
     return _C.class_name(cls)
