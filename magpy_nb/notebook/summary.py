@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -32,6 +33,7 @@ class _Findings:
 
     regions: list[RegionLog] = field(default_factory=list)
     graphs: list[GraphLog] = field(default_factory=list)
+    # Those that its latest run under the JIT has met. Plain Python meets none, and mends none.
     breaks: int = 0
 
 
@@ -49,7 +51,7 @@ class _Start:
 
     def __init__(self, log: EventLog) -> None:
         self.hits, self.misses = log.hits, log.misses
-        self.graphs, self.breaks = len(log.graphs), len(log.breaks)
+        self.graphs, self.breaks = len(log.graphs), log.break_counts.copy()
         self.regions = [_activity(region) for region in log.regions]
         self.totals = Totals.of(log)
         self.verified = _verified(log)
@@ -87,7 +89,8 @@ class _Line:
         causes = [debugger] if session.is_debugged else [region.gave_up for region in regions]
         self._given_up = list(_why("plain Python", causes))
         self._log, self._start = session.log, time.monotonic()
-        self._awaited = [graph for graph in self._log.graphs if graph.state == "compiling"]
+        self._awaited = [graph for graph in graphs if graph.state == "compiling"]
+        self.is_latest = True  # Only that line counts seconds, since each update is a message.
         # News of the disk cache and of the worker is told once, by the run that it came in.
         self._before = [
             (graph, before)
@@ -103,8 +106,10 @@ class _Line:
     def text(self) -> str:
         parts, pending = list(self._facts), self._pending()
         if pending and not self.is_final:
-            done, seconds = len(self._awaited) - pending, int(time.monotonic() - self._start)
-            progress = f" ({f'{done} done, ' * bool(done)}{seconds} s)" * bool(seconds or done)
+            done = len(self._awaited) - pending
+            seconds = int(time.monotonic() - self._start) if self.is_latest else 0
+            details = [f"{done} done"] * bool(done) + [f"{seconds} s"] * bool(seconds)
+            progress = f" ({', '.join(details)})" * bool(details)
             parts.append(f"{count(pending, 'compile')} pending{progress}")
         elif ready := [graph for graph in self._awaited if graph.compiles]:
             compiling = duration(sum(graph.compile_seconds for graph in ready))
@@ -135,6 +140,7 @@ class Summaries:
         self._log = session.log
         self._findings: dict[str, _Findings] = {}
         self._last_shown = _LastShown()
+        self._latest: _Line | None = None  # of those that are kept up to date
         self._asked_for_compiler = False
 
     def begin_cell(self) -> None:
@@ -181,16 +187,18 @@ class Summaries:
         found = self._findings.get(source) or _Findings()
         found.regions += log.regions[len(start.regions) :]
         found.graphs += log.graphs[start.graphs :]
-        found.breaks += len(log.breaks) - start.breaks
+        spent = Totals.of(log).since(start.totals)
+        met = sum(now != was for now, was in zip_longest(log.break_counts, start.breaks))
+        if met or spent.times.capture or log.hits > start.hits:
+            found.breaks = met
         if found.regions or found.graphs or found.breaks:
             self._findings[source] = found
 
         earlier = zip(log.regions, start.regions, strict=False)
         active = [region for region, was in earlier if _activity(region) != was]
         regions = found.regions + active
-        origins = {region.origin for region in regions}
-        graphs = found.graphs + [graph for graph in log.graphs if graph.origin in origins]
-        spent = Totals.of(log).since(start.totals)
+        keys = {graph.key for graph in found.graphs}.union(*(one.graph_keys for one in regions))
+        graphs = [graph for graph in log.graphs if graph.key in keys]
         run = CellRun(
             label=source_label(filename),
             identity=hash(source),
@@ -225,6 +233,9 @@ class Summaries:
                 publish(_display_data(text), transient=transient, update=True)
             return not is_final
 
+        if self._latest is not None:
+            self._latest.is_latest = False
+        self._latest = line
         self._ticker.add(update)
 
 

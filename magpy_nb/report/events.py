@@ -54,6 +54,7 @@ class RegionLog:
     timing_runs: int = 0  # that were left to plain Python, to time it
     # What one whole run takes without the JIT, once that is known.
     baseline_seconds: float | None = None
+    graph_keys: frozenset[str] = frozenset()  # of all that its records have held
     # Why it runs as plain Python, if it does.
     gave_up: Cause | None = None
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=MAX_SAMPLES))
@@ -158,6 +159,7 @@ class EventLog:
     # One for each place, in the order found; and how long Python has run there between graphs.
     breaks: list[Cause] = field(default_factory=list)
     break_seconds: list[float] = field(default_factory=list)
+    break_counts: list[int] = field(default_factory=list)  # of the captures and replays that met it
     recent_misses: deque[Miss] = field(default_factory=lambda: deque(maxlen=MAX_EVENTS))
     cells: deque[CellRun] = field(default_factory=lambda: deque(maxlen=MAX_EVENTS))
     _break_places: dict[tuple[Reason, str, object], int] = field(default_factory=dict)
@@ -168,7 +170,9 @@ class EventLog:
         if place not in self._break_places:
             self._break_places[place] = len(self.breaks)
             self.break_seconds.append(0.0)
+            self.break_counts.append(0)
             self.breaks.append(cause)
+        self.break_counts[self._break_places[place]] += 1
         return self._break_places[place]
 
     @property

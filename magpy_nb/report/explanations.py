@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb import _C
+from magpy_nb.capture.state.naming import variable_of
 from magpy_nb.capture.state.reader import is_dense
 from magpy_nb.capture.state.shadows import DATA_TYPES, is_tensor_class
 from magpy_nb.capture.values.operator_table import OPERATORS
@@ -114,7 +115,9 @@ def name_of(value: Any, depth: int = 0) -> str:
     if not isinstance(value, Step):
         return _show(value)
     if isinstance(value.note, str) and value.kind is not Kind.GUARD:
-        return value.note
+        return str(value.note)
+    if variable := variable_of(value):
+        return variable
     if depth > 30 or value.kind is Kind.TENSOR:
         return "..."
     function, arguments = value.function, value.args
@@ -170,15 +173,16 @@ def _tensor_change(name: str, was: TensorSpec, tensor: Any) -> str:
         kind = "nested one" if is_tensor_class(type(tensor)) and tensor.is_nested else kind
         return f"`{name}` was a dense tensor, now a {kind}"
     now = TensorSpec.of(tensor)
+    also = f", and its dtype was {was.dtype}, now {now.dtype}" * (was.dtype != now.dtype)
     if len(was.shape) == len(now.shape):
         was = was.filled(iter(was.free_numbers(now.shape, now.stride)))
         for axis, (old, new) in enumerate(zip(was.shape, now.shape, strict=True)):
             if old != new:
-                return f"`{name}.shape[{axis}]` was {old}, now {new}"
+                return f"`{name}.shape[{axis}]` was {old}, now {new}{also}"
     for field in dataclasses.fields(was):
         old, new = getattr(was, field.name), getattr(now, field.name)
         if old != new and field.compare:
-            return f"`{name}.{field.name}` was {old}, now {new}"
+            return f"`{name}.{field.name}` was {old}, now {new}{also * (field.name != 'dtype')}"
     return f"`{name}` is now another kind of tensor ({_C.class_name(type(tensor))})"
 
 

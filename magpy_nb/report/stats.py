@@ -71,6 +71,7 @@ def snapshot(live: EventLog) -> Stats:
         graphs=[copy.copy(graph) for graph in live.graphs],
         breaks=live.breaks.copy(),
         break_seconds=live.break_seconds.copy(),
+        break_counts=live.break_counts.copy(),
         recent_misses=live.recent_misses.copy(),
         cells=live.cells.copy(),
     )

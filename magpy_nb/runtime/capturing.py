@@ -213,6 +213,7 @@ class _Start:
         if shared is None:
             return
         shared.region = shared.region or point.log
+        point.log.graph_keys |= {shared.graph.key}
         if capture.options.wait:
             examples = assembled.example_inputs
             with capture.waiting():

@@ -52,6 +52,7 @@ class Hits:
         """In the interpreter, from where the record has ended."""
         if record.break_index is None:
             return _C.resume(frames, None, True, True)
+        self._log.break_counts[record.break_index] += 1
         start = perf_counter()
         result = _C.resume(frames, None, True, True)
         if result is _C.LEFT:  # Otherwise no graph follows, and mending it would gain nothing.

@@ -11,6 +11,7 @@ import pytest
 
 import magpy_nb
 from magpy_nb.ir.reasons import Cause, Origin, Reason
+from magpy_nb.notebook.ticker import Ticker
 from magpy_nb.notebook.views import folding, markup
 from magpy_nb.notebook.views.folding import fold
 from magpy_nb.notebook.views.tables import MAX_ROWS
@@ -87,9 +88,61 @@ def test_summary_says_why_a_region_is_plain_python(notebook):
     assert "plain Python: anomaly detection is active" in outcome.lines[0]
 
 
-def test_summary_counts_pending_compiles(notebook):
-    session.log.graphs.append(GraphLog("key", ELSEWHERE, 1, "inductor", "compiling"))
-    assert notebook.run(MAGIC + "y = 1").lines[0].endswith("1 compile pending")
+def test_summary_counts_a_break_in_each_cell_that_meets_it_until_it_is_mended(notebook):
+    notebook.run("import os\ndef f(t): return t.sin() * (os.getpid() > 0)")
+    for cell in "y = f(x)", "y = f(x)", "z = f(x) + 1":
+        assert "· 1 break" in notebook.run(MAGIC + cell).lines[0]
+    notebook.run("def f(t): return t.sin() * 2")
+    for _ in range(2):
+        assert "· 0 breaks" in notebook.run(MAGIC + "y = f(x)").lines[0]
+
+
+def test_summary_counts_only_the_cells_own_compiles(notebook):
+    notebook.run(MAGIC + "y = x + 1", times=2)
+    session.log.graphs[-1].state = "compiling"
+    assert "pending" not in notebook.run(MAGIC + "y = x * 2").lines[0]
+    assert notebook.run(MAGIC + "y = x + 1").lines[0].endswith("1 compile pending")
+
+
+def test_only_the_latest_line_counts_seconds(notebook, monkeypatch):
+    updates, shell = [], notebook.shell
+    monkeypatch.setattr(shell, "kernel", None, raising=False)
+    monkeypatch.setattr(Ticker, "add", lambda _, update: updates.append(update))
+    notebook.run(MAGIC + "y = x + 1", times=2)
+    session.log.graphs[-1].state = "compiling"
+    notebook.run(MAGIC + "y = x + 1", times=3)
+    sent, later = [], time.monotonic() + 5
+    monkeypatch.setattr(shell.display_pub, "publish", lambda data, **_: sent.append(data))
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert [update() for update in updates] == [True] * 3
+    assert len(sent) == 1 and re.search(r"pending \(\d+ s\)$", sent[0]["text/plain"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "name"),
+    [
+        ("for inputs, labels in batches: y = inputs + 1", "inputs"),
+        ("for i, (inputs, labels) in enumerate(batches): y = labels + 1", "labels"),
+        ("for inputs, *rest in batches: y = inputs + 1", "<the loop's item>[0]"),
+        ("def f():\n for a, b in batches: y = b + 1; w.sum().backward()\nf()", "b"),
+        ("for pair in batches: magpy_nb.compile(model, backend='eager', wait=True)(pair[0])", "t"),
+        ("for a, b in batches: magpy_nb.compile(g, backend='eager', wait=True)(a, last=b)", "last"),
+    ],
+)
+def test_a_miss_names_the_users_variable(notebook, cell, name):
+    notebook.run(f"""import magpy_nb\n{NET}
+batches, w = [(torch.ones(n), torch.ones(n)) for n in (4, 4, 4, 3)], x.clone().requires_grad_()
+g = torch.no_grad()(lambda first, last: last * 2)""")
+    notebook.run(("" if "compile" in cell else MAGIC) + cell)
+    assert f"`{name}.shape[0]` was 4, now 3" in set(magpy_nb.stats().to_frame("misses").explanation)
+
+
+def test_a_dtype_that_changes_with_a_size_is_named_too(notebook):
+    notebook.run(MAGIC + "y = x + 1")
+    notebook.run("x = torch.ones(9).double()")
+    notebook.run(MAGIC + "y = x + 1")
+    explanation = magpy_nb.stats().to_frame("misses").explanation.iloc[-1]
+    assert explanation.endswith("now 9, and its dtype was torch.float32, now torch.float64")
 
 
 def test_missing_compiler_found_between_cells_is_said_once(notebook):

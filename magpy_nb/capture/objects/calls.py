@@ -12,6 +12,7 @@ from magpy_nb import _C
 from magpy_nb.capture.code.libraries import is_bookkeeping
 from magpy_nb.capture.code.routines import Parameters
 from magpy_nb.capture.natives import arrays, progress, scripts, table, texts
+from magpy_nb.capture.state import naming
 from magpy_nb.capture.state.cuts import Cut, Transient, unmodelled
 from magpy_nb.capture.state.frames import Frame
 from magpy_nb.capture.state.reader import name_of_type
@@ -196,6 +197,8 @@ def call_function(
     frame.globals = _member(r, function, "__globals__")  # type: ignore[assignment]
     routine = frame.routine
     frame.locals = slots = bind_arguments(r, function, routine.parameters, args, kwargs)
+    if r.has_unnamed_arguments and naming.name_arguments(routine.parameters.names, slots):
+        r.has_unnamed_arguments = False
     slots += [NULL] * (routine.first_free_slot - len(slots))
     for slot in routine.first_cells:
         slots[slot] = cells.new_cell(slots[slot])

@@ -27,8 +27,9 @@ EARLY_RELEASE_BYTES = 8 << 20
 class Recorder(Reader):
     __slots__ = """
         arguments autocast autograd class_writes default_device dropped early_reads effects frames
-        handled inputs_must_be_distinct lasting_guards memory memos must_be_distinct op_observer
-        open_paths owners recomputed results results_by_owner sizes weight_shapes written_results
+        handled has_unnamed_arguments inputs_must_be_distinct lasting_guards memory memos
+        must_be_distinct op_observer open_paths owners recomputed results results_by_owner sizes
+        weight_shapes written_results
     """.split()
 
     def __init__(self, feedback: Feedback) -> None:
@@ -41,6 +42,7 @@ class Recorder(Reader):
         self.frames = Step(Kind.FRAMES, None, ())
         self.lasting_guards: list[Step] = []  # which no rewinding takes back
         self.must_be_distinct = self.inputs_must_be_distinct = False
+        self.has_unnamed_arguments = False
         self.handled: Shadow | None = None  # the exception in hand
         self.class_writes: dict[str, Obj] = {}  # the class, by the name that was written
         self.dropped: set[Step | None] = set()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import torch
 
 from magpy_nb import _C
 from magpy_nb.capture.autograd import subgraphs
-from magpy_nb.capture.state import output
+from magpy_nb.capture.code.libraries import is_users
+from magpy_nb.capture.state import naming, output
 from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.recomputed import SPLIT, STALE
 from magpy_nb.capture.state.recorder import Recorder
@@ -44,7 +46,7 @@ def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> 
     r.frame = innermost
     for level, (frame, reals) in enumerate(zip(innermost.chain(), suspended, strict=True)):
         source = Step(Kind.HOST, _C.item_at, (r.frames, level))
-        names = frame.routine.slot_names
+        names = _local_names(r, frame)
 
         def step(position: int, name: str, source: Step = source) -> Step:
             return Step(Kind.HOST, _C.item_at, (source, position), name)
@@ -68,16 +70,24 @@ def shadow_frames(r: Recorder, innermost: Frame, suspended: list[Suspended]) -> 
 
 
 def _stack_name(frame: Frame, reals: Suspended, position: int) -> str:
-    """The variable that it is about to be stored in, if there is one."""
-    following = frame.instructions[reals[INDEX]]
-    if position == len(reals) - 1:
-        if following.name in ("STORE_NAME", "STORE_GLOBAL"):
-            return str(following.arg)
-        if following.name in ("STORE_FAST", "STORE_DEREF"):
-            return str(frame.routine.slot_names[following.arg])
-        if frame.instructions[reals[INDEX] - 1].name == "FOR_ITER":
-            return "<the loop's item>"
-    return "<a call's result>"
+    """With the variables that it is about to be stored in, if there are any."""
+    index, instructions = reals[INDEX], frame.instructions
+    if position < len(reals) - 1:
+        return "<a call's result>"
+    is_item = instructions[index - 1].name == "FOR_ITER"
+    name = naming.Container("<the loop's item>" if is_item else "<a call's result>")
+    naming.name_targets(name, itertools.islice(instructions, index, None), frame.routine.slot_names)
+    return name.parts.get((), name)
+
+
+def _local_names(r: Recorder, frame: Frame) -> list[str]:
+    """What a library's wrapper takes as `*args` goes by the parameters that it is passed on to."""
+    names, parameters = list(frame.routine.slot_names), frame.routine.parameters
+    if not is_users(frame.code.real.co_filename):
+        first = len(parameters.names)
+        for at in range(first, first + parameters.takes_more + parameters.takes_more_keywords):
+            names[at], r.has_unnamed_arguments = naming.Container(names[at]), True
+    return names
 
 
 def _stack_value(r: Recorder, real: object, step: Step) -> Shadow:
