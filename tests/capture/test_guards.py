@@ -174,3 +174,15 @@ def test_a_nested_tensor_fails_the_guard_of_a_dense_one():
     doubled = double(torch.nested.nested_tensor(parts))
     assert [part.tolist() for part in doubled.unbind()] == [(part * 2).tolist() for part in parts]
     assert magpy_nb.stats().hits == 7
+
+
+def test_a_miss_names_the_variable_that_a_loops_item_is_unpacked_to():
+    Pair("""
+        batches = [(torch.ones(n), torch.ones(n)) for n in (4, 4, 4, 3)]
+        w = torch.ones(2, requires_grad=True)
+        def run():
+            for i, (inputs, labels) in enumerate(batches):
+                y = labels + 1
+                w.sum().backward()
+    """).run(1)
+    assert "`labels.shape[0]` was 4, now 3" in explanations()

@@ -105,14 +105,15 @@ def test_summary_counts_only_the_cells_own_compiles(notebook):
 
 
 def test_only_the_latest_line_counts_seconds(notebook, monkeypatch):
-    updates, shell = [], notebook.shell
+    updates, sent, shell = [], [], notebook.shell
+    monkeypatch.setattr(shell.display_pub, "publish", lambda data, **_: sent.append(data))
     monkeypatch.setattr(shell, "kernel", None, raising=False)
     monkeypatch.setattr(Ticker, "add", lambda _, update: updates.append(update))
     notebook.run(MAGIC + "y = x + 1", times=2)
     session.log.graphs[-1].state = "compiling"
     notebook.run(MAGIC + "y = x + 1", times=3)
-    sent, later = [], time.monotonic() + 5
-    monkeypatch.setattr(shell.display_pub, "publish", lambda data, **_: sent.append(data))
+    sent.clear()
+    later = time.monotonic() + 5
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert [update() for update in updates] == [True] * 3
     assert len(sent) == 1 and re.search(r"pending \(\d+ s\)$", sent[0]["text/plain"])
@@ -124,14 +125,13 @@ def test_only_the_latest_line_counts_seconds(notebook, monkeypatch):
         ("for inputs, labels in batches: y = inputs + 1", "inputs"),
         ("for i, (inputs, labels) in enumerate(batches): y = labels + 1", "labels"),
         ("for inputs, *rest in batches: y = inputs + 1", "<the loop's item>[0]"),
-        ("def f():\n for a, b in batches: y = b + 1; w.sum().backward()\nf()", "b"),
         ("for pair in batches: magpy_nb.compile(model, backend='eager', wait=True)(pair[0])", "t"),
         ("for a, b in batches: magpy_nb.compile(g, backend='eager', wait=True)(a, last=b)", "last"),
     ],
 )
 def test_a_miss_names_the_users_variable(notebook, cell, name):
     notebook.run(f"""import magpy_nb\n{NET}
-batches, w = [(torch.ones(n), torch.ones(n)) for n in (4, 4, 4, 3)], x.clone().requires_grad_()
+batches = [(torch.ones(n), torch.ones(n)) for n in (4, 4, 4, 3)]
 g = torch.no_grad()(lambda first, last: last * 2)""")
     notebook.run(("" if "compile" in cell else MAGIC) + cell)
     assert f"`{name}.shape[0]` was 4, now 3" in set(magpy_nb.stats().to_frame("misses").explanation)

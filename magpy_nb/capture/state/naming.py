@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from magpy_nb import _C
@@ -25,11 +25,12 @@ def variable_of(step: Step) -> str | None:
     return None if container is None else container.parts.get(path)
 
 
-def name_targets(item: Container, following: Iterator[Instruction], slots: Sequence[str]) -> None:
+def name_targets(item: Container, following: Iterable[Instruction], slots: Sequence[str]) -> None:
     """By the instructions that unpack and store it."""
+    halves = (half for one in following for half in (one, one.second) if half is not None)
 
     def follow(path: Path) -> bool:
-        instruction = next(following)
+        instruction = next(halves)
         if instruction.name == "UNPACK_SEQUENCE":
             return all(follow((*path, at)) for at in range(instruction.arg))
         if instruction.name in ("STORE_NAME", "STORE_GLOBAL"):
