@@ -3,6 +3,9 @@
 A loop's first turn is not captured, but **scouted**. It is seldom like the rest: it makes
 gradients, an optimiser's state or a cache, so its record would never fit again. And it may hold a
 hot loop, which is the better thing to spend on.
+
+A library's loop is then **weighed** for some turns. It may yet be captured with all that it calls,
+so no other callee than one that loops is worth a layout meanwhile.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ class Nesting:
         self.on_trial: dict[Quota, int] = {}
         # Each loop that is being scouted, and a deadline, so that a long turn's callees don't wait.
         self._scouted: dict[Quota, float] = {}
+        self._weighed: dict[Quota, float] = {}
 
     @property
     def is_in_library(self) -> bool:
@@ -34,11 +38,18 @@ class Nesting:
         around = self.on_trial.copy()
         return any(turns <= 2 * theirs for other, theirs in around.items() if other is not quota)
 
-    def begin_scouting(self, quota: Quota, now: float) -> None:
-        self._scouted[quota] = now + account.STAKE_SECONDS
+    def begin_turn(self, loop: Quota, is_first: bool, now: float) -> bool:
+        """Returns whether it is scouted or weighed, and so needs `end_turn`."""
+        if is_watched := is_first or loop.is_being_weighed:
+            (self._scouted if is_first else self._weighed)[loop] = now + account.STAKE_SECONDS
+        return is_watched
 
-    def end_scouting(self, quota: Quota) -> None:
-        self._scouted.pop(quota, None)
+    def end_turn(self, loop: Quota) -> None:
+        self._scouted.pop(loop, None)
+        self._weighed.pop(loop, None)
+
+    def seconds_without_layouts(self, now: float) -> float:
+        return max([now + self.scouting_seconds(now), *self._weighed.copy().values()]) - now
 
     def scouting_seconds(self, now: float) -> float:
         return max([now, *self._scouted.copy().values()]) - now
@@ -46,6 +57,10 @@ class Nesting:
     def defers(self, quota: Quota, is_loop: bool, now: float) -> bool:
         """Whether a place is left to the next turn of the scouted loop, whose trace covers it."""
         return self.scouting_seconds(now) > 0 and not (is_loop and quota.has_turned_often)
+
+    def is_undecided(self, quota: Quota, is_loop: bool, now: float) -> bool:
+        """Whether a place may be captured in a few turns, and so is not to be given up yet."""
+        return quota in self._weighed or self.defers(quota, is_loop, now)
 
     def gives_way(self, quota: Quota, is_loop: bool) -> bool:
         """The code around a hot loop runs far less often, and so does what that code calls."""

@@ -9,11 +9,13 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from magpy_nb.policy import account
-from magpy_nb.policy.weight import Weight
+from magpy_nb.policy.weight import WINDOW_RUNS, Weight
 
 FREE_CAPTURES = 8
 # A capture costs roughly what so many hits save.
 HITS_PER_CAPTURE = 64
+# Whatever their share of the time, so many runs would have paid for a capture.
+LIGHT_RUNS = 4 * HITS_PER_CAPTURE
 # A place is hot once it has gone without a capture so often, and for so long in all.
 HOT_RUNS, HOT_SECONDS = 4, 0.002
 # A loop that has turned so often is more than one over a few layers or options.
@@ -43,14 +45,14 @@ class Quota:
     def __init__(self) -> None:
         self.captures, self.has_been_steady = 0, False
         self._not_before = 0.0
-        self._renewals = 0
+        self._renewals: int | None = None
         self.latest_run_seconds: float | None = None  # of those that no record has fitted
         # Of its latest capture: when it ended, and what that says about the next.
         self._ended: float | None = None
         self._is_promising = self._was_wasteful = False
         self._costly_captures = 0  # since there was new code
         self._repaid = 0.0  # when the account's share of the time will have paid for it
-        # Since then.
+        # Since then, or since there was new code.
         self._plain_runs, self._plain_seconds = 0, 0.0
         self._misses_by_cause: Counter[Hashable] = Counter()
         self.weight = Weight()
@@ -120,8 +122,17 @@ class Quota:
 
     def is_too_light(self, is_call: bool) -> bool:
         """The user's own code is captured on trust, but for the rare turns of a costly loop."""
-        is_doubtful = self.is_in_library or (self._costly_captures > 0 and not is_call)
-        return is_doubtful and not self.weight.is_heavy
+        costly, runs = self._costly_captures, self._plain_runs
+        if not (self.is_in_library or (costly and not is_call)):
+            return False
+        # Each costly capture but the first makes the next wait four times as long.
+        is_early = costly > 1 and runs < WINDOW_RUNS * 4 ** (costly - 1)
+        return is_early or not (self.weight.is_heavy or runs >= LIGHT_RUNS)
+
+    @property
+    def is_being_weighed(self) -> bool:
+        """For the first time."""
+        return self.is_in_library and not self.weight.is_known and self._ended is None
 
     @property
     def has_turned_often(self) -> bool:
@@ -160,24 +171,28 @@ class Quota:
 
     def allows(self, renewals: int, now: float) -> bool:
         """`renewals` is the session account's. Each gives the free captures back."""
-        if renewals != self._renewals:
-            self.captures, self._not_before, self._renewals = 0, 0.0, renewals
+        known, self._renewals = self._renewals, renewals
+        if known is not None and known != renewals:
+            self.captures, self._not_before = 0, 0.0
             self._was_wasteful, self._costly_captures = False, 0
-            self.weight = Weight()
+            self._count_anew()
         return now >= self._not_before
+
+    def _count_anew(self) -> None:
+        self._plain_runs, self._plain_seconds, self.weight = 0, 0.0, Weight()
+        self._misses_by_cause.clear()
 
     def begin(self, weight: int = 1) -> None:
         self.captures += weight
-        self._plain_runs, self._plain_seconds = 0, 0.0
-        self._misses_by_cause.clear()
+        self._count_anew()
         if self.is_used_up:
             self._not_before = math.inf
 
     def end(self, seconds: float, now: float, cover: Cover = Cover.LESS) -> None:
         self._ended, self._repaid = now, now + seconds / account.SHARE
-        self._costly_captures += seconds > account.STAKE_SECONDS / 4
-        self.weight = Weight(self._costly_captures)
-        self._was_wasteful = cover is not Cover.WHOLE and seconds > account.STAKE_SECONDS / 2
+        is_costly = seconds > account.STAKE_SECONDS / 4
+        self._costly_captures += is_costly
+        self._was_wasteful = is_costly and cover is not Cover.WHOLE
         self._is_promising = cover is not Cover.LESS and not self._was_wasteful
         if self.is_used_up:
             self.postpone(seconds, self.captures - FREE_CAPTURES, now)

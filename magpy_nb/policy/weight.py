@@ -1,4 +1,4 @@
-"""Whether a place's uncaptured runs take enough of the time for a capture to be likely to pay.
+"""How much of the time a place's uncaptured runs take.
 
 A library has hundreds of functions that set something up, or do a little at each step. Each would
 cost as much to capture as hundreds of its hits save.
@@ -6,47 +6,48 @@ cost as much to capture as hundreds of its hits save.
 
 from __future__ import annotations
 
-import math
-
 from magpy_nb.policy import account
 
 # The share is judged over so many runs that span this long, or over fewer that take a stake's time.
 WINDOW_RUNS, WINDOW_SECONDS = 16, 0.02
 HEAVY_SHARE = 0.25
-# Whatever its share, a capture would have paid by now.
-RUNS_TO_PAY = 256
 # Roughly what it costs to stop at a call.
 STOP_SECONDS = 3e-5
 
 
-class Weight:
-    def __init__(self, costly_captures: int = 0) -> None:
-        """Each such capture but the first makes the next wait four times as long."""
-        self._min_runs = WINDOW_RUNS * 4 ** (costly_captures - 1) if costly_captures > 1 else 0
-        self._has_weight = self.is_known = False
-        self._runs = self._window_runs = 0
-        self._window_start = self._window_seconds = 0.0
+class Window:
+    def __init__(self, min_runs: int) -> None:
+        self._min_runs, self._runs = min_runs, 0
+        self._start = self._seconds = 0.0
 
-    @property
-    def is_heavy(self) -> bool:
-        return self._has_weight and self._runs >= self._min_runs
-
-    def note_run(self, seconds: float, now: float) -> None:
-        if not self._window_runs:
-            self._window_start, self._window_seconds = now - seconds, 0.0
+    def add(self, seconds: float, now: float) -> float | None:
+        """If this run fills the window: the share of its span that its runs have taken."""
+        if not self._runs:
+            self._start, self._seconds = now - seconds, 0.0
         self._runs += 1
-        self._window_runs += 1
-        self._window_seconds += seconds
-        span = now - self._window_start
-        is_full = self._window_runs >= WINDOW_RUNS and span >= WINDOW_SECONDS
-        if is_full or self._window_seconds >= account.STAKE_SECONDS:
-            self._has_weight |= self._window_seconds >= HEAVY_SHARE * span
-            self._window_runs, self.is_known = 0, True
-        self._has_weight |= self._runs >= RUNS_TO_PAY
+        self._seconds += seconds
+        span = now - self._start
+        is_full = self._runs >= self._min_runs and span >= WINDOW_SECONDS
+        if not is_full and self._seconds < account.STAKE_SECONDS:
+            return None
+        self._runs = 0
+        return self._seconds / max(span, self._seconds)
 
     def note_sleep(self, seconds: float) -> None:
         """Its runs go uncounted for so long."""
-        self._window_start += seconds
+        self._start += seconds
+
+
+class Weight:
+    """Whether a capture is likely to pay."""
+
+    def __init__(self) -> None:
+        self.is_heavy = self.is_known = False
+        self.window = Window(WINDOW_RUNS)
+
+    def note_run(self, seconds: float, now: float) -> None:
+        if (share := self.window.add(seconds, now)) is not None:
+            self.is_heavy, self.is_known = self.is_heavy or share >= HEAVY_SHARE, True
 
 
 class Presence:
@@ -56,14 +57,10 @@ class Presence:
     """
 
     def __init__(self) -> None:
-        self._start, self._seconds = math.inf, 0.0
+        self._window = Window(min_runs=2)
 
     def sleep_after(self, seconds: float, now: float, places: int) -> float:
         """After a call that took so long: how long the next ones are to pass unseen."""
-        self._start, self._seconds = min(self._start, now - seconds), self._seconds + seconds
-        span = now - self._start
-        if span < WINDOW_SECONDS or span <= seconds:
-            return 0.0
-        is_slight = self._seconds * WINDOW_RUNS < span
-        self._start, self._seconds = math.inf, 0.0
+        share = self._window.add(seconds, now)
+        is_slight = share is not None and share * WINDOW_RUNS < 1
         return is_slight * places * STOP_SECONDS / account.SHARE

@@ -142,7 +142,7 @@ class Driver:
             return self._serve(point, frames, options, may_count, start, doubtful)
         diagnosis, closest = self._misses.diagnose(point, closest, options), None
         point.log.miss_seconds += perf_counter() - start
-        return self._misses.serve(point, frames, options, diagnosis, may_count)
+        return self._misses.serve(point, frames, options, diagnosis, may_count, start)
 
     def _after_hit(
         self,

@@ -90,11 +90,13 @@ class Misses:
         options: Options,
         diagnosis: Diagnosis,
         may_count: bool,
+        start: float,
     ) -> Served:
         points, (why, cause, may_be_size) = self._points, diagnosis
         if self._is_blocked(point):
             return run_given_up(point, frames, with_regions=False), False
-        if point.is_entry and not point.may_see_tensors and self._is_bare(point, frames, options):
+        may_be_bare = point.is_entry and not point.may_see_tensors
+        if may_be_bare and self._is_bare(point, frames, options, start):
             return _C.resume(frames, None, None, False), False
         if (empty := point.find_empty_run(frames)) is not None:
             point.empty_runs += 1
@@ -141,7 +143,9 @@ class Misses:
             self._points.register(point).note_futile_stop(start)
         return interceptor is not None
 
-    def _is_bare(self, point: Point, frames: list[Suspended], options: Options) -> bool:
+    def _is_bare(
+        self, point: Point, frames: list[Suspended], options: Options, stop: float
+    ) -> bool:
         """Whether the call has no tensor in its reach, and so needs neither hook nor probes."""
         start = perf_counter()
         with collector.paused():  # A full collection would be charged to the account.
@@ -150,7 +154,7 @@ class Misses:
             self._graphs.account.charge_since(start, perf_counter())
             return False
         if point.has_run_bare and not (point.routine.is_cell and point.routine.may_loop):
-            point.note_futile_stop(start)
+            point.note_futile_stop(stop)
         if point.has_run_bare and not point.routine.is_cell:
             point.empty_runs += options.wait  # under which no probe sleeps
             self._points.retire_if_hopeless(point)

@@ -131,7 +131,7 @@ class Point:
         seconds = min(now - start, PROBE_STAKE_SECONDS)
         account.add(-seconds - spends_stake * max(account.balance(now), 0.0), now)
         self.probe.sleep(sleep := account.seconds_in_debt(now))
-        self.quota.weight.note_sleep(sleep)
+        self.quota.weight.window.note_sleep(sleep)
 
     def add(self, record: Record) -> None:
         """A record that has served, been pushed out and come back shows that room is short."""
@@ -193,14 +193,6 @@ class Point:
         """Sizes that change before any hit may do so at each turn. A few misses will tell."""
         is_open = self.feedback.dynamic is None and self.feedback.size_limit == widening.SIZES
         return self.is_loop and is_open and not self.log.hits
-
-    @property
-    def is_being_weighed(self) -> bool:
-        """For a library's loop in its first turns, which may yet be captured with its callees."""
-        quota = self.quota
-        return (
-            self.is_loop and quota.is_in_library and not (quota.weight.is_known or self.log.records)
-        )
 
     @property
     def is_hopeless(self) -> bool:
@@ -291,6 +283,10 @@ class Points:
     def defers(self, point: Point, options: Options) -> bool:
         now = perf_counter()
         return options.is_accounted and self.nesting.defers(point.quota, point.is_loop, now)
+
+    def is_undecided(self, point: Point, options: Options) -> bool:
+        now = perf_counter()
+        return options.is_accounted and self.nesting.is_undecided(point.quota, point.is_loop, now)
 
     def has_quota(self, point: Point) -> bool:
         return point.quota.allows(self._account.renewals, perf_counter())

@@ -138,10 +138,9 @@ class Reviewer:
         self._compiler.unpause_worker()
 
     def _would_capture(self, point: Point, frames: list[Suspended], options: Options) -> bool:
-        """Whether a capture is due here: now, or after the first turn of a scouted loop."""
+        """Whether a capture is due here: now, or once a loop has been scouted and weighed."""
         points = self._points
-        is_due = points.may_capture(point, options) or points.defers(point, options)
-        is_due |= point.is_being_weighed
+        is_due = points.may_capture(point, options) or points.is_undecided(point, options)
         return is_due and not point.is_dormant and point.find_empty_run(frames) is None
 
     def _note_plain_turn(

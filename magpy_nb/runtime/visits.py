@@ -6,7 +6,6 @@ from time import perf_counter
 
 from magpy_nb import _C
 from magpy_nb.ir.frames import Suspended
-from magpy_nb.policy import account
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
@@ -21,25 +20,24 @@ class Visit:
         self._nesting = points.nesting
         # The session's hits at the latest turn of each place with no record.
         self._hits_before: dict[Point, int] = {}
-        # The timed turns and the scouted loops, each with the outermost first.
+        # The timed turns and the scouted or weighed loops, each with the outermost first.
         self._turns: list[Turn] = []
         self._scouted: list[Point] = []
         self._unrecorded_call: Point | None = None
         self._call_start = 0.0
-        self._weighed = False  # whether its latest loop's callees are being spared a layout
         # Of the latest turn. Its start leaves out the time that deciding has taken.
         self.is_backing_off, self.start = False, 0.0
 
     @property
     def is_idle(self) -> bool:
-        return not (self._turns or self._scouted or self._unrecorded_call or self._weighed)
+        return not (self._turns or self._scouted or self._unrecorded_call)
 
     def begin_turn(
         self, point: Point, frames: list[Suspended], options: Options, start: float
     ) -> bool:
         """Returns whether it is for plain Python."""
         reviewer = self._reviewer
-        if self._scouted or self._weighed or point.turns == 1 or point.is_being_weighed:
+        if self._scouted or point.turns == 1 or (point.is_loop and point.quota.is_being_weighed):
             self._scout(point, options)
         if self._turns:
             found = perf_counter() - start
@@ -76,10 +74,10 @@ class Visit:
             self._nesting.on_trial.pop(point.quota, None)
         if self._turns:
             self._reviewer.abandon(self._turns)
-        if self._scouted or self._weighed:
+        if self._scouted:
             for loop in self._scouted:
-                self._nesting.end_scouting(loop.quota)
-            _C.set_scouting(self._nesting.scouting_seconds(perf_counter()))
+                self._nesting.end_turn(loop.quota)
+            _C.set_scouting(self._nesting.seconds_without_layouts(perf_counter()))
 
     def _leaves_trial_to_outer(self, point: Point) -> bool:
         """Only a place that holds hits does. Any other is best left to plain Python by itself."""
@@ -103,9 +101,8 @@ class Visit:
     def _scout(self, point: Point, options: Options) -> None:
         loops, nesting, now = self._scouted, self._nesting, perf_counter()
         while loops and (loops[-1].probe is point.probe or not loops[-1].encloses(point)):
-            nesting.end_scouting(loops.pop().quota)
-        if point.is_loop and point.turns == 1 and options.is_accounted:
+            nesting.end_turn(loops.pop().quota)
+        may_wait = point.is_loop and options.is_accounted
+        if may_wait and nesting.begin_turn(point.quota, point.turns == 1, now):
             loops.append(point)
-            nesting.begin_scouting(point.quota, now)
-        self._weighed = point.is_being_weighed and options.is_accounted
-        _C.set_scouting(account.STAKE_SECONDS if self._weighed else nesting.scouting_seconds(now))
+        _C.set_scouting(nesting.seconds_without_layouts(now))

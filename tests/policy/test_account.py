@@ -16,8 +16,15 @@ from magpy_nb.policy.account import (
 )
 from magpy_nb.policy.captures import is_worth_capturing
 from magpy_nb.policy.nesting import Nesting
-from magpy_nb.policy.quota import FREE_CAPTURES, HITS_PER_CAPTURE, HOT_RUNS, Cover, Quota
-from magpy_nb.policy.weight import RUNS_TO_PAY, WINDOW_RUNS, Presence
+from magpy_nb.policy.quota import (
+    FREE_CAPTURES,
+    HITS_PER_CAPTURE,
+    HOT_RUNS,
+    LIGHT_RUNS,
+    Cover,
+    Quota,
+)
+from magpy_nb.policy.weight import WINDOW_RUNS, Presence
 
 
 class Sitting:
@@ -68,6 +75,22 @@ def test_a_costly_capture_of_part_of_a_turn_is_repeated_on_credit_only_if_it_has
         quota.note_steadiness()
     assert count + sum(sitting.miss(quota, 0.005, 0.4) for _ in range(6000)) == captures
     assert any(sitting.miss(quota, 0.005, 0.4) for _ in range(6000))
+
+
+def test_a_part_of_a_turn_that_never_fits_does_not_use_up_the_stake():
+    sitting, quota = Sitting(), Quota()
+    sitting.account.charge(0.1, sitting.now)
+    assert sum(sitting.miss(quota, 0.008, 0.2) for _ in range(2000)) == 1
+
+
+def test_new_code_has_a_librarys_function_weighed_anew():
+    sitting, quota = Sitting(), Quota()
+    quota.is_in_library = True
+    for _ in range(2):
+        for _ in range(LIGHT_RUNS - 1):
+            assert not sitting.miss(quota, 0.002, 0.1)
+            sitting.now += 0.1
+        sitting.account.renew(sitting.now)
 
 
 def test_it_does_not_spend_what_its_neighbours_save():
@@ -153,9 +176,9 @@ def test_a_loop_gives_way_to_an_inner_one_only_while_that_may_run(
     sitting, training = Sitting(), Quota()
     evaluation = SimpleNamespace(turns=0, is_asleep=is_asleep, quota=Quota())
     evaluation.quota.note_plain_run(turn_seconds, 0.0)
-    sitting.nesting.begin_scouting(training, sitting.now)
+    sitting.nesting.begin_turn(training, True, sitting.now)
     sitting.nesting.note_loop(evaluation)
-    sitting.nesting.end_scouting(training)
+    sitting.nesting.end_turn(training)
     sitting.account.charge(2 * STAKE_SECONDS, sitting.now)
     captured = 0
     for step in range(30):
@@ -293,7 +316,7 @@ def test_idleness_and_new_code_fill_each_regions_account(gift):
 
 
 @pytest.mark.parametrize(
-    ("gap", "waits"), [(0.001, WINDOW_RUNS), (0.1, RUNS_TO_PAY)], ids=["a step", "a helper"]
+    ("gap", "waits"), [(0.001, WINDOW_RUNS), (0.1, LIGHT_RUNS)], ids=["a step", "a helper"]
 )
 def test_a_librarys_function_is_captured_once_it_takes_much_of_the_time(gap, waits):
     sitting, quota, runs = Sitting(), Quota(), 0
@@ -312,7 +335,7 @@ def test_a_librarys_long_call_is_captured_the_second_time():
 @pytest.mark.parametrize(("capture_seconds", "captures"), [(0.02, 2), (0.2, 1)])
 def test_a_rare_turn_gets_a_record_early_only_if_that_is_cheap(capture_seconds, captures):
     sitting, quota, captured = Sitting(), Quota(), 0
-    for _ in range(RUNS_TO_PAY):
+    for _ in range(LIGHT_RUNS):
         captured += captured < 2 and sitting.miss(quota, 0.002, capture_seconds, is_loop=True)
         sitting.now += 0.1
     assert captured == captures

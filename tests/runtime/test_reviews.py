@@ -373,6 +373,20 @@ def test_code_with_no_tensor_work_is_not_watched_again_for_each_new_object(clock
     assert counts() == {"hits": 1, "graphs": 1, "breaks": 0}
 
 
+def test_a_stop_at_code_with_no_tensor_is_charged_in_full(clock, monkeypatch):
+    def find(*args):
+        clock.now += points.PROBE_STAKE_SECONDS / 2
+        return real(*args)
+
+    real = Points.find
+    monkeypatch.setattr(Points, "find", find)
+    run = magpy_nb.compile(define("def run(): return 1")["run"], backend="eager")
+    for _ in range(4):
+        run()
+    (point,) = session._driver.points._points.values()
+    assert point.is_asleep
+
+
 def test_a_loop_within_a_capture_does_not_spend_its_time_again(clock):
     clock.capture_seconds = 2 * STAKE_SECONDS
     source = """
