@@ -204,7 +204,7 @@ class _Start:
             origins = (node.origin for node in nodes if node.origin)
             trace.origin = next((one for one in origins if is_users(one.filename)), trace.origin)
             point.log.origin = trace.origin if point.starts_region else point.log.origin
-        record = Record(trace, assembled, capture.graphs)
+        record = Record(trace, assembled, capture.graphs, point.is_loop)
         point.add(record)
         point.log.records += 1
         capture.kept.append((point, record))

@@ -142,8 +142,6 @@ class Point:
         self.records, oldest = records[: self._room], records[self._room :]
         self._pushed_out.update(one.graph.key for one in oldest if one.graph and one.runner.hits)
         self.may_see_tensors = True
-        record.runner.is_of_loop = self.is_loop
-        record.runner.restart_trial()
         record.runner.on_declined = functools.partial(self._fix_sizes, record)
         self.wake()
 

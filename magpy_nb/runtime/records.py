@@ -9,8 +9,10 @@ from magpy_nb.runtime.runners import Runner
 
 
 class Record:
-    def __init__(self, trace: Trace, assembled: Assembled, graphs: Graphs) -> None:
-        self.runner = Runner(trace, assembled, graphs)
+    def __init__(
+        self, trace: Trace, assembled: Assembled, graphs: Graphs, is_of_loop: bool
+    ) -> None:
+        self.runner = Runner(trace, assembled, graphs, is_of_loop)
         self.steps, self.guards_end = assembled.steps, assembled.guards_end
         self.graph, self.graph_step = assembled.graph, assembled.graph_step
         self.origin, self.cause = trace.origin, trace.cause

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -39,7 +40,9 @@ _NOT_ABOUT_SIZES = (
 
 
 class Runner:
-    def __init__(self, trace: Trace, assembled: Assembled, graphs: Graphs) -> None:
+    def __init__(
+        self, trace: Trace, assembled: Assembled, graphs: Graphs, is_of_loop: bool
+    ) -> None:
         self.program = assembled.program
         # The options of its last run, and what runs its graph under them.
         self.options: Options | None = None
@@ -48,8 +51,9 @@ class Runner:
         self.hits = self.next_sample = 0
         self.usage: Usage | None = None
         # How it compares with plain Python. Both start anew with each function.
-        self.trial = Trial()
-        self.is_of_loop = False
+        is_dynamic = assembled.graph is not None and assembled.graph.is_dynamic
+        self._new_trial = partial(Trial, is_dynamic, is_of_loop=is_of_loop)
+        self.trial = self._new_trial()
         self.baseline: Baseline | None = None
         # Its graph, while plain Python has to stand in until that has been compiled.
         self.awaited: SharedGraph | None = None
@@ -146,7 +150,7 @@ class Runner:
         # Another thread may be about to replay, so the backups go last and come back first.
         self.program = self._assembled.program
         self.function = function
-        self.restart_trial()
+        self.trial = self._new_trial()
         if self.baseline is not None and not self.baseline.is_lower_bound:
             self.baseline = None
         is_atomic = getattr(function, "is_atomic", False)
@@ -154,9 +158,6 @@ class Runner:
         self.excess_bytes = 0 if self.awaited else self._excess(is_atomic, is_eager)
         if self._assembled.without_backups is not None and is_atomic:
             self.program = self._assembled.without_backups
-
-    def restart_trial(self) -> None:
-        self.trial = Trial(bool(self.graph and self.graph.is_dynamic), is_of_loop=self.is_of_loop)
 
     def give_up_code(self, shared: SharedGraph) -> None:
         if shared.usage is self.usage:  # or it has moved on to another backend
