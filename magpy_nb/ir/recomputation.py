@@ -38,10 +38,6 @@ def checkpoint(block: Callable[..., Any], draws: bool, operands: Sequence[Any]) 
         return block(*operands)
 
 
-def _device_types(operands: Sequence[Any]) -> set[str]:
-    return {"cpu", *(one.device.type for one in operands if isinstance(one, Tensor))}
-
-
 class _CompleteError(Exception):
     """The second run has saved as much as the first, so the rest of it is of no use."""
 
@@ -53,7 +49,7 @@ class _Call:
         has_cache = torch.is_autocast_cache_enabled()
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), has_cache)
-            for kind in _device_types(operands)
+            for kind in ("cpu", "cuda")
         ]
         self._count = 0
         # What has been computed again and not yet used, and for which backward pass.

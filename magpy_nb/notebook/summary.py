@@ -187,15 +187,17 @@ class Summaries:
         found = self._findings.get(source) or _Findings()
         found.regions += log.regions[len(start.regions) :]
         found.graphs += log.graphs[start.graphs :]
+        earlier = zip(log.regions, start.regions, strict=False)
+        active = [region for region, was in earlier if _activity(region) != was]
         spent = Totals.of(log).since(start.totals)
-        met = sum(now != was for now, was in zip_longest(log.break_counts, start.breaks))
+        counts = enumerate(zip_longest(log.break_counts, start.breaks))
+        met = {index for index, (now, was) in counts if now != was}
+        met.update(*(region.unrecorded_breaks for region in active))
         if met or spent.times.capture or log.hits > start.hits:
-            found.breaks = met
+            found.breaks = len(met)
         if found.regions or found.graphs or found.breaks:
             self._findings[source] = found
 
-        earlier = zip(log.regions, start.regions, strict=False)
-        active = [region for region, was in earlier if _activity(region) != was]
         regions = found.regions + active
         keys = {graph.key for graph in found.graphs}.union(*(one.graph_keys for one in regions))
         graphs = [graph for graph in log.graphs if graph.key in keys]

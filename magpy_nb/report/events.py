@@ -55,6 +55,8 @@ class RegionLog:
     # What one whole run takes without the JIT, once that is known.
     baseline_seconds: float | None = None
     graph_keys: frozenset[str] = frozenset()  # of all that its records have held
+    # Where the log has those breaks of its latest capture that no record ends at.
+    unrecorded_breaks: frozenset[int] = frozenset()
     # Why it runs as plain Python, if it does.
     gave_up: Cause | None = None
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=MAX_SAMPLES))

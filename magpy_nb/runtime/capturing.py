@@ -138,6 +138,9 @@ class Capture:
         }
         for _, record in self.kept:
             record.break_index = None if record.cause is None else indices.get(record.cause)
+        if point.starts_region:
+            recorded = {record.break_index for _, record in self.kept}
+            point.log.unrecorded_breaks = frozenset(indices.values()).difference(recorded)
         if monitor.fault is not None:
             points.give_up(point, monitor.fault)
         elif self.refusal is not None and not point.records:

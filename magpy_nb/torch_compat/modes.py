@@ -62,11 +62,13 @@ pop_function_mode = find("_C._pop_torch_function_stack", DEFAULT_DEVICE)
 push_function_mode = find("_C._push_on_torch_function_stack", DEFAULT_DEVICE)
 is_function_mode_enabled = find("_C._is_torch_function_mode_enabled", DEFAULT_DEVICE)
 _function_mode_at = find("_C._get_function_stack_at", DEFAULT_DEVICE)
+# These functions of torch's leave a parameter out when they hand their call to a mode.
+LOST_UNDER_A_MODE = {"l1_loss": "weight", "chain_matmul": "out", "dim_order": "ambiguity_check"}
 _DEVICE_MODULE = "torch.utils._device"  # The first default device imports it.
 
 
 def has_only_device_mode() -> bool:
-    if DEFAULT_DEVICE.missing or function_mode_count() != 1:
+    if DEFAULT_DEVICE.missing or function_mode_count() != 1 or not is_function_mode_enabled():
         return False
     mode, module = _function_mode_at(0), sys.modules.get(_DEVICE_MODULE)
     if type(mode) is not getattr(module, "DeviceContext", None):

@@ -1,10 +1,14 @@
 """Code under `torch.set_default_device`."""
 
+import ast
+import inspect
+
 import pytest
 import torch
 from harness import Pair, check, counts, define
 
 import magpy_nb
+from magpy_nb import torch_compat
 
 STEP = """
 net = nn.Sequential(nn.Linear(4, 3), nn.GELU())
@@ -124,6 +128,7 @@ def test_a_hook_runs_without_it_as_in_eager(wait):
 
 OVERRIDABLE = """
     import time
+    __name__ = "{module}"
     from torch.overrides import handle_torch_function, has_torch_function
     modes, limit = torch._C._len_torch_function_stack, 9
     def overridable(x):
@@ -147,10 +152,31 @@ OVERRIDABLE = """
     "within",
     ["pass", "time.time()", "for _ in range(20): x = x + 1; time.time()", "time.time(), {}[0]"],
 )
-def test_a_function_that_asks_for_overrides_runs_without_it(before, within):
+def test_torchs_function_that_asks_for_overrides_runs_without_it(before, within):
     torch.set_default_device("cpu:0")
-    Pair(OVERRIDABLE.format(before=before, within=within)).run(4)
+    Pair(OVERRIDABLE.format(module="torch.made_up", before=before, within=within)).run(4)
     assert counts()["hits"] >= 3
+
+
+def test_the_users_function_that_asks_for_overrides_is_called_twice_as_in_eager():
+    Pair(OVERRIDABLE.format(module="program", before="torch.rand(1)", within="pass")).run(4)
+    assert counts()["hits"] >= 3
+
+
+def test_an_argument_that_torch_keeps_from_a_mode_is_lost_as_in_eager():
+    check("def run(): return F.l1_loss(x * 2, x)")
+    Pair("def run(): return F.l1_loss(x * 2, x, weight=x)").run(4)
+
+
+@pytest.mark.parametrize("module", [torch.nn.functional, torch.functional, torch.nn.init])
+def test_no_other_argument_is_kept_from_a_mode(module):
+    for function in ast.parse(inspect.getsource(module)).body:
+        for call in ast.walk(function) if isinstance(function, ast.FunctionDef) else ():
+            if isinstance(call, ast.Call) and "handle_torch_function" in ast.unparse(call.func):
+                given = ast.Tuple([*call.args[2:], *call.keywords])
+                passed = {node.id for node in ast.walk(given) if isinstance(node, ast.Name)}
+                lost = {one.arg for one in function.args.args + function.args.kwonlyargs} - passed
+                assert lost <= {torch_compat.LOST_UNDER_A_MODE.get(function.name)}
 
 
 def test_a_custom_backward_is_in_the_graph():

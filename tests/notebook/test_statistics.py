@@ -97,6 +97,12 @@ def test_summary_counts_a_break_in_each_cell_that_meets_it_until_it_is_mended(no
         assert "· 0 breaks" in notebook.run(MAGIC + "y = f(x)").lines[0]
 
 
+def test_summary_counts_a_break_that_no_record_ends_at(notebook):
+    cell = MAGIC + "y = x * 2\nos.getpid()\nx.to_sparse()\nz = y + 1"
+    notebook.run("import os")
+    assert all("· 1 break" in notebook.run(cell).lines[0] for _ in range(3))
+
+
 def test_summary_counts_only_the_cells_own_compiles(notebook):
     notebook.run(MAGIC + "y = x + 1", times=2)
     session.log.graphs[-1].state = "compiling"

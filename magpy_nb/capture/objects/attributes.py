@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import numpy as np
+import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.natives import arrays, members, progress
@@ -205,6 +206,9 @@ def check_local(r: Recorder, owner: Shadow, name: str) -> None:
     """A thread's first use of a `threading.local` runs its class's `__init__`."""
     if name == "__dict__" or not classes.inherits(r, r.class_of(owner), object, "__init__"):
         raise unmodelled(f"an attribute of a {name_of_type(owner)}")
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        # Eager runs the function again on the engine's thread, which has values of its own.
+        r.recomputed.refuse("its function reads a threading.local, and a GPU is in use")
 
 
 def _local_attributes(owner: threading.local) -> Any:

@@ -10,6 +10,7 @@ import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.capture.state.cuts import unmodelled
+from magpy_nb.capture.state.frames import Frame
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import NONE, WAIT, Plain, Run, Shadow, Tensor
 from magpy_nb.capture.tensors import tensor_values
@@ -23,7 +24,7 @@ def applies(r: Recorder, native: Any, args: Sequence[Shadow], kwargs: Mapping[st
     device = default_device.aside()
     if device is None or native not in torch_compat.device_constructors():
         return False
-    if r.kind(kwargs.get("device", NONE)) is not type(None):
+    if not _is_none(r, kwargs.get("device", NONE)):
         return False
     tensors = (one for one in (*args, *kwargs.values()) if isinstance(one, Tensor))
     return device != _CPU or not all(tensor_values.guarded(r, one).is_cpu for one in tensors)
@@ -56,9 +57,22 @@ def hand_over(r: Recorder) -> None:
     if default_device.aside() is None:
         return
     frame = r.frame
-    hands_over = any(name.endswith("handle_torch_function") for name in frame.code.real.co_names)
-    if not (hands_over and frame.can_restore):
+    if not (_only_calls_itself_again(r, frame) and frame.can_restore):
         r.require_no_default_device("has_torch_function()")
     frame.resumed_at = frame.resumed_at or frame.caller
     frame.is_own = frame.has_own_loops = False
     frame.restore_at_end(functools.partial(torch_compat.push_function_mode, default_device.take()))
+
+
+def _only_calls_itself_again(r: Recorder, frame: Frame) -> bool:
+    """Torch's own functions do, with no effect before that. Others may do anything."""
+    code, module = frame.code.real, str(frame.globals.real.get("__name__"))
+    hands_over = any(name.endswith("handle_torch_function") for name in code.co_names)
+    if not hands_over or module.partition(".")[0] != "torch":
+        return False
+    lost = torch_compat.LOST_UNDER_A_MODE.get(code.co_name)
+    return lost not in code.co_varnames or _is_none(r, frame.locals[code.co_varnames.index(lost)])
+
+
+def _is_none(r: Recorder, value: Shadow) -> bool:
+    return r.kind(value) is type(None)

@@ -40,7 +40,7 @@ from magpy_nb.ir.steps import Step, TensorStep
 # They compare layouts, and give a bool.
 _OF_LAYOUTS = ("is_same_size", "_has_same_storage_numel")
 _TENSOR = Op("torch", "tensor")
-_GONE = weakref.ref(torch.empty(0))
+_GONE = weakref.ref(torch.empty(0, device="cpu"))
 _CONSTANTS = DATA_TYPES - NUMPY_SCALARS
 
 

@@ -1,6 +1,6 @@
-"""A custom Function and `checkpoint` are within a GPU's step."""
+"""`checkpoint` and custom Functions on a GPU, whose backward pass runs on another thread."""
 
-import time
+import threading
 
 import pytest
 import torch
@@ -13,21 +13,13 @@ import magpy_nb
 either_tier = pytest.mark.parametrize("backend", ["eager", "inductor"])
 
 
-class Sign(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sign()
-
-    @staticmethod
-    def backward(ctx, seed):
-        return seed * (ctx.saved_tensors[0].abs() < 1)
+local = threading.local()
+local.scale = 5.0
 
 
-class Unseen(Sign):
-    @staticmethod
-    def backward(ctx, seed):
-        return seed * (time.time() > 0)
+class Scaled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, seed: seed * getattr(local, "scale", 1.0))
 
 
 def training(middle, dtype=None, dropout=0.0):
@@ -57,19 +49,36 @@ def checkpointed(block, h):
 @pytest.fixture(autouse=True)
 def after_first_use():
     checkpointed(torch.sin, torch.ones(1))  # It imports TorchDynamo.
-    yield
-    assert torch.autograd.is_multithreading_enabled()
 
 
-@either_tier
-def test_a_custom_backward_is_in_the_launch(gpu, backend):
-    sides = Sides(training(lambda block, h: block(Sign.apply(h))), gpu, backend=backend)
-    sides.run(WARM_UP).expect(WARM_UP - 2, compiles=1).expect_launches(1)
-
-
-def test_one_that_cant_be_followed_leaves_the_engines_threads_on(gpu):
-    Sides(training(lambda block, h: block(Unseen.apply(h))), gpu, backend="eager").run(6)
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda block, h: block(Scaled.apply(h)),
+        lambda block, h: checkpointed(lambda t: block(t * getattr(local, "scale", 1.0)), h),
+    ],
+    ids=["backward", "checkpoint"],
+)
+def test_the_pass_finds_the_thread_local_values_of_the_engines_thread(gpu, middle):
+    Sides(training(middle), gpu, backend="eager").run(6)
     assert magpy_nb.stats().breaks and magpy_nb.stats().hits
+
+
+def test_a_block_that_moves_its_inputs_to_the_gpu_is_cast_again(gpu):
+    def make(device):
+        weight, other = torch.randn(4, 4, requires_grad=True), torch.randn(4, 4)
+
+        def block(t):
+            return (other.to(device) @ other.to(device)).float() * t.to(device)
+
+        def step(call):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = checkpointed(block, weight).sum()
+            return torch.autograd.grad(loss, weight)
+
+        return step
+
+    Sides(make, gpu, tolerance=0, backend="eager").run(4).expect(hits=3, compiles=1)
 
 
 @either_tier

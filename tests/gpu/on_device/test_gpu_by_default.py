@@ -81,3 +81,11 @@ def test_what_a_hook_constructs_is_on_the_cpu_as_in_eager():
             return torch.ones(1).device
     """).run(4)
     assert pair.jitted.names["seen"] == ["cpu"] * 4 and counts()["hits"] == 3
+
+
+def test_a_mode_that_is_disabled_moves_nothing():
+    step = magpy_nb.compile(lambda: torch.ones(2) * 2, backend="eager", wait=True)
+    assert step().is_cuda and step().is_cuda
+    with torch._C.DisableTorchFunction():
+        assert all(step().is_cpu for _ in range(3))
+    assert counts()["hits"] == 1

@@ -69,6 +69,8 @@ def _run_backward(
     tensor_values.guard_all_apart(r)
     r.memory.before_operation()
     history = dict.fromkeys(history_of(root.tensor.grad_fn for root in roots))
+    if r.autograd.functions and r.uses_gpu:
+        raise Cut(Reason.CUSTOM_FUNCTION)
     leaves = yield from _leaves_beneath(r, roots, history)
     arguments = tuple([tensor.node for tensor in group] for group in (roots, gradients))
     if not accumulates:
@@ -148,8 +150,6 @@ def _real_pass(r: Recorder, creates_graph: bool = False, totals: Collection[Step
     r.require_no_default_device("a direct call of autograd's engine")
     if r.autograd.functions:
         method, frame.callback = backwards.entry_of(r, next(iter(r.autograd.functions.values())))
-        if r.uses_gpu:
-            backwards.keep_on_this_thread(frame)
     if r.recomputed.blocks:
         frame.is_tolerant = True  # The engine runs their functions again.
     # Showing a warning runs Python, which would otherwise be a cut for good.

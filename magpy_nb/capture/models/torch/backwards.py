@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Collection
 from types import CodeType
-
-import torch
 
 from magpy_nb import torch_compat
 from magpy_nb.capture.autograd import subgraphs
@@ -35,14 +32,6 @@ def entry_of(r: Recorder, context: Context) -> tuple[Obj, CodeType]:
     if code.co_argcount != 1 or not code.co_flags & inspect.CO_VARARGS or code.co_cellvars:
         raise Cut(Reason.CUSTOM_FUNCTION)
     return method, code
-
-
-def keep_on_this_thread(frame: Frame) -> None:
-    """The engine would hand a GPU's nodes to another thread, which the monitor doesn't follow."""
-    if not frame.can_restore:
-        raise Cut(Reason.CUSTOM_FUNCTION)
-    switch = torch.autograd.set_multithreading_enabled
-    frame.restore_at_end(functools.partial(switch, switch(False).prev))
 
 
 def follow(r: Recorder, method: Obj, creates_graph: bool, totals: Collection[Step]) -> Run[None]:

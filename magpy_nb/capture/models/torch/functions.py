@@ -61,7 +61,9 @@ def _apply(r: Recorder, cls: Shadow, /, *args: Shadow, _tail: bool, **named: Sha
         inputs = _with_defaults(r, forward, args, named)
     needs = [_requires_grad(r, value) for value in inputs]
     is_recorded, first = r.grad_mode and any(needs), len(r.results)
-    if is_recorded and (r.feedback.cuts_functions or not _tail):
+    # A GPU's backward pass runs on another thread, which the monitor doesn't follow.
+    # On this one, a `backward` would find other thread-local values than in eager.
+    if is_recorded and (r.feedback.cuts_functions or r.uses_gpu or not _tail):
         raise Cut(Reason.CUSTOM_FUNCTION)
 
     context_class = yield from attributes.get(r, cls, torch_compat.CONTEXT_CLASS)
