@@ -69,7 +69,11 @@ class Driver:
                     result = interpret(frames)
                 else:
                     # A region whose first trace was empty may no longer stop at its start.
-                    may_count = counted_at is None or counted_at is point
+                    may_count = (
+                        counted_at is None
+                        or counted_at is point
+                        or (counted_at.is_entry and counted_at.log is not point.log)
+                    )
                     result, counts = self._serve(point, frames, options, may_count, start)
                     if may_count:
                         counted_at = point if counts else None

@@ -103,6 +103,13 @@ def test_summary_counts_a_break_that_no_record_ends_at(notebook):
     assert all("· 1 break" in notebook.run(cell).lines[0] for _ in range(3))
 
 
+def test_each_turn_counts_where_a_break_comes_before_its_tensor_work(notebook):
+    notebook.run("import os; data = torch.ones(200, 2); w = torch.ones(2, requires_grad=True)")
+    cell = MAGIC + "for rows in data.split(2):\n os.getpid()\n (rows * w).sum().backward()"
+    notebook.run(cell, times=2)
+    assert "· 101 hits · 0 misses" in notebook.run(cell).lines[0]
+
+
 def test_summary_counts_only_the_cells_own_compiles(notebook):
     notebook.run(MAGIC + "y = x + 1", times=2)
     session.log.graphs[-1].state = "compiling"
