@@ -122,6 +122,7 @@ def max_pool(
     The addresses are those of the source, the values and the indices.
     """
 
+def bytes_at(address: int, size: int, /) -> bytes: ...
 def copy_memory(target: int, source: int, size: int, /) -> None: ...
 
 # The hook.

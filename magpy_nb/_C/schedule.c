@@ -202,7 +202,21 @@ FASTCALL_FUNCTION(copy_memory)
     Py_RETURN_NONE;
 }
 
+FASTCALL_FUNCTION(bytes_at)
+{
+    if (!expect_arguments(count, 2)) {
+        return NULL;
+    }
+    const char *source = PyLong_AsVoidPtr(args[0]);
+    Py_ssize_t size = PyLong_AsSsize_t(args[1]);
+    if (source == NULL && !PyErr_Occurred()) {
+        PyErr_SetString(PyExc_ValueError, "there is no memory to read");
+    }
+    return PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(source, size);
+}
+
 PyMethodDef schedule_functions[] = {
+    FASTCALL("bytes_at", bytes_at),
     FASTCALL("copy_memory", copy_memory),
     {0},
 };

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -199,7 +200,7 @@ def _back_up(
     graph, inputs, _ = extracted
     first = len(writer.steps)
     for step in (inputs[index] for index in graph.mutated):
-        values = writer.call(torch_compat.TensorBase.clone, writer.call(_C.field, step, _DATA))
+        values = _copy(writer, step, tensors[step])
         version = (
             None
             if tensors[step].is_inference()
@@ -213,10 +214,21 @@ def _back_up(
     return backups
 
 
-def _restore(tensor: torch.Tensor, values: torch.Tensor, version: int | None) -> None:
-    # An expanded dimension has one element in memory, and `copy_` refuses to write it twice.
-    once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    tensor.data[once] = values[once]
+def _copy(writer: ProgramWriter, step: Step, tensor: torch.Tensor) -> Step:
+    """As bytes if it can be, since an optimiser has hundreds of tensors and a clone is slow."""
+    if tensor.is_cpu and not step.varies and tensor.numel() and tensor.is_contiguous():
+        address = writer.call(torch_compat.TensorBase.data_ptr, step)
+        return writer.call(_C.bytes_at, address, extent_of(step))
+    return writer.call(torch_compat.TensorBase.clone, writer.call(_C.field, step, _DATA))
+
+
+def _restore(tensor: torch.Tensor, values: torch.Tensor | bytes, version: int | None) -> None:
+    if isinstance(values, bytes):
+        ctypes.memmove(tensor.data_ptr(), values, len(values))
+    else:
+        # An expanded dimension has one element in memory, and `copy_` refuses to write it twice.
+        once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+        tensor.data[once] = values[once]
     if version is not None:
         torch_compat.set_version_counters((tensor,), (version,))
 

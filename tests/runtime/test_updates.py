@@ -92,6 +92,30 @@ def test_a_failure_after_the_update_undoes_it(clock):
     pair.change("index[0] = 500").run(1, raises=IndexError).change("index[0] = 2").run(2)
 
 
+@pytest.mark.parametrize(
+    "target",
+    [
+        "torch.ones(9)[3:7]",
+        "torch.ones(3, 4).t()",
+        "torch.ones(8)[::2]",
+        "torch.ones(0)",
+        "torch.ones((), dtype=torch.int16)",
+        "torch.ones(3, dtype=torch.cfloat).mul(1j).conj()",
+    ],
+)
+def test_a_write_is_undone_whatever_its_targets_layout(target):
+    pair = Pair(f"""
+        target, index = {target}, torch.tensor([1])
+        def run():
+            target.add_(1)
+            return (w * x)[index]
+        w = nn.Parameter(torch.ones(4))
+    """).run(3)
+    pair.change("index[0] = 500").run(1, raises=IndexError).change("index[0] = 2").run(1)
+    pair.change("def run(): return target.clone(), target._version").run(1)
+    assert counts()["hits"] == 3
+
+
 def test_views_that_come_to_overlap(clock):
     clock.plain_seconds = 1
     before = "flat = out.detach().flatten() * 1; last, fixed = flat[-4:], flat[6:10]"
