@@ -27,6 +27,7 @@ def run():
         ("def f(t): return t, t[1:], t.max(0)[1], t.dim()", "_script(h)"),
         ("def f(t): return torch.ones([2], dtype=t.dtype).add_(t[:2]).relu_()", "_script(h)"),
         ("def f(t): return torch.dropout(t, 0.5, False) * 2", "_script(h)"),
+        ("def f(t, k: int): return t[: min(max(t.size(0), 1), k)] * 2", "_script(h, 3)"),
         ("def f(ts: List[Tensor]): return torch.cat(ts).chunk(2)", "_script([h, x])"),
         ("def f(a, b: Optional[Tensor]): return -a if b is None else a @ b", "_script(h, m)"),
         ("def f(a, b: Optional[Tensor]): return -a if b is None else a @ b", "_script(h, None)"),

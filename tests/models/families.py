@@ -399,7 +399,13 @@ FULL_SIZE = {
         _from_transformers("BartModel", encoder_layers=6, decoder_layers=6), _padded_tokens, 256
     ),
     "align": Family(
-        _from_transformers("AlignModel", vision_config=_EFFICIENTNET_B0, projection_dim=320),
+        # With the default range of weights, its results are NaN.
+        _from_transformers(
+            "AlignModel",
+            vision_config=_EFFICIENTNET_B0 | {"initializer_range": 0.2},
+            projection_dim=320,
+            initializer_range=0.2,
+        ),
         _captioned_pixels,
         224,
     ),

@@ -28,6 +28,7 @@ from magpy_nb.runtime.session import session
 VERDICTS = ("scheduled", "as written", "uncaptured", "wrong")
 # Its inputs are new at each run, and have to be seen to move.
 RUNS_ON_A_GPU = 8
+EAGER_REPEATS = 20
 
 
 def shuffled(call):
@@ -95,8 +96,9 @@ def verdict(call, device):
             continue  # A GPU would assert.
         given = on_device(given, device)
         want = result_of(run_all, given)
-        # Eager itself may not repeat, as where it leaves part of a result unset.
-        if not is_same(want, result_of(fast, given)) and is_same(want, result_of(run_all, given)):
+        # Eager itself may not repeat: it leaves part of a result unset, or a GPU's threads race.
+        repeats = (is_same(want, result_of(run_all, given)) for _ in range(EAGER_REPEATS))
+        if not is_same(want, result_of(fast, given)) and all(repeats):
             return "wrong", ""
     return "scheduled", ""
 

@@ -32,6 +32,7 @@ CALLABLES = (torch_compat.ScriptFunction, torch_compat.ScriptMethod)
 _NUMBERS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
 _SIZES = {"aten::size": "size", "aten::dim": "dim", "aten::numel": "numel", "aten::len": "__len__"}
 _FIELDS = ("prim::dtype", "prim::device")
+_ON_NUMBERS = ("prim::min", "prim::max")
 # The nodes that only move values about. Each gives its outputs.
 _MOVES: dict[str, Any] = {
     "prim::ListConstruct": lambda *items: [list(items)],
@@ -147,7 +148,8 @@ class _Follower:
         if kind in _ON_LISTS and type(arguments[0]) is list:
             answer = attempt(_ON_LISTS[kind], (), *arguments)
             return [arguments[0] if kind == "aten::append" else answer]
-        if not (kind.startswith("aten::") or kind in _FIELDS) or not torch_compat.parse_schema:
+        is_operator = kind.startswith("aten::") or kind in _FIELDS or kind in _ON_NUMBERS
+        if not is_operator or not torch_compat.parse_schema:
             raise _left_to_torchscript(kind)
         return (yield from self._operate(kind, torch_compat.parse_schema(node.schema()), arguments))
 

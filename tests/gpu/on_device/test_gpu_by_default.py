@@ -9,7 +9,7 @@ import magpy_nb
 
 STEP = """
 net = nn.Sequential(nn.Linear(4, 3), nn.GELU(), nn.Dropout())
-opt = torch.optim.Adam(net.parameters(), lr=0.1)
+opt = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
 def run():
     loss = F.mse_loss(net(x + torch.randn(4)), torch.zeros(3))
     opt.zero_grad()
