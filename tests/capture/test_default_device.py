@@ -5,30 +5,19 @@ import inspect
 
 import pytest
 import torch
+from capture.default_devices import by_default, training_step
 from harness import Pair, check, counts, define
 
 import magpy_nb
 from magpy_nb import torch_compat
 
-STEP = """
-net = nn.Sequential(nn.Linear(4, 3), nn.GELU())
-opt = torch.optim.SGD(net.parameters(), lr=0.1)
-def run():
-    loss = F.mse_loss(net(x + torch.randn(4)), torch.zeros(3))
-    opt.zero_grad()
-    loss.backward()
-    opt.step()
-    return loss.item()
-"""
+STEP = training_step()
 
 
 @pytest.fixture(autouse=True)
 def on_the_cpu():
-    torch.set_default_device("cpu")
-    yield
-    modes = torch._C._len_torch_function_stack()
-    torch.set_default_device(None)
-    assert modes == 1
+    with by_default("cpu"):
+        yield
 
 
 @pytest.mark.parametrize("wait", [True, False])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from inspect import CO_GENERATOR, CO_VARARGS
+from inspect import CO_VARARGS
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -49,11 +49,11 @@ class Frame(_C.Watcher):
         awaited callback caller caller_index caller_stack code depth draining first_stack globals
         has_own_loops has_returned ignored_calls index instructions is_in_loop is_own is_tail
         is_tolerant is_within_trace keep_entry locals model monitor names needs_check next
-        open_loops outcome restore resumed_at routine scope stack start
+        open_loops outcome resumed_at routine scope stack start taken_mode
     """.split()
     monitor: Observer
     globals: Obj
-    restore: Callable[[], object]
+    taken_mode: Any  # a default device's, while the frame `awaits_end` to put it back
     # Where its instruction began: the fields of a checkpoint, after `frame`.
     start: tuple[int, list[Shadow], int, int, int]
 
@@ -110,15 +110,6 @@ class Frame(_C.Watcher):
             self.is_in_loop = caller.is_in_loop or bool(caller.open_loops)
         self.is_own = self.resumed_at is None and self.routine.treatment is _REGION
         self.has_own_loops = self.is_own and self.routine.has_loop_probes
-
-    @property
-    def can_restore(self) -> bool:
-        is_generator = self.code.real.co_flags & CO_GENERATOR
-        return self.is_within_trace and not (self.awaits_end or is_generator)
-
-    def restore_at_end(self, restore: Callable[[], object]) -> None:
-        """For a setting that the capture changes. It is called even if the trace has ended."""
-        self.restore, self.awaits_end = restore, True
 
     def chain(self) -> list[Frame]:
         """The outermost frame first, and this one last."""

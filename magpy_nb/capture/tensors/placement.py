@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,11 +57,12 @@ def hand_over(r: Recorder) -> None:
     if default_device.aside() is None:
         return
     frame = r.frame
-    if not (_only_calls_itself_again(r, frame) and frame.can_restore):
+    is_generator = frame.code.real.co_flags & inspect.CO_GENERATOR
+    if not _only_calls_itself_again(r, frame) or is_generator or not frame.is_within_trace:
         r.require_no_default_device("has_torch_function()")
     frame.resumed_at = frame.resumed_at or frame.caller
     frame.is_own = frame.has_own_loops = False
-    frame.restore_at_end(functools.partial(torch_compat.push_function_mode, default_device.take()))
+    frame.taken_mode, frame.awaits_end = default_device.take(), True
 
 
 def _only_calls_itself_again(r: Recorder, frame: Frame) -> bool:

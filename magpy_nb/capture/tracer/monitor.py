@@ -30,7 +30,7 @@ from magpy_nb.ir import default_device, torch_settings
 from magpy_nb.ir.frames import CODE, INDEX, SLOTS, Suspended
 from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Kind, Step, Trace
-from magpy_nb.torch_compat import MissingError
+from magpy_nb.torch_compat import MissingError, push_function_mode
 
 # Code that is cut this often, in all or with no tensor op between, is not worth following.
 MAX_TRACES = 500
@@ -195,7 +195,7 @@ class Monitor:
 
     def end(self, frame: Frame) -> None:
         """For a frame that `awaits_end`, whether it is still attached or not."""
-        frame.restore()
+        push_function_mode(frame.taken_mode)
         if self.recorder is not None:
             default_device.set_aside()
 
@@ -293,8 +293,8 @@ class Monitor:
 
     def _begin(self, frame: Frame, index: int) -> Recorder | None:
         self._innermost = frame
-        if altered := next((one for one in frame.chain() if one.awaits_end), None):
-            self._detach_from(altered)  # Its setting would change back in mid-trace.
+        if without_mode := next((one for one in frame.chain() if one.awaits_end), None):
+            self._detach_from(without_mode)  # The mode would come back in mid-trace.
         has_left = frame.draining is not None and index not in frame.draining
         if has_left or (self._traces and loops.turns_at(frame.routine, index)):
             self._detach_from(frame)

@@ -2,30 +2,19 @@
 
 import pytest
 import torch
+from capture.default_devices import by_default, training_step
 from gpu.comparing import WARM_UP
 from harness import Pair, check, counts, define
 
 import magpy_nb
 
-STEP = """
-net = nn.Sequential(nn.Linear(4, 3), nn.GELU(), nn.Dropout())
-opt = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
-def run():
-    loss = F.mse_loss(net(x + torch.randn(4)), torch.zeros(3))
-    opt.zero_grad()
-    loss.backward()
-    opt.step()
-    return loss.item()
-"""
+STEP = training_step("nn.GELU(), nn.Dropout()", "lr=0.1, momentum=0.9")
 
 
 @pytest.fixture(autouse=True)
 def on_the_gpu(gpu):
-    torch.set_default_device("cuda")
-    yield
-    modes = torch._C._len_torch_function_stack()
-    torch.set_default_device(None)
-    assert modes == 1
+    with by_default("cuda"):
+        yield
 
 
 @pytest.mark.parametrize("wait", [True, False])
