@@ -114,6 +114,28 @@ class Loop:
         """A place is an offset and the strides of rows and columns, or None for a number."""
     def __call__(self, target: int, /, *sources: float) -> None: ...
 
+MAX_PRODUCT_BLOCK: int
+
+class Product:
+    """Of float32 matrices: the result is a start, plus each block's sum along the depth in turn."""
+
+    def __init__(
+        self,
+        sizes: tuple[int, int, int, int],
+        places: tuple[tuple[int, ...], ...],
+        block: int,
+        threads: int,
+        team: tuple[int, int],
+        lanes: int = ...,
+        /,
+    ) -> None:
+        """The sizes are those of the batch, the rows, the depth and the columns.
+
+        A place is an offset and three strides. It takes at most so many `threads`, by the addresses
+        of `GOMP_parallel` and `omp_get_max_threads`. No vector holds more floats than `lanes`.
+        """
+    def __call__(self, result: int, start: int, left: int, right: int, /) -> None: ...
+
 def max_pool(
     team: int, planes: int, down: tuple[int, ...], across: tuple[int, ...], /, *addresses: int
 ) -> None:

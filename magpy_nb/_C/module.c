@@ -13,8 +13,8 @@ static struct PyModuleDef definition = {
 static int
 populate(PyObject *module)
 {
-    PyTypeObject *types[] = {&ProbeType, &SiteType, &WatcherType,
-                             &ProgramType, &ScheduleType, &LoopType, &TraceStepType};
+    PyTypeObject *types[] = {&ProbeType, &SiteType, &WatcherType, &ProgramType,
+                             &ScheduleType, &LoopType, &ProductType, &TraceStepType};
     PyMethodDef *tables[] = {site_functions, hook_functions, frame_functions, watcher_functions,
                              primitive_functions, signal_functions, autograd_functions,
                              reachable_functions, schedule_functions, pooling_functions,
@@ -32,7 +32,8 @@ populate(PyObject *module)
     missing = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
     left = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
     if (PyModule_AddObjectRef(module, "MISSING", missing) < 0 ||
-        PyModule_AddObjectRef(module, "LEFT", left) < 0) {
+        PyModule_AddObjectRef(module, "LEFT", left) < 0 ||
+        PyModule_AddIntMacro(module, MAX_PRODUCT_BLOCK) < 0) {
         return -1;
     }
     keep_stack_chunks();

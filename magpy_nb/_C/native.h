@@ -107,9 +107,15 @@ typedef struct {
     int caller_depth; /* as the recursion limit counts it */
 } HookState;
 
+/* The most terms of a matrix product that are summed at once. */
+#define MAX_PRODUCT_BLOCK 512
+
+/* `GOMP_parallel` of torch's OpenMP runtime. */
+typedef void Team(void (*work)(void *), void *job, unsigned threads, unsigned flags);
+
 extern _Thread_local HookState hook_state;
 extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType, ScheduleType, LoopType,
-    TraceStepType;
+    ProductType, TraceStepType;
 extern PyObject *missing; /* stands for an empty slot or an absent key */
 extern PyObject *left;    /* returned by a frame that left through a probe */
 extern PyMethodDef site_functions[], hook_functions[], frame_functions[], watcher_functions[],

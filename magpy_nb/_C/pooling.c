@@ -11,9 +11,6 @@
 /* A thread takes so many results' worth of planes at a time. */
 #define CHUNK 2048
 
-/* `GOMP_parallel` of torch's OpenMP runtime. */
-typedef void Team(void (*work)(void *), void *job, unsigned threads, unsigned flags);
-
 typedef struct {
     Py_ssize_t size, results, window, stride, padding;
 } Axis;

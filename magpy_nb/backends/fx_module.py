@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,10 +80,12 @@ class Part(NamedTuple):
     attempt: Callable[..., bool]
 
 
-def uncompiled(graph: Graph, part: Part | None = None) -> GraphFunction:
+def uncompiled(
+    graph: Graph, part: Part | None = None, stand_ins: Mapping[Op, Any] | None = None
+) -> GraphFunction:
     """Straight-line Python that calls each op and drops each value after its last use."""
     speller = _Speller()
-    names: dict[Op, str] = {}
+    names = {op: speller.bind(function) for op, function in (stand_ins or {}).items()}
     last_use = speller.last_use
     first = len(graph.inputs)
     calls = []

@@ -45,12 +45,16 @@ def call_with_a_thread_less(function: Callable[..., Any], args: Sequence[Any]) -
         set_mkl(mkls_threads)
 
 
-@functools.cache
 def team_address() -> int:
     """Of the function that runs C code on each of the pool's threads, or 0 if there is none."""
+    return address_of("GOMP_parallel")
+
+
+@functools.cache
+def address_of(symbol: str) -> int:
     with contextlib.suppress(OSError, AttributeError):
-        start = ctypes.CDLL(LIBRARIES[0], os.RTLD_NOLOAD).GOMP_parallel
-        return ctypes.cast(start, ctypes.c_void_p).value or 0
+        function = ctypes.CDLL(LIBRARIES[0], os.RTLD_NOLOAD)[symbol]
+        return ctypes.cast(function, ctypes.c_void_p).value or 0
     return 0
 
 

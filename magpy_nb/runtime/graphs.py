@@ -30,9 +30,10 @@ from magpy_nb.policy.trials import BURST_SECONDS
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.heap import raise_trim_threshold
+from magpy_nb.runtime.linears import Linears
 from magpy_nb.runtime.makers import CpuMaker, GpuMaker
 from magpy_nb.runtime.scheduled import EagerTier, Scheduled
-from magpy_nb.runtime.updates import with_scheduled_update
+from magpy_nb.runtime.updates import scheduled_update
 from magpy_nb.verify.launches import Recorder
 
 MAX_VARIANTS = 4
@@ -97,8 +98,11 @@ class SharedGraph:
     @functools.cached_property
     def _partly_scheduled(self) -> GraphFunction:
         """For a graph that has no schedule, or none for most sizes."""
-        start = perf_counter()
-        function = with_scheduled_update(self) if self.backend.is_own else None
+        if not self.backend.is_own:
+            return self.as_written
+        start, stand_ins = perf_counter(), self._graphs.linears.stand_ins(self.graph)
+        update = scheduled_update(self)
+        function = uncompiled(self.graph, update, stand_ins) if update or stand_ins else None
         self.account.charge_since(start, perf_counter())
         return function or self.as_written
 
@@ -349,6 +353,7 @@ class Graphs:
         self.compiler = compiler
         self.log = log
         self.account = account
+        self.linears = Linears(account)
         self._shared: dict[tuple[str, Backend], SharedGraph] = {}
 
     def distinct(self) -> list[SharedGraph]:

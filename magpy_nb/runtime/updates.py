@@ -23,12 +23,12 @@ from magpy_nb.runtime.scheduled import Owner, Scheduled
 from magpy_nb.verify.clones import are_apart
 
 
-def with_scheduled_update(step: Owner) -> GraphFunction | None:
+def scheduled_update(step: Owner) -> Part | None:
     """None if the step has no update that could have a schedule."""
     graph = step.graph
     if graph.gpu is not None or graph.overlapping or (update := find_update(graph)) is None:
         return None
-    return uncompiled(graph, Part(update.nodes, update.operands, _Part(step, update).run))
+    return Part(update.nodes, update.operands, _Part(step, update).run)
 
 
 class _Part:

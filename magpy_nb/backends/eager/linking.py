@@ -18,6 +18,7 @@ from magpy_nb.backends.eager.arithmetic import Arithmetic, as_loop
 from magpy_nb.backends.eager.operands import Operands
 from magpy_nb.backends.eager.planning import Planner, arena, last_uses, live_calls
 from magpy_nb.backends.eager.pooling import Pooling, as_pooling
+from magpy_nb.backends.eager.products import ZERO_ADDRESS, as_product
 from magpy_nb.backends.eager.steps import Register, StepWriter
 from magpy_nb.ir.graph import Graph
 from magpy_nb.ir.schedule import Call, Schedule, View
@@ -87,6 +88,9 @@ class _Linker:
         if (pooling := as_pooling(call, self._buffers)) is not None:
             self._add_pooling(pooling)
             return
+        if result is not None and (product := as_product(call, result)) is not None:
+            self._add_product(product, result, call.args)
+            return
         is_placed = call.with_out is not None and result is not None and self._place(result.buffer)
         self._operands.call(call, result if is_placed else None)
 
@@ -109,6 +113,12 @@ class _Linker:
         targets = self._address(values.buffer), self._address(indices.buffer)
         self._steps.call(_C.max_pool, *geometry, first, *targets)
         self._hold((source, values, indices))
+
+    def _add_product(self, product: _C.Product, result: View, operands: Sequence[View]) -> None:
+        self._allocate(result)
+        addresses = ZERO_ADDRESS, *(self._address(view.buffer) for view in operands)
+        self._steps.call(product, self._address(result.buffer), *addresses[-3:])
+        self._hold((result, *operands))
 
     def _allocate(self, view: View) -> None:
         if not self._place(view.buffer):
