@@ -18,6 +18,7 @@ from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.ir import torch_settings
 from magpy_nb.ir.reasons import Reason
 from magpy_nb.policy import account
+from magpy_nb.report.explanations import hint_for
 from magpy_nb.runtime import capturing, graphs
 from magpy_nb.runtime.reviews import Reviewer
 from magpy_nb.runtime.runners import Runner
@@ -62,7 +63,7 @@ def reasons():
     causes = [*log.breaks, *(r.gave_up for r in log.regions), *(g.cause for g in log.graphs)]
     frames = [stats.to_frame(kind) for kind in ("breaks", "regions", "graphs")]
     shown = {pair for frame in frames for pair in zip(frame.reason, frame.hint)}
-    assert all((cause.message, cause.reason.hint) in shown for cause in filter(None, causes))
+    assert all((cause.message, hint_for(cause)) in shown for cause in filter(None, causes))
     return {cause.reason for cause in filter(None, causes)}
 
 
@@ -76,6 +77,81 @@ def at_a_break(statement, change):
     pair = Pair(f"{SETUP}def run():\n h = x.sin()\n {statement}\n return h.cos()")
     for _ in range(20):
         pair.change(change).run(1)
+
+
+# Each hint for a break, and the two steps before and after following it.
+STEP = "def run():\n w.grad = None\n h = w * x\n {}\n loss = h.sum()\n {}"
+BACKWARD = "loss.backward()"
+FIXES = {
+    "Move the call before": (("os.getpid()", BACKWARD), ("", BACKWARD + "; os.getpid()")),
+    "Keep it out of the hot code": (("Mortal()", BACKWARD), ("", BACKWARD)),
+    "Write .detach() in place of .item()": (
+        ("h = h / h.sum().item()", BACKWARD),
+        ("h = h / h.sum().detach()", BACKWARD),
+    ),
+    "Try torch.where.": (
+        ("h = h + 1 if h.sum() > 0 else h * 2", BACKWARD),
+        ("h = torch.where(h.sum() > 0, h + 1, h * 2)", BACKWARD),
+    ),
+    "Multiply by a mask": (
+        ("for _ in range(4): h = h * 2 if random.random() < 0.5 else h", BACKWARD),
+        ("for _ in range(4): h = h * (1 + (torch.rand(()) < 0.5))", BACKWARD),
+    ),
+    "Change it once an epoch": (
+        ("h = F.dropout(h, step / 100)", BACKWARD),
+        ("h = F.dropout(h, step // 10 / 100)", BACKWARD),
+    ),
+    "Test for the condition": (
+        ("try: h @ h[:2]\n except RuntimeError: pass", BACKWARD),
+        ("if len(h) == 2: h @ h[:2]", BACKWARD),
+    ),
+    "Pass use_reentrant=False": (
+        ("h = checkpoint(torch.sin, h, use_reentrant=True)", BACKWARD),
+        ("h = checkpoint(torch.sin, h, use_reentrant=False)", BACKWARD),
+    ),
+    "Write it with torch's own ops": (
+        ("h = Noisy.apply(h)", BACKWARD),
+        ("h = h * torch.rand_like(h)", BACKWARD),
+    ),
+    "Give it a function that only computes": (
+        ("h = torch.vmap(lambda t: t * x.sum().item())(h)", BACKWARD),
+        ("h = torch.vmap(lambda t: t * x.sum())(h)", BACKWARD),
+    ),
+    "Use torch.autograd.grad": (
+        ("", "loss.backward(inputs=[w])"),
+        ("", "(w.grad,) = torch.autograd.grad(loss, [w])"),
+    ),
+    "Do the hook's work on .grad": (
+        ("h = h * hooked", BACKWARD + "; hooked.grad = None"),
+        ("", BACKWARD + "; w.grad.sign_()"),
+    ),
+    "detach what earlier steps pass on": (
+        ("h = h + carried", BACKWARD),
+        ("h = h + carried.detach()", BACKWARD),
+    ),
+}
+BEFORE_FIXES = """
+checkpoint(torch.sin, w, use_reentrant=False)  # The first call imports TorchDynamo.
+hooked = nn.Parameter(torch.ones(4))
+hooked.register_hook(torch.sign)
+class Noisy(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, t: t * 1)
+    backward = staticmethod(lambda ctx, g: g * torch.rand_like(g))
+"""
+
+
+@pytest.mark.parametrize("hint", FIXES)
+def test_following_a_hint_mends_its_break(hint):
+    def hints_for(parts):
+        magpy_nb.reset()
+        pair = Pair(SETUP + BEFORE_FIXES + STEP.format(*parts))
+        for step in range(20):
+            pair.change(f"step, x, carried = {step}, 0.5 - x, w * 2").run(1)
+        return list(magpy_nb.stats().to_frame("breaks").hint)
+
+    broken, mended = FIXES[hint]
+    assert hint in hints_for(broken)[0]
+    assert hints_for(mended) == [] and magpy_nb.stats().hits >= 15
 
 
 def too_long(monkeypatch):

@@ -7,7 +7,7 @@ exception, and stands for a bug of ours.
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -18,6 +18,11 @@ class Origin(NamedTuple):
     line: int
     function: str
 
+    @property
+    def is_top_level(self) -> bool:
+        """Older versions of IPython give a cell's code a name of their own."""
+        return self.function.startswith(("<module>", "<cell line"))
+
 
 class Reason(enum.Enum):
     # Where a trace ends, and the interpreter runs one instruction itself.
@@ -26,11 +31,14 @@ class Reason(enum.Enum):
     FINALIZER = "an object with a finalizer is made or dropped", "Keep it out of the hot code."
     TENSOR_OP = "{} can't be part of a graph", "Move it before or after the other tensor work."
     DATA_DEPENDENT = "{} depends on the values in a tensor", "Try torch.where or a fixed size."
-    NUMBER_FROM_TENSOR = "a number read from a tensor is used in {}", "Drop the .item()."
+    NUMBER_FROM_TENSOR = (
+        "a number read from a tensor is used in {}",
+        "Write .detach() in place of .item().",
+    )
     UNSTABLE_BRANCH = "a branch on a tensor's value keeps changing", "Try torch.where."
     RANDOM_BRANCH = "a random number decides what runs", "Multiply by a mask, or choose beforehand."
-    CHANGING_VALUE = "a value that must be a constant keeps changing", "Make it a tensor."
-    BACKWARD = "the backward pass runs in eager: {}", "Keep it in one region with its forward pass."
+    CHANGING_VALUE = "a value that must be a constant keeps changing", "Change it once an epoch."
+    BACKWARD = "the backward pass runs in eager: {}", "Nothing to do, if the step needs that."
     CUSTOM_FUNCTION = "a custom Function needs its own backward", "Write it with torch's own ops."
     CHECKPOINT = "a checkpoint runs in eager: {}", "Give it a function that only computes."
     TRANSFORM = "a torch.func transform runs in eager: {}", "Give it a function that only computes."
@@ -69,6 +77,16 @@ class Reason(enum.Enum):
         self.hint = hint
 
 
+REACHES_BACK = "it reaches back to before the graph"
+# For the details that have a better hint than their reason's.
+HINTS = {
+    REACHES_BACK: "Run the forward pass in the same step, and detach what earlier steps pass on.",
+    "a tensor has hooks": "Do the hook's work on .grad, after backward().",
+    "it is given `inputs` or `create_graph`": "Use torch.autograd.grad.",
+    "`use_reentrant` is not False": "Pass use_reentrant=False.",
+}
+
+
 @dataclass(frozen=True, slots=True)
 class Cause:
     """A reason, filled in. It holds text only, never an object of the user's."""
@@ -76,6 +94,8 @@ class Cause:
     reason: Reason
     detail: str = ""
     origin: Origin | None = None
+    # The cut that it is only a consequence of.
+    first: Cause | None = field(default=None, compare=False)
 
     @property
     def message(self) -> str:

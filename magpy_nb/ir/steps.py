@@ -52,6 +52,7 @@ class TensorStep(Step):
 
     __slots__ = (
         "block",
+        "callers",
         "edge",
         "grad_enabled",
         "grad_fn_name",
@@ -82,6 +83,7 @@ class TensorStep(Step):
         self.grad_enabled = grad_enabled
         self.origin = origin
         self.scope: Scope = ()
+        self.callers: tuple[Origin, ...] = ()
         for operand in steps_in((args, kwargs)):
             if operand.varies > self.varies:
                 self.varies = operand.varies

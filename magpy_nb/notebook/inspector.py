@@ -20,31 +20,33 @@ from magpy_nb.runtime.graphs import SharedGraph
 GPU_TARGETS = ("sm_80", "sm_90")
 MAX_KERNELS = 40
 WORKING = "Lowering it in another process. This takes some seconds."
+_WRAPPING = {"flex_flow": "row wrap"}
 
 
 class Inspector:
     def __init__(self) -> None:
         self._graphs: list[SharedGraph] = []
         self._listings: dict[tuple[str, str], ExportedCode | str] = {}
-        self._choice = ipywidgets.Dropdown(layout={"width": "30em"})
+        self._choice = ipywidgets.Dropdown(layout={"width": "30em", "max_width": "95%"})
         self._target = ipywidgets.Dropdown(layout={"width": "7em"})
         self._step = ipywidgets.Select(rows=14, layout={"width": "20em", "flex": "none"})
         self._details, self._code = ipywidgets.HTML(), ipywidgets.HTML()
-        self._change = ipywidgets.HTML(layout={"flex": "1", "min_width": "0"})
+        self._change = ipywidgets.HTML(layout={"flex": "1 1 30em", "min_width": "0"})
         self._drawn: SharedGraph | None = None
         self._choice.observe(self._on_choice, "index")
         self._target.observe(lambda _: self._show_listing(), "value")
         self._step.observe(lambda _: self._show_step(), "index")
         self.graph_page = ipywidgets.VBox([self._controls("Show code"), self._code, self._details])
-        steps = ipywidgets.HBox([self._step, self._change])
+        steps = ipywidgets.HBox([self._step, self._change], layout=_WRAPPING)
         self.passes_page = ipywidgets.VBox([self._controls("Record passes"), steps])
 
     def offer(self, graphs: list[SharedGraph]) -> None:
         """The choice stays where it is. At first it is the largest graph."""
-        if graphs != self._graphs:
+        labels = tuple(_label(at, shared) for at, shared in enumerate(graphs))
+        if graphs != self._graphs or labels != self._choice.options:
             chosen, self._graphs = self._chosen, graphs
             largest = max(graphs, key=lambda shared: len(shared.graph.nodes), default=None)
-            self._choice.options = [_label(at, shared) for at, shared in enumerate(graphs)]
+            self._choice.options = labels
             if largest is not None:
                 self._choice.index = graphs.index(chosen if chosen in graphs else largest)
             self._on_choice()
@@ -64,7 +66,7 @@ class Inspector:
     def _controls(self, action: str) -> Any:
         button = ipywidgets.Button(description=action)
         button.on_click(self._request_listing)
-        return ipywidgets.HBox([self._choice, self._target, button])
+        return ipywidgets.HBox([self._choice, self._target, button], layout=_WRAPPING)
 
     def _on_choice(self, change: object = None) -> None:
         shared = self._chosen

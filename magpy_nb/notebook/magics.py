@@ -167,9 +167,8 @@ class MagpyMagics(Magics):
 
         # Nothing says when an output has been cleared, so only the latest stays live.
         if self._dashboard is not None:
-            self._dashboard.is_live = False
-        self._dashboard = Dashboard()
-        self.shell.display_pub.publish(self._dashboard.bundle())
+            self._dashboard.freeze()
+        self._dashboard = Dashboard(self.shell)
         self._ticker.add(self._dashboard.tick)
 
     def install(self) -> None:
@@ -236,6 +235,7 @@ class MagpyMagics(Magics):
                 self._runner.take_next_cell(error)
 
     def _before_user_cell(self, info: object) -> None:
+        self._summaries.name_cell(getattr(info, "cell_id", None))
         settings = enclosing.get() or self._every_cell
         if settings and not self._header.had_flags:
             self._runner.take_next_cell(settings)
@@ -246,6 +246,8 @@ class MagpyMagics(Magics):
     def _after_user_cell(self, result: object) -> None:
         if enclosing.get() is None:  # A background compile may have failed since the last cell.
             self._summaries.ask_for_compiler()
+            if self._dashboard is not None:
+                self._dashboard.end_cell()
 
 
 def _complete(shell: InteractiveShell, event: Any) -> list[str]:

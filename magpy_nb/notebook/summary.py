@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
 from typing import NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -18,10 +18,11 @@ from magpy_nb.notebook.clears import new_display_id
 from magpy_nb.notebook.flags import Settings
 from magpy_nb.notebook.labels import cell_source
 from magpy_nb.notebook.ticker import Ticker
-from magpy_nb.notebook.views.markup import count, duration, ratio, tag
-from magpy_nb.report.events import CellRun, EventLog, GraphLog, RegionLog
-from magpy_nb.report.gains import Totals
+from magpy_nb.notebook.views.markup import count, duration, tag
+from magpy_nb.notebook.views.overview import outcome
+from magpy_nb.report.events import CellRun, EventLog, GraphLog, Profile, RegionLog, Tier, Use
 from magpy_nb.report.labels import source_label
+from magpy_nb.report.stretches import Mark
 from magpy_nb.runtime.session import session
 
 MAX_REASON_LENGTH = 120
@@ -33,8 +34,6 @@ class _Findings:
 
     regions: list[RegionLog] = field(default_factory=list)
     graphs: list[GraphLog] = field(default_factory=list)
-    # Those that its latest run under the JIT has met. Plain Python meets none, and mends none.
-    breaks: int = 0
 
 
 class _Progress(NamedTuple):
@@ -51,17 +50,20 @@ class _Start:
 
     def __init__(self, log: EventLog) -> None:
         self.hits, self.misses = log.hits, log.misses
-        self.graphs, self.breaks = len(log.graphs), log.break_counts.copy()
+        self.graphs, self.break_seconds = len(log.graphs), log.break_seconds.copy()
         self.regions = [_activity(region) for region in log.regions]
-        self.totals = Totals.of(log)
+        self.mark = Mark(log)
         self.verified = _verified(log)
         self.progress = {id(graph): _Progress.of(graph) for graph in log.graphs}
-        self._compiled = {id(graph) for graph in log.graphs if graph.state == "compiled"}
+        self.is_compiling = any(graph.state == "compiling" for graph in log.graphs)
 
-    def is_compiled(self, graphs: list[GraphLog]) -> bool:
-        """Whether some of these had been compiled, and none is still to be."""
-        is_any = any(id(graph) in self._compiled for graph in graphs)
-        return is_any and all(graph.state != "compiling" for graph in graphs)
+    def timing_runs(self, log: EventLog) -> tuple[int, int]:
+        """Since then: of regions that have hit, and of the code around them."""
+        runs = [0, 0]
+        for at, region in enumerate(log.regions):
+            earlier = self.regions[at][-1] if at < len(self.regions) else 0
+            runs[not region.hits] += region.timing_runs - earlier
+        return runs[0], runs[1]
 
 
 class _Line:
@@ -75,14 +77,15 @@ class _Line:
         start: _Start,
         verified: int | None,
     ) -> None:
+        timed, outer = start.timing_runs(session.log)
         self._facts = [
-            duration(run.seconds),
-            *([f"{ratio(run.speed_up)} eager's speed"] if run.speed_up else []),
+            *outcome(run),
             count(run.hits, "hit"),
             count(run.misses, "miss", "misses"),
             count(run.breaks, "break"),
             *([] if verified is None else [f"{count(verified, 'run')} of compiled code verified"]),
-            *([f"{count(run.timing_runs, 'run')} timed as plain Python"] * bool(run.timing_runs)),
+            *([f"{count(timed, 'run')} timed as plain Python"] * bool(timed)),
+            *([f"{count(outer, 'outer turn')} timed as plain Python"] * bool(outer)),
         ]
         self._graphs = graphs
         debugger = Cause(Reason.INTERCEPTED, "a debugger or trace function")
@@ -131,6 +134,7 @@ class _LastShown(threading.local):
     """By thread: on a subshell, each widget message fires the event that begins a cell."""
 
     filename: str | None = None
+    cell_id: str | None = None
 
 
 class Summaries:
@@ -144,7 +148,11 @@ class Summaries:
         self._asked_for_compiler = False
 
     def begin_cell(self) -> None:
-        self._last_shown.filename = None
+        self._last_shown.filename = self._last_shown.cell_id = None
+
+    def name_cell(self, cell_id: str | None) -> None:
+        """A front end's name for a cell outlasts an edit."""
+        self._last_shown.cell_id = cell_id
 
     @contextlib.contextmanager
     def measuring(self, filename: str, settings: Settings, has_code: bool) -> Iterator[None]:
@@ -189,34 +197,41 @@ class Summaries:
         found.graphs += log.graphs[start.graphs :]
         earlier = zip(log.regions, start.regions, strict=False)
         active = [region for region, was in earlier if _activity(region) != was]
-        spent = Totals.of(log).since(start.totals)
-        counts = enumerate(zip_longest(log.break_counts, start.breaks))
-        met = {index for index, (now, was) in counts if now != was}
-        met.update(*(region.unrecorded_breaks for region in active))
-        if met or spent.times.capture or log.hits > start.hits:
-            found.breaks = len(met)
-        if found.regions or found.graphs or found.breaks:
+        if found.regions or found.graphs:
             self._findings[source] = found
 
         regions = found.regions + active
         keys = {graph.key for graph in found.graphs}.union(*(one.graph_keys for one in regions))
         graphs = [graph for graph in log.graphs if graph.key in keys]
+        uses, cell = start.mark.uses(log), self._last_shown.cell_id or source
+        given_up = [(one.origin, one.gave_up) for one in regions if one.gave_up]
+        met = {index for use in uses for index in use.record.breaks}
+        # Plain Python meets no break, and mends none.
+        is_plain = not uses or any(origin.is_top_level for origin, _ in given_up)
+        if is_plain and (last := log.profiles.get(cell)) and last.run.identity == hash(source):
+            met.update(last.breaks)
+        is_compiling = start.is_compiling or any(
+            graph.state == "compiling" or graph.compiles for graph in log.graphs[start.graphs :]
+        )
         run = CellRun(
             label=source_label(filename),
             identity=hash(source),
             seconds=seconds,
             hits=log.hits - start.hits,
             misses=log.misses - start.misses,
-            breaks=found.breaks,
-            timing_runs=spent.timing_runs,
-            times=spent.times,
-            speed_up=spent.speed_up(seconds, is_net=True),
-            is_compiled=log.hits > start.hits and start.is_compiled(graphs),
+            breaks=len(met),
+            times=start.mark.times(log),
+            gain=start.mark.gain(log, uses, is_compiling),
+            tier=_main_tier(uses),
             graphs=slice(start.graphs, len(log.graphs)),
         )
         log.cells.append(run)
         log.cell_seconds += seconds
-        log.cell_jit_seconds += spent.replay_seconds + spent.cost_seconds
+        log.cell_graph_seconds += run.times.graph
+        log.cell_gain = log.cell_gain.plus(run.gain)
+        misses = list(itertools.islice(reversed(log.recent_misses), run.misses))
+        lost = {at: log.break_seconds[at] - sum(start.break_seconds[at : at + 1]) for at in met}
+        log.note_profile(cell, Profile(filename, run, uses, misses, lost, given_up))
         verified = _verified(log) - start.verified if verifies else None
         return partial(_Line, run, graphs, regions, start, verified)
 
@@ -250,8 +265,13 @@ def _verified(log: EventLog) -> int:
     return sum(graph.verified for graph in log.graphs)
 
 
-def _activity(region: RegionLog) -> tuple[int, int, Cause | None]:
-    return region.hits, region.misses, region.gave_up
+def _activity(region: RegionLog) -> tuple[int, int, Cause | None, int]:
+    return region.hits, region.misses, region.gave_up, region.timing_runs
+
+
+def _main_tier(uses: list[Use]) -> Tier:
+    longest = max(uses, key=lambda use: use.seconds, default=None)
+    return longest.tier if longest and longest.hits else Tier.PYTHON
 
 
 def _why(outcome: str, causes: Sequence[Cause | None]) -> Iterator[str]:

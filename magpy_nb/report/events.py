@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from magpy_nb.ir.reasons import Cause, Origin, Reason
+from magpy_nb.policy.account import SessionAccount
+from magpy_nb.report.gains import Gain, Timing
 
 MAX_EVENTS = 1000
 MAX_SAMPLES = 400
@@ -19,11 +22,18 @@ class Times(NamedTuple):
     graph: float = 0.0
     effects: float = 0.0
     capture: float = 0.0
-    # Against plain Python, on the hits for which that has been timed.
-    saved: float = 0.0
 
     def plus(self, other: Times, sign: int = 1) -> Times:
         return Times(*(own + sign * more for own, more in zip(self, other, strict=True)))
+
+
+class Tier(enum.IntEnum):
+    """What runs a piece of code, with the slowest first."""
+
+    PYTHON = 0
+    OPS = 1  # its graph, as it was written
+    KERNELS = 2  # a schedule of eager's kernels
+    FUSED = 3  # a backend's code
 
 
 class Sample(NamedTuple):
@@ -31,7 +41,7 @@ class Sample(NamedTuple):
 
     run: int
     seconds: float
-    is_compiled: bool
+    tier: Tier
 
 
 @dataclass(slots=True)
@@ -46,17 +56,10 @@ class RegionLog:
     compile_seconds: float = 0.0
     miss_seconds: float = 0.0  # in guards that failed
     plain_seconds: float = 0.0  # in plain Python, when it was given up and still watched
-    saved_seconds: float = 0.0
-    # The hits that `saved_seconds` is of, their time, and those that were held against bare ops.
-    timed_hits: int = 0
-    timed_seconds: float = 0.0
-    bounded_hits: int = 0
     timing_runs: int = 0  # that were left to plain Python, to time it
-    # What one whole run takes without the JIT, once that is known.
+    # What the work of one hit takes without the JIT, once that is known.
     baseline_seconds: float | None = None
     graph_keys: frozenset[str] = frozenset()  # of all that its records have held
-    # Where the log has those breaks of its latest capture that no record ends at.
-    unrecorded_breaks: frozenset[int] = frozenset()
     # Why it runs as plain Python, if it does.
     gave_up: Cause | None = None
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=MAX_SAMPLES))
@@ -76,11 +79,28 @@ class RegionLog:
     def times(self) -> Times:
         guards, graph, effects = self._divided(self.replay_seconds)
         guards += self.miss_seconds
-        return Times(guards, graph, effects, self.capture_seconds, self.saved_seconds)
+        return Times(guards, graph, effects, self.capture_seconds)
 
     def _divided(self, seconds: float) -> tuple[float, ...]:
         rest = seconds - sum(self._parts)
         return tuple(p + rest * share for p, share in zip(self._parts, self._shares, strict=True))
+
+
+@dataclass(slots=True, eq=False)
+class RecordLog:
+    """One record. A capture that has breaks and no record gets one too, which never hits."""
+
+    region: RegionLog
+    origin: Origin
+    starts_region: bool = False
+    # The user's lines that its ops come from, and those that call them.
+    lines: frozenset[Origin] = frozenset()
+    # Where the log has the breaks that a run meets, if it captures or replays this record.
+    breaks: frozenset[int] = frozenset()
+    hits: int = 0
+    seconds: float = 0.0
+    tier: Tier = Tier.OPS
+    timing: Timing | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,49 +153,77 @@ class CellRun:
     hits: int
     misses: int
     breaks: int
-    timing_runs: int
     times: Times
-    speed_up: SpeedUp | None
-    is_compiled: bool
+    gain: Gain
+    tier: Tier  # of most of its time in hits
     # Where the graphs that it captured are in the log.
     graphs: slice
 
 
-class SpeedUp(NamedTuple):
-    ratio: float
-    # Whether most of it is against a graph's bare ops, which plain Python only adds to.
-    is_lower_bound: bool
+class Use(NamedTuple):
+    """What one record did in one run of a cell."""
+
+    record: RecordLog
+    hits: int
+    seconds: float
+    tier: Tier
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """The latest run of a cell, with what is known of its lines."""
+
+    filename: str
+    run: CellRun
+    uses: list[Use]
+    misses: list[Miss]
+    breaks: dict[int, float]  # by where the log has each: the seconds that it has cost
+    given_up: list[tuple[Origin, Cause]]
 
 
 @dataclass(slots=True)
 class EventLog:
+    account: SessionAccount = field(default_factory=lambda: SessionAccount(0.0))
     hits: int = 0
     misses: int = 0
     # For the compiler, under `--wait`.
     waited_seconds: float = 0.0
-    # Of all cells, and of the JIT's parts within them.
+    # Of all finished cells.
     cell_seconds: float = 0.0
-    cell_jit_seconds: float = 0.0
+    cell_graph_seconds: float = 0.0
+    cell_gain: Gain = field(default_factory=Gain)
     regions: list[RegionLog] = field(default_factory=list)
+    records: list[RecordLog] = field(default_factory=list)
     graphs: list[GraphLog] = field(default_factory=list)
     # One for each place, in the order found; and how long Python has run there between graphs.
     breaks: list[Cause] = field(default_factory=list)
     break_seconds: list[float] = field(default_factory=list)
-    break_counts: list[int] = field(default_factory=list)  # of the captures and replays that met it
+    # Those that cells have met, and no cell has in its latest run.
+    mended_breaks: set[int] = field(default_factory=set)
     recent_misses: deque[Miss] = field(default_factory=lambda: deque(maxlen=MAX_EVENTS))
     cells: deque[CellRun] = field(default_factory=lambda: deque(maxlen=MAX_EVENTS))
+    # By the front end's name for a cell, or else by its text. The latest comes last.
+    profiles: dict[str, Profile] = field(default_factory=dict)
     _break_places: dict[tuple[Reason, str, object], int] = field(default_factory=dict)
 
     def note_break(self, cause: Cause, source: object) -> int:
         """Return where it is in the log. A re-run cell has a new file name, and the same source."""
         place = cause.reason, cause.detail, source
-        if place not in self._break_places:
-            self._break_places[place] = len(self.breaks)
+        index = self._break_places.setdefault(place, len(self.breaks))
+        if index == len(self.breaks):
             self.break_seconds.append(0.0)
-            self.break_counts.append(0)
             self.breaks.append(cause)
-        self.break_counts[self._break_places[place]] += 1
-        return self._break_places[place]
+        elif cause.first or not self.breaks[index].first:  # It may have begun past its first cause.
+            self.breaks[index] = cause
+        self.mended_breaks.discard(index)
+        return index
+
+    def note_profile(self, cell: str, profile: Profile) -> None:
+        earlier = self.profiles.pop(cell, profile)
+        self.profiles[cell] = profile
+        if gone := earlier.breaks.keys() - profile.breaks.keys():
+            self.mended_breaks |= gone.difference(*(one.breaks for one in self.profiles.values()))
+        self.mended_breaks.difference_update(profile.breaks)
 
     @property
     def compiles(self) -> int:

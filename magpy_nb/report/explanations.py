@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb import _C
+from magpy_nb.capture.code.libraries import is_installed, is_users
 from magpy_nb.capture.state.naming import variable_of
 from magpy_nb.capture.state.reader import is_dense
 from magpy_nb.capture.state.shadows import DATA_TYPES, is_tensor_class
 from magpy_nb.capture.values.operator_table import OPERATORS
-from magpy_nb.ir.reasons import Origin
+from magpy_nb.ir.reasons import HINTS, Cause, Origin, Reason
 from magpy_nb.ir.sizes import WrongSizeError
 from magpy_nb.ir.specs import TensorSpec
 from magpy_nb.ir.steps import Kind, Step
@@ -27,6 +28,8 @@ _SYMBOLS = {
     op.function: symbol.removesuffix("=") if op.in_place else symbol
     for symbol, op in OPERATORS.items()
 }
+# The hints of these, which are the reasons for a break, ask for an edit at its line.
+_IN_THE_CODE = list(Reason)[: list(Reason).index(Reason.TOO_LONG) + 1]
 _MEMBERS = type.__dict__["__dict__"].__get__
 
 
@@ -201,6 +204,15 @@ def _show(value: Any) -> str:
 def _is_data(value: Any) -> bool:
     kind = type(value)
     return all(map(_is_data, value)) if kind is tuple else type(kind) is type and kind in DATA_TYPES
+
+
+def hint_for(cause: Cause) -> str:
+    if cause.first is not None:
+        return "Mend the break that it follows from."
+    filename = cause.origin.filename if cause.origin else ""
+    if cause.reason in _IN_THE_CODE and is_users(filename) and is_installed(filename):
+        return "Nothing to do, unless an option of this package avoids that line."
+    return HINTS.get(cause.detail, cause.reason.hint)
 
 
 def source_text(origin: Origin | None) -> tuple[str, int, str] | None:

@@ -1,67 +1,102 @@
-"""What the JIT has gained and cost, over the session or over one stretch of it."""
+"""What hits have saved against plain Python, by the account's trials, and what that has cost."""
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
-from magpy_nb.report.events import EventLog, SpeedUp, Times
+# A share of a cell's time that is too small to count: as a gain, as a loss, or as untimed.
+TOLERANCE = 0.05
+# Where sizes vary, a hit that is this much shorter or longer is other work than was timed.
+MAX_DRIFT = 3
 
 
-class Totals(NamedTuple):
-    times: Times = Times()
-    waited_seconds: float = 0.0
+class Gain(NamedTuple):
+    """Seconds, over some stretch of the session."""
+
+    # By the hits that have been timed, if plain Python takes what it took then.
+    saved: float = 0.0
+    # The same, if the machine or the sizes have changed plain Python's time as they have the hits'.
+    scaled: float = 0.0
+    doubt: float = 0.0  # how much of either may be chance
+    delay: float = 0.0  # in hits that took longer than when they were timed, and off `saved`
     timed_hits: int = 0
-    timed_seconds: float = 0.0
-    bounded_hits: int = 0
-    timing_runs: int = 0
+    untimed: float = 0.0  # in the other hits
+    capturing: float = 0.0
+    waiting: float = 0.0
+    missing: float = 0.0
+    preparing: float = 0.0  # the account's other charges
 
-    @classmethod
-    def of(cls, log: EventLog) -> Totals:
-        regions = list(log.regions)
-        return cls(
-            functools.reduce(Times.plus, (region.times for region in regions), Times()),
-            log.waited_seconds,
-            sum(region.timed_hits for region in regions),
-            sum(region.timed_seconds for region in regions),
-            sum(region.bounded_hits for region in regions),
-            sum(region.timing_runs for region in regions),
+    def plus(self, other: Gain) -> Gain:
+        return Gain._make(own + more for own, more in zip(self, other, strict=True))
+
+    @property
+    def cost(self) -> float:
+        return self.capturing + self.waiting + self.missing + self._other_charges
+
+    @property
+    def _other_charges(self) -> float:
+        """Most fall within hits. Those in timed ones are in the delay already."""
+        return max(self.preparing - self.delay, 0.0)
+
+    @property
+    def net(self) -> float:
+        return self.saved - self.cost
+
+    @property
+    def largest_cost(self) -> tuple[float, str]:
+        return max(
+            (self.capturing, "capturing"),
+            (self.waiting, "waiting for the compiler"),
+            (self.missing, "guards that failed"),
+            (self.preparing, "preparing and checking code"),
+            (-self.saved, "replays that lost to plain Python"),
         )
 
-    def since(self, start: Totals) -> Totals:
-        return Totals(
-            self.times.plus(start.times, -1),
-            self.waited_seconds - start.waited_seconds,
-            self.timed_hits - start.timed_hits,
-            self.timed_seconds - start.timed_seconds,
-            self.bounded_hits - start.bounded_hits,
-            self.timing_runs - start.timing_runs,
-        )
-
-    @property
-    def replay_seconds(self) -> float:
-        return self.times.guards + self.times.graph + self.times.effects
-
-    @property
-    def cost_seconds(self) -> float:
-        """What the user has waited for. Compiling in the background is no part of it."""
-        return self.times.capture + self.waited_seconds
-
-    @property
-    def is_lower_bound(self) -> bool:
-        return 2 * self.bounded_hits > self.timed_hits
-
-    def speed_up(self, seconds: float, is_net: bool) -> SpeedUp | None:
-        """Of a stretch that took this long. None if plain Python was timed for none of it."""
-        if not self.timed_hits or seconds <= 0:
+    def speed_up(self, seconds: float) -> float | None:
+        """Of a stretch that took this long. None unless both readings say gain, or both loss."""
+        net, margin = self.net, TOLERANCE * seconds
+        other, untimed = self.scaled - self.cost, self.untimed - self._other_charges
+        if not self.timed_hits or untimed > margin or min(seconds, seconds + net) <= 0:
             return None
-        plain = seconds + self.times.saved - (self.cost_seconds if is_net else 0)
-        found = SpeedUp(max(plain, 0) / seconds, self.is_lower_bound)
-        # "At least half as fast" says nothing.
-        return None if found.is_lower_bound and found.ratio < 1 else found
+        if self.doubt > max(abs(net), margin) or net < -margin <= other:
+            return None
+        # A capture also slows the run that it watches and the next turns, which nothing times.
+        if net > margin and min(net, other) <= self.doubt + self.capturing / 2:
+            return None
+        return 1 + net / seconds
+
+    def is_loss(self, seconds: float) -> bool:
+        """With no hit there is no figure, since the hook's cost is unknown. But all is cost."""
+        if (ratio := self.speed_up(seconds)) is not None:
+            return ratio < 1 - TOLERANCE
+        return not (self.timed_hits or self.untimed) and self.cost > TOLERANCE * seconds
 
     def hits_to_break_even(self) -> int | None:
-        """At the average saving so far, from the first hit. None if there is no saving."""
-        if not self.timed_hits or self.times.saved <= 0:
+        """How many more, at the average saving so far. None if there is no saving."""
+        if self.saved <= 0:
             return None
-        return int(-(-self.cost_seconds * self.timed_hits // self.times.saved))
+        return max(int(-(self.net * self.timed_hits // self.saved)), 0)
+
+
+class Timing(NamedTuple):
+    """A trial's verdict on the turns that start with one record, in seconds for one turn."""
+
+    gap: float  # plain Python's time, less the JIT's
+    doubt: float
+    hit: float  # the record's part of the JIT's time
+    do_sizes_vary: bool = False
+    is_on_gpu: bool = False
+
+    def gain(self, hits: int, seconds: float, is_compiling: bool = False) -> Gain:
+        """For hits that took so long in all. If a compile ran, it is to blame for slow ones."""
+        saved = scaled = hits * self.gap
+        delay, expected = 0.0, hits * self.hit
+        if self.do_sizes_vary and not expected / MAX_DRIFT <= seconds <= expected * MAX_DRIFT:
+            return Gain(untimed=seconds)
+        if not self.is_on_gpu:  # There, a hit's time on the host says nothing.
+            if is_compiling or not self.do_sizes_vary:
+                delay = max(seconds - expected, 0.0)
+            if seconds < expected:
+                scaled *= seconds / expected
+                saved = scaled if self.do_sizes_vary else saved + expected - seconds
+        return Gain(saved - delay, scaled - delay * is_compiling, hits * self.doubt, delay, hits)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from magpy_nb.interrupts import import_slow_module
 from magpy_nb.ir.reasons import Cause, Origin
-from magpy_nb.report.events import CellRun, EventLog, GraphLog, RegionLog
+from magpy_nb.report.events import CellRun, EventLog, GraphLog, RegionLog, Use
+from magpy_nb.report.explanations import hint_for, source_text
 from magpy_nb.report.labels import source_label
+from magpy_nb.report.stretches import gain_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +33,7 @@ COLUMNS = {
     ),
     "regions": _PLACE + _REGION + _CAUSE + _PARTS + _GAINS + ("lost_seconds",),
     "misses": (*_PLACE, "explanation"),
-    "breaks": (*_PLACE, *_CAUSE, "lost_seconds"),
+    "breaks": (*_PLACE, *_CAUSE, "lost_seconds", "is_consequence"),
     "graphs": _PLACE + _GRAPH + _CAUSE + ("loads", "retries", "note", *_SCHEDULES),
 }
 
@@ -45,7 +47,8 @@ class Stats:
         misses: Runs of a region for which no record fitted.
         graphs: Distinct graphs, by content.
         compiles: Times that a backend compiled a graph. One from the disk cache doesn't count.
-        breaks: Places where tensor work is split in two, or left to plain Python.
+        breaks: Places where tensor work is split in two, or left to plain Python. One that a cell
+            no longer meets doesn't count.
     """
 
     hits: int
@@ -65,18 +68,40 @@ class Stats:
 
 
 def snapshot(live: EventLog) -> Stats:
+    records = live.records.copy()  # first, so that each one's region is among those copied
+    regions = {id(one): replace(one, samples=one.samples.copy()) for one in live.regions.copy()}
     log = replace(
         live,
-        regions=[replace(region, samples=region.samples.copy()) for region in live.regions],
+        account=copy.copy(live.account),
+        regions=list(regions.values()),
+        records=[replace(one, region=regions.get(id(one.region), one.region)) for one in records],
         graphs=[copy.copy(graph) for graph in live.graphs],
         breaks=live.breaks.copy(),
         break_seconds=live.break_seconds.copy(),
-        break_counts=live.break_counts.copy(),
+        mended_breaks=live.mended_breaks.copy(),
         recent_misses=live.recent_misses.copy(),
         cells=live.cells.copy(),
+        profiles=live.profiles.copy(),
     )
     graphs = len({graph.key for graph in log.graphs})
-    return Stats(log.hits, log.misses, graphs, log.compiles, len(log.breaks), log)
+    breaks = len(log.breaks) - len(log.mended_breaks)
+    return Stats(log.hits, log.misses, graphs, log.compiles, breaks, log)
+
+
+def break_families(log: EventLog, seconds: dict[int, float]) -> list[tuple[Cause, float, bool]]:
+    """For breaks by their places in the log: each, its cost, and whether it is a consequence.
+
+    A first cause is charged for its consequences, which follow it. The costliest comes first.
+    """
+    families: dict[object, list[tuple[Cause, float, bool]]] = {}
+    for index, lost in seconds.items():
+        cause = log.breaks[index]
+        first = cause.first or cause
+        key = first.reason, first.detail, source_text(first.origin)
+        family = families.setdefault(key, [(first, 0.0, False)])
+        family[0] = first, family[0][1] + lost, False
+        family += [(cause, lost, True)] * (cause is not first)
+    return [row for one in sorted(families.values(), key=lambda f: -f[0][1]) for row in one]
 
 
 def tables(stats: Stats) -> dict[str, list[Row]]:
@@ -97,12 +122,19 @@ def tables(stats: Stats) -> dict[str, list[Row]]:
 
     def cell_row(run: CellRun) -> Row:
         compiling = sum(graph.compile_seconds for graph in log.graphs[run.graphs])
-        gains = compiling, run.times.saved, run.speed_up and run.speed_up.ratio
-        return run.label, run.seconds, run.hits, run.misses, run.breaks, *run.times[:4], *gains
+        speed_up = run.gain.speed_up(run.seconds)
+        gains = compiling, speed_up and run.gain.net, speed_up
+        return run.label, run.seconds, run.hits, run.misses, run.breaks, *run.times, *gains
+
+    uses: dict[int, list[Use]] = {}
+    for one in log.records:
+        uses.setdefault(id(one.region), []).append(Use(one, one.hits, one.seconds, one.tier))
 
     def region_row(region: RegionLog) -> Row:
+        gain = gain_of(uses.get(id(region), []))
+        saved = gain.saved if gain.timed_hits else None
         lost = region.capture_seconds + region.miss_seconds + region.plain_seconds
-        gains = region.compile_seconds, region.saved_seconds, lost if region.gave_up else 0.0
+        gains = region.compile_seconds, saved, lost if region.gave_up else 0.0
         return *row(region, _REGION, region.gave_up), *region.times[:3], *gains
 
     def graph_row(graph: GraphLog) -> Row:
@@ -112,15 +144,16 @@ def tables(stats: Stats) -> dict[str, list[Row]]:
         schedules = graph.schedules, cause and (cause.detail or cause.message)
         return *row(graph, _GRAPH, graph.cause), *history, *schedules
 
-    breaks = zip(log.breaks, log.break_seconds, strict=False)
+    unmended = (at for at in range(len(log.breaks)) if at not in log.mended_breaks)
+    breaks = break_families(log, {at: log.break_seconds[at] for at in unmended})
     return {
         "cells": list(map(cell_row, log.cells)),
         "regions": list(map(region_row, log.regions)),
         "misses": [(*place(miss.origin), miss.explanation) for miss in log.recent_misses],
-        "breaks": [(*row(cause, (), cause), seconds) for cause, seconds in breaks],
+        "breaks": [(*row(cause, (), cause), *rest) for cause, *rest in breaks],
         "graphs": list(map(graph_row, log.graphs)),
     }
 
 
 def _explain(cause: Cause | None) -> Row:
-    return ("", "") if cause is None else (cause.message, cause.reason.hint)
+    return ("", "") if cause is None else (cause.message, hint_for(cause))

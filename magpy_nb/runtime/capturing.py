@@ -22,10 +22,9 @@ from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.steps import Step, Trace
 from magpy_nb.policy.quota import Cover
 from magpy_nb.policy.trials import FREE_SECONDS
-from magpy_nb.report.events import EventLog
-from magpy_nb.report.explanations import source_text
+from magpy_nb.report.events import EventLog, RecordLog
+from magpy_nb.report.explanations import hint_for, source_text
 from magpy_nb.report.labels import source_label
-from magpy_nb.runtime.baselines import Baseline, time_on_copies
 from magpy_nb.runtime.graphs import Graphs, SharedGraph
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import MAX_EMPTY_KINDS, EmptyRun, Point, Points
@@ -134,13 +133,18 @@ class Capture:
         if monitor.was_interrupted:
             point.quota.refund()
         indices = {
-            cause: self.log.note_break(cause, source_text(cause.origin)) for cause in monitor.breaks
+            cause: self.log.note_break(cause, source_text(cause.origin))
+            for cause in (*monitor.breaks, *monitor.loop_breaks)
         }
         for _, record in self.kept:
             record.break_index = None if record.cause is None else indices.get(record.cause)
-        if point.starts_region:
-            recorded = {record.break_index for _, record in self.kept}
-            point.log.unrecorded_breaks = frozenset(indices.values()).difference(recorded)
+            record.log.breaks = frozenset(
+                () if record.break_index is None else [record.break_index]
+            )
+        if unrecorded := set(indices.values()).difference(*(r.log.breaks for _, r in self.kept)):
+            first = self.kept[0][1].log if self.kept else RecordLog(point.log, point.log.origin)
+            first.breaks |= unrecorded
+            self.log.records += [first] * (not self.kept)
         if monitor.fault is not None:
             points.give_up(point, monitor.fault)
         elif self.refusal is not None and not point.records:
@@ -207,24 +211,20 @@ class _Start:
             origins = (node.origin for node in nodes if node.origin)
             trace.origin = next((one for one in origins if is_users(one.filename)), trace.origin)
             point.log.origin = trace.origin if point.starts_region else point.log.origin
-        record = Record(trace, assembled, capture.graphs, point.is_loop)
+        record = Record(trace, assembled, capture.graphs, point.is_loop, point.log)
+        capture.log.records.append(record.log)
         point.add(record)
         point.log.records += 1
         capture.kept.append((point, record))
-        record.starts_region = point.starts_region
+        record.log.starts_region = point.starts_region
         shared = record.runner.use(capture.options)
         if shared is None:
             return
         shared.region = shared.region or point.log
         point.log.graph_keys |= {shared.graph.key}
         if capture.options.wait:
-            examples = assembled.example_inputs
             with capture.waiting():
-                if shared.build is None and shared.backend.is_inductor:
-                    shared.bare_seconds = time_on_copies(shared.graph, shared.as_written, examples)
-                shared.request(examples)
-            if shared.bare_seconds is not None:
-                record.runner.baseline = Baseline(shared.bare_seconds, is_lower_bound=True)
+                shared.request(assembled.example_inputs)
             capture.requested.append(shared)
 
 
@@ -238,6 +238,7 @@ def _excess(log: EventLog, point: Point, graph: Graph | None) -> str | None:
 
 
 def _describe(cause: Cause) -> str:
+    cause = cause.first or cause
     origin = cause.origin
     place = f" at {source_label(origin.filename)}, line {origin.line}" if origin else ""
-    return f"graph break{place}: {cause.message}. {cause.reason.hint}"
+    return f"graph break{place}: {cause.message}. {hint_for(cause)}"

@@ -29,8 +29,8 @@ from magpy_nb.torch_compat import function_mode_count
 
 class Driver:
     def __init__(self, compiler: Compiler) -> None:
-        self.log = EventLog()
         self.account = account = SessionAccount(perf_counter(), _C.set_debt)
+        self.log = EventLog(account)
         self.points = Points(self.log, account)
         self.graphs = Graphs(compiler, self.log, account)
         self._reviewer = Reviewer(self.points, self.graphs)

@@ -65,7 +65,6 @@ class SharedGraph:
         self.region: RegionLog | None = None
         self.steps: list[Step] = []
         self.effects: list[Step] = []
-        self.bare_seconds: float | None = None
         self.usage = Usage()
         self.runners: weakref.WeakSet[Holder] = weakref.WeakSet()
         self.account, self.is_awaited = graphs.account, False

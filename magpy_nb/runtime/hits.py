@@ -36,9 +36,10 @@ class Hits:
             if log.hits % HITS_PER_CAPTURE < hits:
                 point.account.return_stake(perf_counter())
         runner.hits += hits
-        # A record that covers only part of its turn has too rough a saving for the statistics.
+        record.log.hits += hits
+        record.log.seconds += seconds
         baseline = runner.baseline
-        saved = baseline.credit(log, seconds / hits, hits) if baseline else runner.trial.saving
+        saved = baseline.credit(seconds / hits) if baseline else runner.trial.saving
         account.saved_seconds += saved * hits
         point.account.saved_seconds += saved * hits
         if point.records and record is not point.records[0]:
@@ -52,7 +53,6 @@ class Hits:
         """In the interpreter, from where the record has ended."""
         if record.break_index is None:
             return _C.resume(frames, None, True, True)
-        self._log.break_counts[record.break_index] += 1
         start = perf_counter()
         result = _C.resume(frames, None, True, True)
         if result is _C.LEFT:  # Otherwise no graph follows, and mending it would gain nothing.

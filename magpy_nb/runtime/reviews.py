@@ -42,6 +42,8 @@ class Turn(NamedTuple):
     batch: int
     number: int
     hits: int
+    region_seconds: float
+    record_seconds: float
 
 
 class Reviewer:
@@ -94,7 +96,8 @@ class Reviewer:
             stopwatch = Stopwatch(graph.gpu if graph else None)
             totals = account.saved_seconds, account.hit_seconds, account.one_off_seconds
             counts = trial.batch, point.turns, record.runner.hits if record else 0
-            turns.append(Turn(point, record, trial, way, stopwatch, *totals, *counts))
+            logged = point.log.replay_seconds, record.log.seconds if record else 0.0
+            turns.append(Turn(point, record, trial, way, stopwatch, *totals, *counts, *logged))
             point.next_review += trial.batch - 1
             point.plain_batch = trial.batch if way is Way.TIMED_PLAIN else 1
             point.is_being_timed = True
@@ -131,6 +134,7 @@ class Reviewer:
             turn.trial.restart_round()  # Otherwise only the turns that miss would be compared.
         elif one_off <= MAX_ONE_OFF_SHARE * seconds:
             self._ended.append((turn, account.saved_seconds - turn.saved_seconds, one_off))
+            _note_for_statistics(turn, seconds, account.hit_seconds - turn.hit_seconds)
 
     def abandon(self, turns: list[Turn]) -> None:
         for turn in turns:
@@ -189,6 +193,7 @@ def run_plain(point: Point, frames: list[Suspended]) -> Any:
     probe.skips = further
     result = _C.resume(frames, None, probe, False)
     point.turns += further - probe.skips
+    point.log.timing_runs += further - probe.skips
     probe.skips = 0
     return result
 
@@ -199,6 +204,16 @@ def _is_uniform(batch: Turn) -> bool:
     hits = batch.batch * (batch.way is Way.TIMED_JIT)
     is_whole = batch.point.turns - batch.number == batch.batch
     return is_whole and batch.record.runner.hits - batch.hits == hits
+
+
+def _note_for_statistics(turn: Turn, seconds: float, hit_seconds: float) -> None:
+    record, batch = turn.record, turn.batch
+    if record is not None and turn.way is Way.TIMED_PLAIN:
+        record.timed_turns.note_plain(seconds / batch)
+    elif record is not None:
+        own = record.log.seconds - turn.record_seconds
+        inner = hit_seconds - (turn.point.log.replay_seconds - turn.region_seconds)
+        record.timed_turns.note_jitted(seconds / batch, own / batch, inner / batch)
 
 
 def _fitting_record(point: Point, frames: list[Suspended], options: Options) -> Record | None:
@@ -215,10 +230,13 @@ def _report(point: Point, record: Record, trial: Trial, verdict: Verdict) -> Non
     if verdict.is_loss:
         point.log.gave_up = point.log.gave_up or _cause(point, record, verdict)
     is_on_gpu = graph is not None and graph.gpu is not None
+    timing = record.log.timing = record.timed_turns.conclude(verdict)
+    if timing and record.is_whole and not is_on_gpu:
+        point.log.baseline_seconds = timing.gap + timing.hit
     # A GPU's hits can't be timed, so nothing would say which sizes a later one stands for.
     if record.is_whole and not (is_on_gpu and record.is_dynamic):
         jit, plain, _, doubt = verdict
-        if record.is_dynamic:  # Its turns differ too much for even the statistics to claim that.
+        if record.is_dynamic:  # Its turns differ too much to claim that.
             plain, doubt = plain - doubt, 0.0
         runner.baseline = Baseline(plain, False, jit, is_on_gpu, record.is_dynamic, doubt)
 

@@ -20,6 +20,7 @@ from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.sizes import WrongSizeError
 from magpy_nb.ir.steps import Trace
 from magpy_nb.policy.trials import Trial
+from magpy_nb.report.events import RecordLog, Tier
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.baselines import Baseline
 from magpy_nb.runtime.graphs import MAX_REMEMBERED_SIZES, DynamicGraph, Graphs, SharedGraph
@@ -41,8 +42,9 @@ _NOT_ABOUT_SIZES = (
 
 class Runner:
     def __init__(
-        self, trace: Trace, assembled: Assembled, graphs: Graphs, is_of_loop: bool
+        self, trace: Trace, assembled: Assembled, graphs: Graphs, is_of_loop: bool, log: RecordLog
     ) -> None:
+        self._log = log
         self.program = assembled.program
         # The options of its last run, and what runs its graph under them.
         self.options: Options | None = None
@@ -105,6 +107,15 @@ class Runner:
             return function.shared
         return None
 
+    @property
+    def tier(self) -> Tier:
+        if self.graph is None or self.options is None:
+            return Tier.OPS
+        if self.ran_compiled and not self.options.backend.is_eager:
+            return Tier.FUSED
+        shared = self._graphs.share(self.graph, self.options.backend, self._origin)
+        return Tier.KERNELS if shared.log.schedules else Tier.OPS
+
     def _excess(self, is_atomic: bool, is_eager: bool = False) -> int:
         """Of its backups, and of the old gradients that it would keep too long."""
         assert self.graph is not None and self.options is not None
@@ -153,6 +164,8 @@ class Runner:
         self.trial = self._new_trial()
         if self.baseline is not None and not self.baseline.is_lower_bound:
             self.baseline = None
+        if (timing := self._log.timing) and (timing.do_sizes_vary or timing.is_on_gpu):
+            self._log.timing = None  # Nothing would tell what the new function gains over the old.
         is_atomic = getattr(function, "is_atomic", False)
         is_eager = isinstance(function, EagerTier | _Warmup)
         self.excess_bytes = 0 if self.awaited else self._excess(is_atomic, is_eager)

@@ -42,6 +42,6 @@ class Sampler:
             for owner, finish in self._on_success.items():
                 if self._usage.watchers.pop(owner, None):
                     finish()
-        if record.is_whole and record.starts_region:
-            log.samples.append(Sample(log.hits + log.misses, seconds, runner.ran_compiled))
-            log.baseline_seconds = runner.baseline.seconds if runner.baseline else None
+        tier = record.log.tier = runner.tier
+        if record.is_whole and record.log.starts_region:
+            log.samples.append(Sample(log.hits + log.misses, seconds, tier))

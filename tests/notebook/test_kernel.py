@@ -36,12 +36,9 @@ def test_failed_cell_is_reported_as_failed(kernel, cell):
 
 def test_widget_has_static_fallbacks(kernel):
     kernel.run(MAGIC + "y = x + 1")
-    (output,) = kernel.run("%magpy_stats")["display_data"]
-    assert set(output["data"]) == {
-        "application/vnd.jupyter.widget-view+json",
-        "text/html",
-        "text/plain",
-    }
+    view, output = kernel.run("%magpy_stats")["display_data"]
+    assert set(view["data"]) == {"application/vnd.jupyter.widget-view+json", "text/plain"}
+    assert set(output["data"]) == {"text/html", "text/plain"}
     assert re.search(r"In\[\d+\] +2 +y = x \+ 1", output["data"]["text/plain"])
 
 

@@ -13,12 +13,15 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from magpy_nb.notebook.widget import TABS
+
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
 
 PATIENCE_SECONDS = 400
+WIDTH, NARROW, HEIGHT = 1150, 600, 1000
 HOSTILE = "<img src=x onerror='window.harmed=1'>"
 SETUP = f"""\
 %load_ext magpy_nb
@@ -55,6 +58,11 @@ IS_READY = """() => {
     const kernel = session?.isReady && session.session?.kernel;
     const isIdle = kernel?.connectionStatus == 'connected' && kernel.status == 'idle';
     return isIdle && !document.querySelector('#jupyterlab-splash');
+}"""
+SAVE_AND_RESTART = """async () => {
+    const notebook = window.jupyterapp.shell.currentWidget;
+    await notebook.context.save();
+    await notebook.sessionContext.restartKernel();
 }"""
 CELLS = [SETUP, TROUBLE, LOOP, "%magpy_stats", SLOW_LOOP]
 
@@ -96,7 +104,8 @@ class Lab:
     def __init__(self, page):
         self.page = page
         self.cells = page.locator(".jp-Notebook .jp-CodeCell")
-        self.widget = self.cells.nth(CELLS.index("%magpy_stats")).locator(".jp-OutputArea-output")
+        self.outputs = self.cells.nth(CELLS.index("%magpy_stats")).locator(".jp-OutputArea")
+        self.widget, self.copy = map(self.outputs.locator(".jp-OutputArea-output").nth, (0, 1))
 
     def command(self, name, **arguments):
         script = "([name, args]) => { window.jupyterapp.commands.execute(name, args); }"
@@ -122,24 +131,29 @@ class Lab:
     def hits(self):
         return int(re.search(r"([\d,]+) hits", self.widget.inner_text())[1].replace(",", ""))
 
-    def save_screenshots(self, folder):
-        for theme in ("Light", "Dark"):
+    def save_screenshots(self, name, titles=(None,)):
+        if not (folder := os.environ.get("MAGPY_SCREENSHOTS")):
+            return
+        for theme, width in ("Dark", WIDTH), ("Light", NARROW), ("Light", WIDTH):
+            self.page.set_viewport_size({"width": width, "height": HEIGHT})
             self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
             expect(self.page.locator("body")).to_have_attribute(
                 "data-jp-theme-name", f"JupyterLab {theme}"
             )
             expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
-            for title in ("Overview", "Guards", "Breaks", "Timings", "Graphs", "Passes"):
-                self.open(title)
-                self.page.wait_for_timeout(1500)
-                self.widget.screenshot(path=folder / f"{title}-{theme}.png".lower())
+            for title in titles:
+                if title:
+                    self.open(title)
+                self.page.wait_for_timeout(1000)
+                path = Path(folder) / f"{title or name}-{theme}-{width}.png".lower()
+                self.outputs.screenshot(path=path)
 
 
 @pytest.fixture
 def lab(address):
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 1150, "height": 1000})
+        page = browser.new_page(viewport={"width": WIDTH, "height": HEIGHT})
         page.set_default_timeout(PATIENCE_SECONDS * 1000)
         expect.set_options(timeout=PATIENCE_SECONDS * 1000)
         page.goto(address)
@@ -150,20 +164,29 @@ def lab(address):
         browser.close()
 
 
-def test_each_tab_opens_and_the_counts_are_live(lab):
+def test_each_tab_opens_is_live_and_outlasts_its_kernel(lab):
     lab.run(SETUP), lab.run(TROUBLE)
     summary = lab.run(LOOP)
     expect(summary).to_contain_text(re.compile(r"[1-9]\d* hits · 2 misses"))
     expect(summary).to_contain_text("1 graph compiled since")
     lab.run("%magpy_stats")
-    expect(lab.open("Overview")).to_contain_text("Break-even")
+    source = lab.widget.locator("tr", has_text="return x / x.sum().item()").first
+    lab.widget.locator("summary", has_text="In[2]").click()
+    expect(source).to_be_visible()
+    expect(source).to_contain_text(re.compile("plain Python.*break, costing .* a number read"))
+    expect(lab.copy).to_be_hidden()
+    expect(lab.open("Overview")).to_contain_text("Capturing")
     before = lab.hits()
 
-    expect(lab.run(LOOP)).to_contain_text("eager's speed")
+    expect(lab.run(LOOP)).to_contain_text("% in graphs")
     expect(lab.widget).not_to_contain_text(f"{before} hits ·")
-    expect(lab.open("Overview")).to_contain_text("timed hits")
+    expect(lab.open("Overview")).to_contain_text("in finished cells")
     assert lab.hits() > before
     lab.run(LOOP), lab.run(LOOP)
+    call = lab.open("Source").locator("tr", has_text="scores = predict(tokens)")
+    expect(call).to_contain_text("fused")
+    expect(lab.widget).to_contain_text(f"In[{lab.runs}]: ")
+    expect(lab.open("Timings").locator("tr", has_text="range(300)")).to_contain_text("In[7]")
     expect(lab.open("Guards")).to_contain_text("was 64, now 16")
     expect(lab.open("Breaks")).to_contain_text(HOSTILE)
     expect(lab.open("Timings")).to_contain_text("effects")
@@ -177,12 +200,28 @@ def test_each_tab_opens_and_the_counts_are_live(lab):
     steps = passes.locator("select[size]")
     steps.select_option(label=steps.get_by_text("fold checks into flags").inner_text())
     expect(passes).to_contain_text("added")
-    if folder := os.environ.get("MAGPY_SCREENSHOTS"):
-        lab.save_screenshots(Path(folder))
+    lab.save_screenshots("live", TABS)
+    lab.page.set_viewport_size({"width": NARROW, "height": HEIGHT})
+    steps.select_option(label=steps.get_by_text("generate code").inner_text())
+    expect(passes).to_contain_text("+ def call")
+    assert passes.locator(".widget-html").bounding_box()["width"] > NARROW / 2
+    lab.page.set_viewport_size({"width": WIDTH, "height": HEIGHT})
 
     lab.start(SLOW_LOOP)
+    expect(lab.open("Guards")).to_contain_text("y = tokens * 2")
     for _ in range(2):
         expect(lab.widget).not_to_contain_text(f"{lab.hits():,} hits ·")
     expect(lab.cells.last.locator(".jp-InputPrompt")).to_have_text("[*]:")
     lab.command("notebook:interrupt-kernel")
+    expect(lab.copy).to_contain_text("In[8]: ")
+    last = f"{lab.hits():,} hits ·"
+
+    lab.page.evaluate(SAVE_AND_RESTART)
+    lab.page.reload()
+    lab.page.wait_for_function(IS_READY)
+    expect(lab.copy).to_be_visible()
+    expect(lab.copy).to_contain_text(last)
+    expect(lab.copy.get_by_text("Time saved")).to_be_visible()
+    expect(lab.widget).to_be_hidden()
+    lab.save_screenshots("reloaded")
     assert lab.page.evaluate("window.harmed") is None

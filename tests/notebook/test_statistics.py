@@ -4,20 +4,19 @@ import html
 import pickle
 import re
 import time
-import warnings
 
 import ipywidgets
 import pytest
 
 import magpy_nb
+from magpy_nb.backends.inductor.steps import Version
 from magpy_nb.ir.reasons import Cause, Origin, Reason
 from magpy_nb.notebook.ticker import Ticker
-from magpy_nb.notebook.views import folding, markup
+from magpy_nb.notebook.views import code, folding
 from magpy_nb.notebook.views.folding import fold
 from magpy_nb.notebook.views.tables import MAX_ROWS
-from magpy_nb.notebook.widget import TABS, WIDGET_VIEW
+from magpy_nb.notebook.widget import FROZEN, TABS, WIDGET_VIEW
 from magpy_nb.report.events import GraphLog, Miss, RegionLog, Times
-from magpy_nb.report.gains import Totals
 from magpy_nb.runtime.baselines import Baseline
 from magpy_nb.runtime.session import session
 
@@ -34,9 +33,9 @@ class Shown:
     """A displayed widget, used as a browser would."""
 
     def __init__(self, notebook):
-        (self.data,) = notebook.run("%magpy_stats").displays
+        view, self.data = notebook.run("%magpy_stats").displays
         known = getattr(ipywidgets.widgets.widget, "_instances", None) or ipywidgets.Widget.widgets
-        self.headline, self.tabs = known[self.data[WIDGET_VIEW]["model_id"]].children
+        self.headline, self.tabs = known[view[WIDGET_VIEW]["model_id"]].children
 
     def find(self, title, kind):
         self.tabs.selected_index = TABS.index(title)
@@ -62,8 +61,9 @@ def soon(condition):
 
 def test_summary_is_one_line_of_display_data(notebook):
     first, second = (notebook.run(MAGIC + "y = x + 1") for _ in range(2))
-    assert re.fullmatch(r"magpy: [\d.]+ [mµ]?s · 0 hits · 1 miss · 0 breaks", *first.lines)
-    assert re.fullmatch(r"magpy: [\d.]+ [mµ]?s · 1 hit · 0 misses · 0 breaks", *second.lines)
+    start = r"magpy: [\d.]+ [mµ]?s · ([^·]* ms on [^·]*· )?"
+    assert re.fullmatch(start + "0 hits · 1 miss · 0 breaks", *first.lines)
+    assert re.fullmatch(start + r"\d+% in graphs · 1 hit · 0 misses · 0 breaks", *second.lines)
     assert first.stdout + first.stderr == ""
 
 
@@ -167,7 +167,7 @@ def test_missing_compiler_found_between_cells_is_said_once(notebook):
 
 
 def test_nothing_captured_says_how_to_start(notebook):
-    (data,) = notebook.run("%magpy_stats").displays
+    _, data = notebook.run("%magpy_stats").displays
     assert "Put %%magpy on a cell" in data["text/html"]
     assert "Put %%magpy on a cell" in notebook.run("%magpy_stats --text").stdout
 
@@ -188,7 +188,7 @@ def test_widget_and_text_locate_a_break_and_explain_a_miss(notebook):
 
     shown = Shown(notebook)
     assert shown.data["text/plain"] + "\n" == text.stdout
-    assert all(shown.html(title) in shown.data["text/html"] for title in TABS[:4])
+    assert all(shown.html(title) in shown.data["text/html"] for title in TABS[:5])
     assert BREAKING in shown.text("Breaks")
     assert "<script>" not in shown.data["text/html"] + "".join(map(shown.html, TABS))
 
@@ -232,7 +232,8 @@ def test_the_latest_widget_follows_the_session(notebook):
     assert "Put %%magpy" in shown.headline.value
     notebook.run(MAGIC + "y = x + 1", times=3)
     soon(lambda: "2 hits" in shown.headline.value)
-    assert "Put %%magpy" in older.headline.value
+    assert "Put %%magpy" in older.headline.value and FROZEN in older.headline.value
+    assert FROZEN not in shown.headline.value
     assert "y = x + 1" in shown.text("Guards") and "x is float32[4] on cpu" in shown.text("Graphs")
     assert "y = a result of the graph" in shown.text("Graphs")
     notebook.run("%magpy reset")
@@ -261,23 +262,16 @@ def test_a_cells_time_is_accounted_for(notebook):
     assert stats.to_frame("regions").graph_seconds.sum() >= 0.2
 
 
-def test_a_speed_up_is_shown_only_once_it_has_been_measured(notebook):
-    notebook.run("layers = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(50)))")
-    loop = "for _ in range(200): y = layers(x).cos()"
-    assert "speed" not in notebook.run(MAGIC + loop).lines[0]
-    assert "n/a" in notebook.run("%magpy_stats --text").stdout
-    assert "x eager's speed" in notebook.run(f"%%magpy --backend eager\n{loop}").lines[0]
-    assert magpy_nb.stats().to_frame("cells").speed_up.notna().tolist() == [False, True]
-    assert "timed hits" in Shown(notebook).text("Overview")
+def test_tabs_are_filled_before_they_are_clicked(notebook):
+    notebook.run(MAGIC + "y = x + 1", times=2)
+    tabs = Shown(notebook).tabs
+    assert TABS[tabs.selected_index] == "Source"
+    assert "y = x + 1" in tabs.children[TABS.index("Timings")].children[0].value
 
 
-def test_under_wait_it_is_held_against_the_bare_ops_on_copies(notebook):
-    cell = "%%magpy --wait\nx += torch.rand(4)"
-    notebook.run("torch.manual_seed(0)\nwanted = x + torch.rand(4) + torch.rand(4)")
-    notebook.run("torch.manual_seed(0)")
-    notebook.run(cell, times=2)
-    assert [(r.timed_hits, r.bounded_hits) for r in session.log.regions] == [(1, 1)]
-    notebook.run("torch.testing.assert_close(x, wanted)")
+def test_a_pass_that_rewrites_everything_shows_what_it_has_added():
+    versions = [Version(name, f"{name}\n" * 2 * code.MAX_LINES) for name in ("before", "after")]
+    assert "after" in code.step(versions, 1) and "before" not in code.step(versions, 1)
 
 
 def test_passes_are_recorded_on_request_and_each_shows_a_change(notebook):
@@ -359,44 +353,14 @@ def test_empty_table_has_its_columns(kind):
     assert "cell" in frame.columns
 
 
-@pytest.mark.parametrize(
-    ("saved", "bounded", "shown"), [(3, 0, "1.5x"), (3, 8, "≥1.5x"), (1, 0, "0.5x"), (1, 8, None)]
-)
-def test_a_speed_up_is_net_of_capturing_and_says_if_it_is_a_bound(saved, bounded, shown):
-    totals = Totals(Times(capture=1.5, saved=saved), 0.5, timed_hits=10, bounded_hits=bounded)
-    speed_up = totals.speed_up(seconds=2, is_net=True)
-    assert (speed_up and markup.ratio(speed_up)) == shown
-    assert totals.hits_to_break_even() == {3: 7, 1: 20}[saved]
-
-
 def test_a_hit_does_not_claim_the_time_that_its_loop_spends_on_the_next_item():
     baseline = Baseline(seconds=10, is_lower_bound=False, replay_seconds=8)
-    assert [baseline.credit(RegionLog("loop", ELSEWHERE), hit) for hit in (1, 9)] == [2, 1]
+    assert [baseline.credit(hit) for hit in (1, 9)] == [2, 1]
 
 
 def test_where_sizes_vary_only_hits_like_those_that_were_timed_count():
-    log, baseline = RegionLog("loop", ELSEWHERE), Baseline(4, False, 2, do_sizes_vary=True)
-    for seconds in (1, 3, 0.01, 100):
-        baseline.credit(log, seconds)
-    assert (log.timed_hits, log.timed_seconds, log.saved_seconds) == (2, 4, 1 + 2)
-
-
-def test_runs_that_time_plain_python_are_accounted_for(notebook):
-    notebook.run("layers = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(50)))")
-    (line,) = notebook.run(
-        "%%magpy --backend eager\nfor _ in range(200): y = layers(x).cos()"
-    ).lines
-    hits, timed = re.search(r"(\d+) hits · 2 misses · 0 breaks · (\d+) runs timed", line).groups()
-    assert int(hits) + 2 + int(timed) == 200
-
-
-def test_timing_on_copies_repeats_no_warning(notebook, monkeypatch):
-    monkeypatch.setenv("CXX", "no such compiler")
-    notebook.run("import warnings\ndef warn(): warnings.warn('once')")
-    with warnings.catch_warnings(record=True, action="default") as shown:
-        notebook.run("%%magpy --wait\nfor f in (torch.sin, torch.cos, torch.exp): warn(); y = f(x)")
-    assert [str(warning.message) for warning in shown] == ["once"]
-    assert all(shared.bare_seconds for shared in session.graphs.distinct())
+    baseline = Baseline(4, False, 2, do_sizes_vary=True)
+    assert [baseline.credit(seconds) for seconds in (1, 3, 0.01, 100)] == [1, 2, 0, 0]
 
 
 def test_a_shared_graph_is_shown_with_the_guards_of_its_own_place(notebook):

@@ -53,6 +53,10 @@ def reasons():
     return [reason for reason in magpy_nb.stats().to_frame("regions")["reason"] if reason]
 
 
+def shown_saving():
+    return magpy_nb.stats().to_frame("regions").saved_seconds.sum()
+
+
 def new_hits(pair, runs):
     hits = counts()["hits"]
     pair.run(runs)
@@ -186,15 +190,15 @@ def test_a_hit_earns_only_the_gap_that_every_pair_has_shown(costs, clock, least,
     costs[4], account = 0.009, session._driver.account
     pair = Pair(DOUBLE, wait=False).run(1)
     (region,) = session.log.regions
-    while not region.timed_hits:
+    while not session.log.records[0].timing:
         assert clock.now < 1, "no trial has ended"
         clock.plain_seconds = 0.011 if region.timing_runs else least + 1e-9
         clock.now += 1e-3  # Otherwise only the JIT moves it.
         pair.run(1)
-    earned, shown = account.saved_seconds, region.saved_seconds
+    earned, shown = account.saved_seconds, shown_saving()
     assert new_hits(pair, 1) == 1
     assert account.saved_seconds - earned == pytest.approx(saved, abs=1e-6)
-    assert region.saved_seconds - shown == pytest.approx(0.002)
+    assert shown_saving() - shown == pytest.approx(saved, abs=1e-6)
 
 
 def test_a_turn_that_is_mostly_hits_is_left_to_their_trials(costs, monkeypatch):
@@ -258,10 +262,9 @@ def test_a_librarys_inner_loop_is_captured_though_the_outer_one_is_light(clock, 
 def test_a_winners_slow_hit_leaves_no_debt(costs):
     costs[4], account = FAST, session._driver.account
     pair = Pair(DOUBLE, wait=False).run(30)
-    (region,) = session.log.regions
-    earned, shown, costs[4] = account.saved_seconds, region.saved_seconds, SLOW
+    earned, shown, costs[4] = account.saved_seconds, shown_saving(), SLOW
     assert earned > 0 and new_hits(pair, 1) == 1
-    assert account.saved_seconds == earned and region.saved_seconds < shown
+    assert account.saved_seconds == earned and shown_saving() < shown
 
 
 def test_a_capture_stops_where_the_account_runs_out_and_goes_on_once_it_can(clock, monkeypatch):

@@ -46,9 +46,9 @@ class Observer(Protocol):
 
 class Frame(_C.Watcher):
     __slots__ = """
-        awaited callback caller caller_index caller_stack code depth draining first_stack globals
-        has_own_loops has_returned ignored_calls index instructions is_in_loop is_own is_tail
-        is_tolerant is_within_trace keep_entry locals model monitor names needs_check next
+        awaited callback caller caller_index caller_stack callers code depth draining first_stack
+        globals has_own_loops has_returned ignored_calls index instructions is_in_loop is_own
+        is_tail is_tolerant is_within_trace keep_entry locals model monitor names needs_check next
         open_loops outcome resumed_at routine scope stack start taken_mode
     """.split()
     monitor: Observer
@@ -87,6 +87,7 @@ class Frame(_C.Watcher):
         self.caller: Frame | None = None
         self.depth = 0
         self.scope: Scope = ()
+        self.callers: tuple[Origin, ...] = ()  # in the user's own code
         self.caller_index = -1
         self.caller_stack: list[Shadow] = []
         # If a replay can't rebuild and resume this frame: the innermost caller that it can.
@@ -105,6 +106,9 @@ class Frame(_C.Watcher):
             self.depth = caller.depth + 1
             name = _scope_name(self.code.real.co_qualname, self.code.real.co_flags)
             self.scope = (*caller.scope, (name, next(_calls))) if name else caller.scope
+            self.callers = caller.callers
+            if is_users(caller.code.real.co_filename):
+                self.callers += (origin_of(caller.code.real, caller.index),)
             self.caller_index, self.caller_stack = caller.index, caller.stack[:]
             self.resumed_at = caller.resumed_at or (None if self.is_tail else caller)
             self.is_in_loop = caller.is_in_loop or bool(caller.open_loops)

@@ -268,7 +268,7 @@ def _size_by_data(r: Recorder, node: TensorStep, window: Window | None) -> None:
 def count_operation(r: Recorder) -> None:
     for step in r.steps[r.last_operation :]:
         if type(step) is TensorStep:
-            step.scope = r.frame.scope
+            step.scope, step.callers = r.frame.scope, r.frame.callers
     r.assign(r, "operations", r.operations + 1)
     if r.effects.outputs:
         r.assign(r.effects, "work_seconds", r.op_observer.seconds)

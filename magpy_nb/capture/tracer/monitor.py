@@ -28,7 +28,7 @@ from magpy_nb.capture.values.iterators import Generator
 from magpy_nb.errors import InternalError, is_strict
 from magpy_nb.ir import default_device, torch_settings
 from magpy_nb.ir.frames import CODE, INDEX, SLOTS, Suspended
-from magpy_nb.ir.reasons import Cause, Reason
+from magpy_nb.ir.reasons import REACHES_BACK, Cause, Reason
 from magpy_nb.ir.steps import Kind, Step, Trace
 from magpy_nb.torch_compat import MissingError, push_function_mode
 
@@ -45,6 +45,11 @@ _TENSOR_WORK = (
     Reason.CHECKPOINT,
     Reason.TRANSFORM,
 )
+
+
+def _has_history(r: Recorder) -> bool:
+    """Whether the trace holds a forward pass that no backward pass has followed yet."""
+    return not r.autograd.has_backward and any(getattr(s, "grad_fn_name", None) for s in r.steps)
 
 
 class Start(Protocol):
@@ -68,6 +73,8 @@ class Monitor:
     ) -> None:
         """`on_idle` is called after each event that has ended a trace."""
         self.breaks: list[Cause] = []
+        # Cuts that have rolled a loop within a forward pass, before any op of that loop.
+        self.loop_breaks: list[Cause] = []
         self.fault: Cause | None = None
         self.was_interrupted = False
         self.instructions = 0
@@ -85,6 +92,8 @@ class Monitor:
         self._suspensions = _C.suspensions()
         self._has_seen_work = self._has_kept_work = False
         self._split_by: Cause | None = None
+        # The cuts since the last backward pass that may have parted the next from its forward pass.
+        self._suspects: list[Cause] = []
 
     def run(self, frames: list[Suspended]) -> Any:
         """Resume the frames, as `_C.resume` does, and watch them."""
@@ -341,7 +350,7 @@ class Monitor:
             r.autograd.transforms.give_up(r.feedback, cut)
             r.should_retry = True
         exit = cut.checkpoint or r.frame.checkpoint()
-        cause, split_by = Cause(cut.reason, cut.detail, r.frame.origin()), None
+        cause, split_by = self._cause_of(r, cut, exit), None
         if (
             cut.reason not in (Reason.LOOP, Reason.MEMORY)
             and (entry := loops.entry_to_prefer(exit)) is not None
@@ -353,10 +362,12 @@ class Monitor:
         is_rewound = cause.reason is Reason.LOOP and exit.time < r.instructions
         if is_rewound and cut.reason is Reason.LOOP:
             r.feedback.rolled_loops.add((exit.frame.routine, exit.position))
-        operations = r.operations
+        operations, has_history = r.operations, _has_history(r)
         self._end(r, exit, cause, None)
         if split_by is not None and 0 < r.operations < operations:  # before the loop, and in it
             self.breaks.append(split_by)
+        elif split_by is not None and has_history:
+            self.loop_breaks.append(split_by)
         if is_rewound and exit.frame.attached:
             # Records of what the rest of this turn calls would never be used.
             exit.frame.draining = exit.frame.instructions[exit.position].loop
@@ -365,6 +376,22 @@ class Monitor:
             self._detach_from(exit.frame)
         if cut.reason is Reason.TOO_LONG and not self._has_seen_work:
             self._stop()
+
+    def _cause_of(self, r: Recorder, cut: Cut, exit: Checkpoint) -> Cause:
+        """A loop that is rolled is seldom the first cause, so any other cut is blamed before it."""
+        suspects, first = self._suspects, None
+        if cut.detail == REACHES_BACK:
+            first = min(suspects, key=lambda one: one.reason is Reason.LOOP, default=None)
+        cause = Cause(cut.reason, cut.detail, r.frame.origin(), first)
+        if cut.reason is Reason.BACKWARD or r.autograd.has_backward:
+            suspects.clear()
+        elif (
+            cut.reason in (*_TENSOR_WORK, Reason.CUSTOM_FUNCTION, Reason.RANDOM_BRANCH)
+            or _has_history(r)
+            or (r.grad_mode and exit.frame.caller and loops.entry_to_prefer(exit) is not None)
+        ):
+            suspects.append(cause)
+        return cause
 
     def _end(
         self, r: Recorder, exit: Checkpoint | None, cause: Cause | None, result: Shadow | None

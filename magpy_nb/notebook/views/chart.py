@@ -12,7 +12,6 @@ from magpy_nb.report.events import Sample
 WIDTH, HEIGHT = 440, 170
 LEFT, RIGHT, TOP, BOTTOM = 56, 430, 10, 146
 LINEAR_RUNS = 60
-LEGEND = (markup.ORANGE, "not compiled yet"), (markup.GREEN, "compiled")
 
 
 def chart(title: str, samples: Sequence[Sample], plain_seconds: float | None) -> Html:
@@ -38,15 +37,15 @@ def chart(title: str, samples: Sequence[Sample], plain_seconds: float | None) ->
     parts.append(_label("run", LEFT - 6, BOTTOM + 16, "end"))
     if plain_seconds:
         parts.append(_line(y(plain_seconds), stroke=markup.GREY, stroke_dasharray="5 4"))
-        parts.append(_label("without the JIT", RIGHT, y(plain_seconds) - 5, "end"))
     for sample, seconds in zip(samples, times, strict=False):
-        hover = tag("title", f"run {sample.run:,}: {markup.duration(seconds)}")
+        colour, tier = markup.TIERS[sample.tier]
+        hover = tag("title", f"run {sample.run:,}: {markup.duration(seconds)}, {tier}")
         place = {"cx": f"{x(sample.run):.1f}", "cy": f"{y(seconds):.1f}"}
-        colour, radius = LEGEND[sample.is_compiled][0], 2 if is_long else 3.5
-        parts.append(tag("circle", hover, **place, r=radius, fill=colour))
+        parts.append(tag("circle", hover, **place, r=2 if is_long else 3.5, fill=colour))
     style = f"{markup.MONOSPACE}; white-space: nowrap; overflow: hidden; text-overflow: ellipsis"
-    picture = tag("svg", *parts, width=WIDTH, height=HEIGHT, role="img", aria_label=title)
-    return tag("div", tag("div", title, style=style), picture, style=f"width: {WIDTH}px")
+    picture = tag("svg", *parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=title)
+    size = f"width: {WIDTH}px; max-width: 100%"
+    return tag("div", tag("div", title, style=style), picture, style=size)
 
 
 def _scale(

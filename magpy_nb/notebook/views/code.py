@@ -26,7 +26,7 @@ _BACKGROUNDS = {"+": f"{markup.GREEN}2e", "-": f"{markup.RED}2e"}
 
 def listing(lines: Sequence[str], language: str | None = None) -> Html:
     text = "\n".join(lines[:MAX_LINES])
-    return _block([text if language is None else _highlighted(text, language)], len(lines))
+    return _block([text if language is None else highlighted(text, language)], len(lines))
 
 
 def step(versions: Sequence[Version], at: int) -> Html:
@@ -38,6 +38,9 @@ def step(versions: Sequence[Version], at: int) -> Html:
     changes = list(difflib.unified_diff(before, lines, lineterm="", n=2))[2:]
     added, removed = (sum(line[0] == sign for line in changes) for sign in "+-")
     summary = markup.note(f"{count(added, 'line')} added, {removed:,} removed")
+    if len(changes) > MAX_LINES or 2 * removed > len(before):  # They would bury what is new.
+        changes = [line for line in changes if line[0] != "-"]
+        summary = markup.join(summary, markup.note("The removed lines are left out."))
     return markup.join(summary, _block(map(_changed_line, changes[:MAX_LINES]), len(changes)))
 
 
@@ -45,10 +48,10 @@ def _changed_line(line: str) -> Html:
     if line.startswith("@@"):
         return tag("div", "⋯", style=markup.MUTED)
     style = f"background: {_BACKGROUNDS.get(line[0], 'none')}"
-    return tag("div", f"{line[0]} ", _highlighted(line[1:], "python"), style=style)
+    return tag("div", f"{line[0]} ", highlighted(line[1:], "python"), style=style)
 
 
-def _highlighted(text: str, language: str) -> Html:
+def highlighted(text: str, language: str) -> Html:
     parts = []
     for kind, word in get_lexer_by_name(language, ensurenl=False).get_tokens(text):
         colour = next((colour for known, colour in _COLOURS.items() if known in kind.split()), None)

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import html
 
-from magpy_nb.report.events import SpeedUp
+from magpy_nb.report.events import Tier
 
 BLUE, GREEN, ORANGE, RED, PURPLE, GREY = "#3b82f6 #1f9d55 #d97706 #e5484d #a05ce6 #888888".split()
 MUTED = "opacity: 0.7"
 MONOSPACE = "font-family: var(--jp-code-font-family, monospace); font-size: 12px"
+TIERS = {
+    Tier.PYTHON: (GREY, "plain Python"),
+    Tier.OPS: (ORANGE, "op by op"),
+    Tier.KERNELS: (BLUE, "eager's kernels"),
+    Tier.FUSED: (GREEN, "fused"),
+}
 
 
 class Html(str):
@@ -66,5 +72,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.{0 if size >= 0.1 or not size else 1}f} ms"
 
 
-def ratio(speed_up: SpeedUp) -> str:
-    return f"{'≥' * speed_up.is_lower_bound}{speed_up.ratio:.1f}x"
+def ratio(speed_up: float) -> str:
+    return f"{speed_up:.{1 if speed_up >= 1 else 2}f}x"
+
+
+def named(text: str) -> Html:
+    """Names are between backticks."""
+    parts = enumerate(text.split("`"))
+    return join(*(tag("span", part, style=MONOSPACE) if at % 2 else part for at, part in parts))

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from magpy_nb.notebook.views import markup
-from magpy_nb.notebook.views.chart import LEGEND, chart
+from magpy_nb.notebook.views.chart import chart
 from magpy_nb.notebook.views.markup import Html, count, duration, tag
 from magpy_nb.report.events import CellRun, EventLog, Sample
-from magpy_nb.report.gains import Totals
+from magpy_nb.report.gains import TOLERANCE
 from magpy_nb.report.labels import source_label
+from magpy_nb.report.stretches import Mark
 
 MAX_CHARTS = 4
 NOTICEABLE_SECONDS = 0.01
@@ -25,41 +26,57 @@ class Figure(NamedTuple):
     detail: str
 
 
-def figures(log: EventLog) -> list[Figure]:
-    totals = Totals.of(log)
-    saved, cost = totals.times.saved, totals.cost_seconds
-    capturing, hits = totals.times.capture, totals.timed_hits
-    compiling = sum(graph.compile_seconds for graph in log.graphs)
-    speed_up = totals.speed_up(totals.timed_seconds, is_net=False)
-    measured = Figure("Speed-up", UNKNOWN, "too little has been timed")
+def outcome(run: CellRun) -> list[str]:
+    """A cell's time, how that compares with plain Python's, and its share in graphs."""
+    gain, seconds = run.gain, run.seconds
+    parts, (cost, kind) = [duration(seconds)], gain.largest_cost
+    speed_up, costs = gain.speed_up(seconds), f"{duration(cost)} on {kind}"
     if speed_up is not None:
-        measured = Figure("Speed-up", markup.ratio(speed_up), f"over {count(hits, 'timed hit')}")
-    net = f"{duration(abs(saved - cost))} {'more' if saved >= cost else 'less'} than it has cost"
-    has_waited = totals.waited_seconds >= NOTICEABLE_SECONDS
-    waited = f"you waited {duration(totals.waited_seconds)}" if has_waited else "with no waiting"
+        slower = f": slower, with {costs}" * gain.is_loss(seconds)
+        parts.append(f"{markup.ratio(speed_up)} eager's speed{slower}")
+    elif cost > max(NOTICEABLE_SECONDS, TOLERANCE * seconds):
+        parts.append("slower than eager, with " * gain.is_loss(seconds) + costs)
+    return parts + [f"{run.times.graph / (seconds or 1):.0%} in graphs"] * bool(run.hits)
+
+
+def figures(log: EventLog) -> list[Figure]:
+    """The gain is that of finished cells. With none, it is that of compiled functions."""
+    start, seconds = Mark(EventLog()), log.cell_seconds
+    whole = start.gain(log, start.uses(log))
+    gain = log.cell_gain if log.cells else whole
+    speed_up = gain.speed_up(seconds)
+    is_known = gain._replace(untimed=0).speed_up(seconds) or gain.is_loss(seconds)
+    is_known = is_known or (gain.timed_hits and not log.cells)
+    untimed = "too little was timed against plain Python"
+    net = f"after {duration(gain.cost)} of costs" if is_known else untimed
+    if is_known and gain.untimed > TOLERANCE * seconds:
+        net += f", and without {duration(gain.untimed)} in untimed hits"
+    compiling = sum(graph.compile_seconds for graph in log.graphs)
+    has_waited = whole.waiting >= NOTICEABLE_SECONDS
+    waited = f"you waited {duration(whole.waiting)}" if has_waited else "with no waiting"
     found = [
-        measured,
-        Figure("Time saved", "≥" * totals.is_lower_bound + duration(saved), net),
-        Figure("Capturing", duration(capturing), f"for {count(log.misses, 'miss', 'misses')}"),
+        Figure("Time saved", duration(gain.net) if is_known else UNKNOWN, net),
+        Figure(
+            "Capturing", duration(whole.capturing), f"for {count(log.misses, 'miss', 'misses')}"
+        ),
         Figure("Compiling", duration(compiling), waited),
-        _break_even(totals),
     ]
-    if log.cell_seconds > 0:
-        share = max(1 - log.cell_jit_seconds / log.cell_seconds, 0)
-        found.append(Figure("Plain Python", f"{share:.0%}", "of the time in finished cells"))
+    if is_known:
+        found.append(_break_even(gain.hits_to_break_even()))
+    if seconds > 0:
+        cells = f"of {duration(seconds)} in finished cells"
+        ratio = (markup.ratio(speed_up), cells) if speed_up else (UNKNOWN, untimed)
+        found.insert(0, Figure("Speed-up", *ratio))
+        found.append(Figure("In graphs", f"{log.cell_graph_seconds / seconds:.0%}", cells))
     return found
 
 
-def _break_even(totals: Totals) -> Figure:
-    hits = totals.hits_to_break_even()
+def _break_even(hits: int | None) -> Figure:
     if hits is None:
-        return Figure("Break-even", UNKNOWN, "no saving has been measured")
-    rest = hits - totals.timed_hits
-    return Figure(
-        "Break-even",
-        "≤" * totals.is_lower_bound + count(hits, "hit"),
-        f"{rest:,} to go" if rest > 0 else "reached",
-    )
+        return Figure("Break-even", UNKNOWN, "no timed hit has saved anything")
+    if not hits:
+        return Figure("Break-even", "reached", "with all costs counted")
+    return Figure("Break-even", count(hits, "hit"), "to go")
 
 
 def text(log: EventLog) -> str:
@@ -73,7 +90,9 @@ def html(log: EventLog) -> Html:
     ranked = sorted(_charts(log), key=lambda pair: -pair[0])[:MAX_CHARTS]
     if ranked:
         pictures = tag("div", *(chart(*arguments) for _, arguments in ranked), style=flowing)
-        parts += [markup.heading("Time per run"), markup.legend(*LEGEND), pictures]
+        legend = markup.legend(*markup.TIERS.values())
+        dashes = markup.note("A dashed line is the time without the JIT.")
+        parts += [markup.heading("Time per run"), legend, pictures, dashes]
     return markup.join(*parts)
 
 
@@ -94,8 +113,9 @@ def _charts(log: EventLog) -> Iterator[tuple[float, tuple[str, list[Sample], flo
         cells.setdefault(run.identity, []).append(run)
     for runs in cells.values():
         if len(runs) > 1 and any(run.hits for run in runs):
-            samples = [Sample(at, run.seconds, run.is_compiled) for at, run in enumerate(runs, 1)]
-            plain = runs[-1].speed_up and runs[-1].seconds * runs[-1].speed_up.ratio
+            samples = [Sample(at, run.seconds, run.tier) for at, run in enumerate(runs, 1)]
+            ratio = runs[-1].gain.speed_up(runs[-1].seconds)
+            plain = ratio and ratio * runs[-1].seconds
             yield (
                 sum(run.seconds for run in runs),
                 (f"{runs[-1].label}, whole cell", samples, plain),

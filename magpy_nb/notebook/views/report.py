@@ -6,13 +6,13 @@ import collections
 import functools
 from typing import Any
 
-from magpy_nb.notebook.views import markup, overview
+from magpy_nb.notebook.views import markup, overview, source
 from magpy_nb.notebook.views.markup import Html, count
 from magpy_nb.notebook.views.tables import Table
 from magpy_nb.report.stats import COLUMNS, Stats, tables
 
 HOW_TO_START = "Nothing has been captured yet. Put %%magpy on a cell that uses torch, and run it."
-TITLES = ("Overview", "Guards", "Breaks", "Timings", "Graphs")
+TITLES = ("Source", "Overview", "Guards", "Breaks", "Timings", "Graphs")
 _TIMES = "guard_seconds graph_seconds effect_seconds capture_seconds compile_seconds"
 
 Records = list[dict[str, Any]]
@@ -37,17 +37,25 @@ class Report:
         if self.is_empty:
             return self.headline
         parts = (table.text() for title in TITLES for table in self._tables(title))
-        return "\n\n".join([self.headline, overview.text(self._log), *parts])
+        return "\n\n".join(
+            [self.headline, overview.text(self._log), *source.text(self._log), *parts]
+        )
 
     def html(self) -> Html:
         """All pages in one, for where there are no widgets."""
         pages = (
-            markup.folded(title, self.page(title), is_open=title == TITLES[0])
+            markup.folded(title, self.pages[title], is_open=title in TITLES[:2])
             for title in (() if self.is_empty else TITLES)
         )
         return markup.page(markup.tag("div", self.headline), *pages)
 
-    def page(self, title: str) -> Html:
+    @functools.cached_property
+    def pages(self) -> dict[str, Html]:
+        return {title: self._page(title) for title in TITLES}
+
+    def _page(self, title: str) -> Html:
+        if title == "Source":
+            return markup.page(source.html(self._log))
         if title == "Overview":
             return markup.page(overview.html(self._log))
         return markup.page(*(table.html() for table in self._tables(title)))
@@ -78,8 +86,12 @@ class Report:
             given_up = [region for region in regions if region["reason"]]
             uncompiled = [graph for graph in records["graphs"] if graph["reason"]]
             noted = [graph for graph in records["graphs"] if graph["note"]]
+            breaks = [
+                one | {"reason": source.FOLLOWS * one["is_consequence"] + one["reason"]}
+                for one in records["breaks"]
+            ]
             return [
-                Table.of("Breaks", _by(records["breaks"], "lost_seconds"), shown, "No breaks."),
+                Table.of("Breaks", breaks, shown, "No breaks."),
                 Table.of(
                     "Given up",
                     _by(given_up, "lost_seconds"),
@@ -92,12 +104,10 @@ class Report:
                 *([Table.of("Trouble in compiling", noted, f"{place} note", "")] * bool(noted)),
             ]
         if title == "Timings":
-            runs = zip(records["cells"], self._log.cells, strict=True)
-            cells = [record | {"speed_up": run.speed_up} for record, run in runs][::-1]
             return [
                 Table.of(
                     "Cells, the latest first",
-                    cells,
+                    records["cells"][::-1],
                     f"cell seconds speed_up hits misses {_TIMES}",
                     "No cell has run under %%magpy.",
                 ),

@@ -13,6 +13,7 @@ from magpy_nb.notebook.views.markup import Html, tag
 MAX_ROWS = 50
 MAX_TEXT = 200
 _CELL = "text-align: left; vertical-align: baseline; padding: 0.3em 1.4em 0.3em 0; background: none"
+_WRAPPING = "overflow-wrap: anywhere; min-width: 9em"
 _HEADINGS = {
     "guard": "guards",
     "effect": "effects",
@@ -85,9 +86,7 @@ def _format(column: str, value: Any) -> str:
 def _cell(column: str, text: str) -> Html:
     style = f"{_CELL}; border-top: 1px solid #8884"
     if column == "source":
-        return tag("td", text, style=f"{style}; {markup.MONOSPACE}; overflow-wrap: anywhere")
-    if column in ("explanation", "reason"):  # Names are between backticks.
-        parts = enumerate(text.split("`"))
-        named = (tag("span", x, style=markup.MONOSPACE) if at % 2 else x for at, x in parts)
-        return tag("td", *named, style=style)
+        return tag("td", text, style=f"{style}; {markup.MONOSPACE}; {_WRAPPING}")
+    if column in ("explanation", "reason", "hint"):
+        return tag("td", markup.named(text), style=f"{style}; {_WRAPPING}")
     return tag("td", text, style=style + "; white-space: nowrap" * (len(text) < 16))

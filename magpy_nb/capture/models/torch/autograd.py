@@ -28,7 +28,7 @@ from magpy_nb.capture.values.stores import items_of, new_sequence
 from magpy_nb.ir.autograd_nodes import history_of
 from magpy_nb.ir.graph import Op
 from magpy_nb.ir.memory import megabytes
-from magpy_nb.ir.reasons import Reason
+from magpy_nb.ir.reasons import REACHES_BACK, Reason
 from magpy_nb.ir.steps import Step, TensorStep
 from magpy_nb.torch_compat import storage_id
 
@@ -115,7 +115,7 @@ def _leaves_beneath(
             assert isinstance(shadow, Tensor)
             r.pin(classes.member(r, shadow, torch_compat.TensorBase, "is_leaf") or NONE)
             if tensor.grad_fn in history:
-                raise _in_eager("it reaches back to before the graph")
+                raise _in_eager(REACHES_BACK)
             known[id(tensor)] = shadow
             r.touch(shadow)
     # If two of those turned out to be one tensor, each would get the other's gradient too.
