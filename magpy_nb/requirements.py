@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 
-OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)
+OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 15)
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 

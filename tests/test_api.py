@@ -200,7 +200,7 @@ print(heavy & set(sys.modules))
 @pytest.mark.parametrize(
     ("pretend", "message"),
     [
-        ("sys.version_info = (3, 10, 0)", "needs CPython 3.11 to 3.14, and this is cpython 3.10"),
+        ("sys.version_info = (3, 10, 0)", "needs CPython 3.11 to 3.15, and this is cpython 3.10"),
         (
             "sys.modules['torch'] = types.SimpleNamespace(__version__='2.9.1+cpu')",
             "needs torch 2.11 or newer, and this is 2.9.1+cpu",

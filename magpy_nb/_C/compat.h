@@ -7,8 +7,8 @@
 #include <frameobject.h>
 #include <structmember.h>
 
-#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030F0000
-#error "magpy_nb needs CPython 3.11 to 3.14"
+#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x03100000
+#error "magpy_nb needs CPython 3.11 to 3.15"
 #endif
 #ifdef Py_GIL_DISABLED
 #error "magpy_nb needs a build of CPython with the GIL, and this one is free-threaded"
@@ -17,6 +17,7 @@
 #define PYTHON_312 (PY_VERSION_HEX >= 0x030C0000)
 #define PYTHON_313 (PY_VERSION_HEX >= 0x030D0000)
 #define PYTHON_314 (PY_VERSION_HEX >= 0x030E0000)
+#define PYTHON_315 (PY_VERSION_HEX >= 0x030F0000)
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wunused-parameter"
@@ -32,6 +33,10 @@
 #if PYTHON_314
 #include <internal/pycore_interpframe.h>
 #endif
+#if PYTHON_315
+#include <internal/pycore_lazyimportobject.h>
+#include <internal/pycore_list.h>
+#endif
 #undef Py_BUILD_CORE
 #pragma GCC diagnostic pop
 
@@ -39,6 +44,8 @@ typedef _PyInterpreterFrame Frame;
 
 /* 3.11 delivers instruction events to a trace function, later versions through sys.monitoring. */
 #define EVENTS_USE_MONITORING PYTHON_312
+
+#define UNITS_OF_RESUME (PYTHON_315 ? 2 : 1)
 
 static inline PyFunctionObject *
 frame_function(Frame *frame)
@@ -120,7 +127,7 @@ frame_set_height(Frame *frame, int slots)
 #endif
 }
 
-/* On 3.14 an exception handler keeps a bare integer on the stack. Outside a frame, it is one of
+/* From 3.14 on, an exception handler keeps a bare integer on the stack. Outside a frame, it is one of
    these, which tells it from an int of the user's. */
 extern PyObject *bare_integer_type;
 
@@ -167,6 +174,70 @@ slot_replace(Frame *frame, int slot, PyObject *value)
 #endif
 }
 
+/* 3.15 loops over a list, tuple, str or bytes with no iterator, by a bare index on the stack. Such
+   a loop is given the iterator that it would have had, so that capture knows one form of loop. */
+static inline int
+give_loops_iterators(Frame *frame, int height)
+{
+#if PYTHON_315
+    for (int slot = frame_code(frame)->co_nlocalsplus; slot + 1 < height; slot++) {
+        _PyStackRef held = frame->localsplus[slot], index = frame->localsplus[slot + 1];
+        if (!PyStackRef_IsTaggedInt(index) || PyStackRef_IsTaggedInt(held) || PyStackRef_IsNull(held)) {
+            continue;
+        }
+        PyObject *sequence = PyStackRef_AsPyObjectBorrow(held);
+        if (Py_TYPE(sequence)->_tp_iteritem == NULL) {
+            continue; /* The integer is a handler's. */
+        }
+        Py_ssize_t position = PyStackRef_UntagInt(index);
+        PyObject *iterator = PyObject_GetIter(sequence);
+        if (iterator == NULL) {
+            return -1;
+        }
+        /* __setstate__ would stop at the end of a list that has shrunk, and may yet grow. */
+        if (PyList_CheckExact(sequence)) {
+            ((_PyListIterObject *)iterator)->it_index = position;
+        }
+        else if (position > 0) {
+            PyObject *none = PyObject_CallMethod(iterator, "__setstate__", "n", position);
+            if (none == NULL) {
+                Py_DECREF(iterator);
+                return -1;
+            }
+            Py_DECREF(none);
+        }
+        slot_fill(frame, slot + 1, NULL);
+        slot_replace(frame, slot, iterator);
+        Py_DECREF(iterator);
+    }
+#else
+    (void)frame, (void)height;
+#endif
+    return 0;
+}
+
+/* Whether this is the call of a generator expression, which in 3.15 asks for its own iterator. */
+static inline int
+only_gets_iterator(Frame *frame)
+{
+    PyCodeObject *code = frame_code(frame);
+    return PYTHON_315 && code->co_flags & CO_GENERATOR && frame->owner != FRAME_OWNED_BY_GENERATOR &&
+           code->co_argcount == 1 &&
+           PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(code->co_localsplusnames, 0), ".0") == 0;
+}
+
+/* A name whose `lazy import` has yet to run holds one of these. */
+static inline int
+is_lazy_import(PyObject *value)
+{
+#if PYTHON_315
+    return Py_IS_TYPE(value, &PyLazyImport_Type);
+#else
+    (void)value;
+    return 0;
+#endif
+}
+
 /* Makes room for a probe on the stack. CPython always keeps one slot spare above a new frame. */
 static inline void
 grow_newest_frame(PyThreadState *thread)
@@ -203,6 +274,29 @@ suspend_generator(PyGenObject *generator, int unit)
     if (_PyCode_CODE(frame_code(frame))[unit].op.arg) {
         generator->gi_frame_state = FRAME_SUSPENDED_YIELD_FROM;
     }
+#endif
+}
+
+/* 3.15 notes in the thread whether a generator has yielded or returned, and reads that once the
+   hook is done. Any generator that runs in between overwrites it. */
+static inline int
+generator_outcome(PyThreadState *thread)
+{
+#if PYTHON_315
+    return ((_PyThreadStateImpl *)thread)->generator_return_kind;
+#else
+    (void)thread;
+    return 0;
+#endif
+}
+
+static inline void
+set_generator_outcome(PyThreadState *thread, int outcome)
+{
+#if PYTHON_315
+    ((_PyThreadStateImpl *)thread)->generator_return_kind = outcome;
+#else
+    (void)thread, (void)outcome;
 #endif
 }
 

@@ -25,7 +25,7 @@ copy_frame(Frame *frame, PyObject *code, int index, int depth)
         return NULL;
     }
     int slots = frame_code(frame)->co_nlocalsplus + depth;
-    PyObject *number = PyLong_FromLong(index);
+    PyObject *number = give_loops_iterators(frame, slots) < 0 ? NULL : PyLong_FromLong(index);
     PyObject *list = number == NULL ? NULL : PyList_New(FRAME_SLOTS + slots);
     if (list == NULL) {
         Py_XDECREF(number);
@@ -98,7 +98,7 @@ discard_frame(PyThreadState *thread, Frame *frame)
     clear_slots(frame);
     frame_replace_code(frame, (PyCodeObject *)blank_code);
     /* Skipping RESUME keeps signal handlers, and so exceptions, out of it. */
-    frame_set_next(frame, 1);
+    frame_set_next(frame, UNITS_OF_RESUME);
     HookState outer = pause_hook(thread);
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);

@@ -153,6 +153,7 @@ evaluate(PyThreadState *thread, Activation *activation, int mode, int throwing)
     set_hook_state(thread, inner);
     int hold = hold_signals(HOLD_NONE);
     PyObject *result = _PyEval_EvalFrameDefault(thread, activation->frame, throwing);
+    activation->generator_outcome = generator_outcome(thread);
     hold_signals(hold);
     set_hook_state(thread, outer);
     if (activation->suspended != NULL && result != NULL) {
@@ -258,6 +259,7 @@ done:
     Py_XDECREF(activation.layout);
     Py_XDECREF(watcher);
     Py_DECREF(code);
+    set_generator_outcome(thread, activation.generator_outcome);
     return result;
 }
 
@@ -276,6 +278,10 @@ run_hooked(PyThreadState *thread, Frame *frame, Site *site, int throwing)
         return run_sealed(thread, frame, throwing);
     }
     if (is_watched(hook_state.activation)) {
+        /* The `__iter__` that it calls then counts as a call of the watched frame's. */
+        if (only_gets_iterator(frame)) {
+            return pass_through(thread, frame, throwing);
+        }
         Watcher *parent = hook_state.activation->watcher;
         PyObject *watcher = ask_to_watch(thread, parent, frame, throwing);
         if (watcher == NULL) {

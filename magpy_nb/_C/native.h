@@ -89,6 +89,7 @@ typedef struct {
     PyObject *suspended; /* set by the probe that the frame left through */
     char left_at_loop;
     Probe *plain_loop; /* the loop that runs with the hook off and its inner probes passed by */
+    int generator_outcome; /* as its frame left it */
 } Activation;
 
 /* A context is a tuple. */

@@ -260,7 +260,10 @@ FASTCALL_FUNCTION(is_same)
 
 FASTCALL_FUNCTION(is_present)
 {
-    return expect_arguments(count, 1) ? PyBool_FromLong(args[0] != missing) : NULL;
+    if (!expect_arguments(count, 1)) {
+        return NULL;
+    }
+    return PyBool_FromLong(args[0] != missing && !is_lazy_import(args[0]));
 }
 
 FASTCALL_FUNCTION(is_falsy)

@@ -115,7 +115,7 @@ run_steps(Run *run, Py_ssize_t end)
             holds = (PyObject *)Py_TYPE(first) == registers[step->last];
             break;
         case IS_PRESENT:
-            holds = first != missing;
+            holds = first != missing && !is_lazy_import(first);
             break;
         case IS_FALSY:
             holds = first == zero || first == Py_False || first == Py_None;

@@ -28,6 +28,9 @@ send_step(PyThreadState *thread, Frame *frame)
         switch_tracer(thread, trace_instruction, 0);
         return 0;
     }
+    if (give_loops_iterators(frame, frame_height(frame)) < 0) {
+        return -1;
+    }
     int index = layout_get(activation->layout, LAYOUT_EVENTS, frame_unit(frame));
     PyObject *error = NULL;
     if (index < 0 || (step_natively(activation->watcher, index, &error) && error == NULL)) {

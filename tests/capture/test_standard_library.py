@@ -17,6 +17,9 @@ def program(*lines, setup=""):
     return f"{SETUP}{setup}\ndef run():\n{body}    return h + 1, seen\n"
 
 
+@pytest.mark.xfail(
+    sys.version_info >= (3, 15), reason="its ExitStack calls inspect.getattr_static", strict=True
+)
 def test_an_exit_stack_inside_a_training_step():
     Pair("""
         net = nn.Linear(4, 1)

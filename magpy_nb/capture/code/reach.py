@@ -18,6 +18,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 
 from magpy_nb import _C
+from magpy_nb.capture.code.bytecode.dialect import LAZY_IMPORT, NAME_SHIFTS
 from magpy_nb.capture.code.libraries import Library, is_installed, library_of
 from magpy_nb.ir.frames import CODE, GLOBALS, NAMES, SLOTS, Suspended
 
@@ -67,6 +68,8 @@ def _parts(value: Any) -> Iterable[Any]:
     if kind is BuiltinFunctionType:
         _library(value.__module__)
         return [value.__self__]
+    if kind is LAZY_IMPORT:
+        raise _FoundError
     if kind is weakref.ref:
         return [value()]
     if _C.is_subtype(kind, ModuleType):
@@ -118,7 +121,7 @@ def _naming(code: CodeType) -> Iterator[tuple[str, str]]:
     raw, high = code.co_code, 0
     for opcode, low in zip(raw[::2], raw[1::2], strict=True):
         if (action := _NAMING.get(opcode)) is not None:
-            yield action, code.co_names[(high | low) >> (action == "LOAD_GLOBAL")]
+            yield action, code.co_names[(high | low) >> NAME_SHIFTS.get(action, 0)]
         high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
 
 

@@ -127,6 +127,10 @@ def get(
     return (yield from calls.call_method(r, fallback, owner, [Plain(name)], tail))
 
 
+# From Python 3.15 on, all classes share one descriptor, which names `object` as its class.
+_SHARED_DICT = vars(type("Any", (), {}))["__dict__"]
+
+
 def _get_member(r: Recorder, module: Shadow, fallback: Shadow, name: str) -> Shadow | None:
     if not isinstance(module, Obj) or not members.is_look_up(r, fallback):
         return None
@@ -135,6 +139,7 @@ def _get_member(r: Recorder, module: Shadow, fallback: Shadow, name: str) -> Sha
         return None
     definer = descriptor.real.__objclass__
     is_usual = descriptor.real.__name__ == "__dict__" and _C.native_base(definer) is not definer
+    is_usual |= descriptor.real is _SHARED_DICT
     attributes = attributes_of(r, module) if is_usual and module.base is not type else None
     found = None if attributes is None else members.find(r, attributes, name)
     if found is not None:

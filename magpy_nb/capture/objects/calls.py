@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from magpy_nb import _C
+from magpy_nb.capture.code.bytecode.dialect import iterator_slots, starts_with_iterator
 from magpy_nb.capture.code.libraries import is_bookkeeping
 from magpy_nb.capture.code.routines import Parameters
 from magpy_nb.capture.natives import arrays, progress, scripts, table, texts
@@ -205,6 +206,8 @@ def call_function(
     if len(slots) < len(routine.slot_names):
         slots += items_of(r, _member(r, function, "__closure__")).all(r)
     if code.real.co_flags & inspect.CO_GENERATOR:
+        if starts_with_iterator(code.real):
+            frame.stack = iterator_slots((yield from call(r, Plain(iter), [slots[0]])), NULL)
         return Generator(r, function, frame)
     if frame.routine.can_suspend:
         raise unmodelled("a coroutine")

@@ -94,6 +94,8 @@ class Feedback:
         # The sizes and strides that were seen of the tensor at the end of each path of reads.
         self.layouts = Observations()
         self.glimpses = Glimpses()
+        # The instructions that have met a name whose lazy import had yet to run.
+        self.lazy_imports: set[tuple[Any, int]] = set()
         self.uncaptured_misses = 0
         # Whether sizes are symbolic from the start, never, or else once they have changed.
         self.dynamic: bool | None = None

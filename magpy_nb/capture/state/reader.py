@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magpy_nb import _C, torch_compat
+from magpy_nb.capture.code.bytecode.dialect import LAZY_IMPORT
 from magpy_nb.capture.state.cuts import Cut, unmodelled
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame
@@ -112,6 +113,12 @@ class Reader(Journal):
         if real is _C.MISSING:
             self.guard(_C.is_same, step, real)
             return None
+        if type(real) is LAZY_IMPORT:
+            # Using the name runs the import, so the next capture mostly finds its result.
+            place = self.frame.routine, self.frame.index
+            self.should_retry |= place not in self.feedback.lazy_imports
+            self.feedback.lazy_imports.add(place)
+            raise unmodelled("a lazy import")
         self.guard(_C.is_present, step)
         return self.wrap(real, step)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+from magpy_nb.capture.code.bytecode.dialect import ITERATOR_SLOTS
 from magpy_nb.capture.state.frames import Frame, OpenLoop
 
 _SIZED_ITERATORS = tuple(type(it) for it in (iter(range(0)), iter([]), iter(()), reversed([])))
@@ -14,7 +15,7 @@ def items_left(frame: Frame, unrolled: OpenLoop) -> int | None:
     loop = unrolled.loop
     if loop.header == loop.body:
         return None
-    iterator = frame.read_stack(frame.instructions[loop.header].depth - 1)
+    iterator = frame.read_stack(frame.instructions[loop.header].depth - ITERATOR_SLOTS)
     if type(iterator) is enumerate:
         iterator = iterator.__reduce__()[1][0]
     return operator.length_hint(iterator) if type(iterator) in _SIZED_ITERATORS else None

@@ -205,7 +205,7 @@ class Generator(Iterator):
         if self.returned is not None:
             r.assign(self, "returned", NONE)
             return None
-        stack = [*frame.stack, value] if self._move(r) else []
+        stack = [*frame.stack, value] if self._move(r) else [*frame.stack]
         r.changes.append((self._suspend_at, frame.index, frame.next, frame.stack))
         frame.stack, self.is_running = stack, True
         try:
@@ -268,7 +268,7 @@ def _catches_an_ordinary_error(clause: list[Instruction]) -> bool:
 def _new_generator(function: types.FunctionType) -> Any:
     code = function.__code__
     named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
-    generator = function(*[None] * code.co_argcount, **dict.fromkeys(named))
+    generator = function(*[()] * code.co_argcount, **dict.fromkeys(named))
     assert inspect.isgenerator(generator)
     return generator
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import operator
 import sys
+import types
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ T = TypeVar("T")
 _IS_311 = sys.version_info < (3, 12)
 _SINCE_313 = sys.version_info >= (3, 13)
 _SINCE_314 = sys.version_info >= (3, 14)
+_SINCE_315 = sys.version_info >= (3, 15)
 
 # These do nothing that a shadow frame has to follow, and most send no event.
 _SILENT = frozenset({"RESUME", "END_FOR", "NOT_TAKEN"})
@@ -43,7 +46,6 @@ _SYNONYMS = {
     "LOAD_FAST_CHECK": "LOAD_FAST",
     "LOAD_CLOSURE": "LOAD_FAST",
     "LOAD_SMALL_INT": "LOAD_VALUE",
-    "POP_ITER": "POP_TOP",
     **{
         f"POP_JUMP_{direction}_IF_{test}": sys.intern(f"POP_JUMP_IF_{test}")
         for direction in ("FORWARD", "BACKWARD")
@@ -71,10 +73,29 @@ _OPERATORS = [symbol for _, symbol in vars(dis)["_nb_ops"]]
 _COMPARISON_SHIFT = 5 if _SINCE_313 else 0 if _IS_311 else 4
 _COERCES = 16 if _SINCE_313 else 0
 HAS_SHORTCUTS = _SINCE_313  # of those that `rewrites` undoes
+# On the stack, 3.15 has an index above each iterator. In a frame that we read, that slot is empty.
+ITERATOR_SLOTS = 2 if _SINCE_315 else 1
+# The low bits of these instructions' arguments are flags, and the rest is the index of a name.
+NAME_SHIFTS = {"LOAD_GLOBAL": 1, "IMPORT_NAME": 2 if _SINCE_315 else 0}
+# What a name holds until its `lazy import` has run.
+LAZY_IMPORT = getattr(types, "LazyImportType", None)
 # Most steps are one of these, whose name and argument need no work.
 AS_THEY_ARE = frozenset(
     "LOAD_FAST STORE_FAST LOAD_CONST LOAD_DEREF POP_TOP PUSH_NULL RETURN_VALUE".split()
 )
+
+
+def first_raw(raws: list[Raw]) -> int:
+    """The position of the RESUME at which the code starts, or its generator does."""
+    names = [raw.name for raw in raws]
+    made = names.index("RETURN_GENERATOR") if "RETURN_GENERATOR" in names else 0
+    return names.index("RESUME", made)
+
+
+def starts_with_iterator(code: CodeType) -> bool:
+    """In 3.15, calling a generator expression leaves the iterator of its argument on its stack."""
+    is_generator = code.co_flags & inspect.CO_GENERATOR
+    return _SINCE_315 and bool(is_generator) and code.co_varnames[:1] == (".0",)
 
 
 def steps(raws: list[Raw], first: int) -> Iterator[tuple[int, int]]:
@@ -121,6 +142,8 @@ def _normalise(code: CodeType, run: list[Raw]) -> tuple[str, Any]:
         return "LOAD_VALUE", vars(dis)["_common_constants"][arg]
     if name == "LOAD_GLOBAL":
         return name, (code.co_names[arg >> 1], bool(arg & 1))
+    if name == "IMPORT_NAME" and _SINCE_315:
+        return "IMPORT_LAZILY" if arg & 1 else name, code.co_names[arg >> NAME_SHIFTS[name]]
     if name == "LOAD_SUPER_ATTR":
         return name, (code.co_names[arg >> 2], bool(arg & 1), bool(arg & 2))
     if name == "LOAD_ATTR" and not _IS_311:
@@ -178,3 +201,7 @@ def units_to_throw_at(raws: list[Raw], numbers: list[int], heads: dict[Raw, Raw]
 def callee_slots(callee: T, null: T) -> list[T]:
     """A callable as it lies on the stack beneath its arguments."""
     return [callee, null] if _SINCE_313 else [null, callee]
+
+
+def iterator_slots(iterator: T, null: T) -> list[T]:
+    return [iterator, null][:ITERATOR_SLOTS]

@@ -62,8 +62,9 @@ class Instruction:
 class Listing:
     def __init__(self, code: CodeType) -> None:
         raws, _ = self._unused = rewritten(code)
-        first = next(n for n, raw in enumerate(raws) if raw.name == "RESUME")
-        depths = _stack_depths(raws, first, through_handlers=True)
+        first = dialect.first_raw(raws)
+        entry = first, dialect.ITERATOR_SLOTS * dialect.starts_with_iterator(code)
+        depths = _stack_depths(raws, entry, through_handlers=True)
         self.instructions: list[Instruction] = []
         for start, last in dialect.steps(raws, first):
             raw, depth = raws[last], depths.get(start, -1)
@@ -100,7 +101,7 @@ class Listing:
         self.loops: list[Loop] = []
         if may_loop(code):
             # Handlers may be placed last and jump back, which makes no loop.
-            usual = _stack_depths(raws, first, through_handlers=False) if handlers else depths
+            usual = _stack_depths(raws, entry, through_handlers=False) if handlers else depths
             self.loops = self._find_loops({bisect.bisect_left(numbers, at) for at in usual})
 
     def take_raws(self, code: CodeType) -> tuple[list[Raw], bool]:
@@ -145,11 +146,13 @@ class Listing:
         return loops
 
 
-def _stack_depths(raws: list[Raw], first: int, through_handlers: bool) -> dict[int, int]:
-    """By the position of each raw instruction that can be reached."""
+def _stack_depths(
+    raws: list[Raw], entry: tuple[int, int], through_handlers: bool
+) -> dict[int, int]:
+    """By the position of each raw instruction that `entry`, a position and a depth, leads to."""
     number_of = dict(zip(raws, range(len(raws)), strict=True))
     depths: dict[int, int] = {}
-    pending, count, effect_of = [(first, 0)], len(raws), dis.stack_effect
+    pending, count, effect_of = [entry], len(raws), dis.stack_effect
     while pending:
         at, depth = pending.pop()
         while at < count and at not in depths:

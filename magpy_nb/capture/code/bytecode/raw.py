@@ -41,7 +41,7 @@ class Raw:
 def new_raw(name: str, arg: int = 0, *, beside: Raw) -> Raw:
     """An instruction to insert, with the place in the source and the handler of its neighbour."""
     sizes = vars(dis)["_inline_cache_entries"]
-    caches = sizes.get(name, 0) if isinstance(sizes, dict) else sizes[dis.opmap[name]]
+    caches = sizes[dis.opmap[name]] if isinstance(sizes, list) else sizes.get(name, 0)
     return Raw(name, arg, caches, beside.start, beside.unit, beside.position, None, beside.handler)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 
 from magpy_nb import _C
-from magpy_nb.capture.code.bytecode.dialect import callee_slots
+from magpy_nb.capture.code.bytecode.dialect import ITERATOR_SLOTS, callee_slots, iterator_slots
 from magpy_nb.capture.code.bytecode.listing import Instruction
 from magpy_nb.capture.models.python import objects
 from magpy_nb.capture.models.torch import library
@@ -112,14 +112,19 @@ def _short_circuit(r: Recorder, frame: Frame, instruction: Instruction) -> Run[N
 
 @handles("GET_ITER", "GET_YIELD_FROM_ITER")
 def _get_iter(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
-    frame.stack.append((yield from iteration.iterate(r, frame.stack.pop())))
+    frame.stack += iterator_slots((yield from iteration.iterate(r, frame.stack.pop())), NULL)
+
+
+@handles("POP_ITER")
+def _pop_iter(r: Recorder, frame: Frame, instruction: Instruction) -> None:
+    frame.pop(ITERATOR_SLOTS)
 
 
 @handles("FOR_ITER")
 def _for_iter(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
-    item = yield from iteration.advance(r, frame.stack[-1])
+    item = yield from iteration.advance(r, frame.stack[-ITERATOR_SLOTS])
     if item is None:
-        frame.stack.pop()
+        frame.pop(ITERATOR_SLOTS)
         frame.next = instruction.target
     else:
         frame.stack.append(item)
@@ -127,7 +132,7 @@ def _for_iter(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
 
 @handles("SEND")
 def _send(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
-    value, receiver = frame.stack.pop(), frame.stack[-1]
+    value, receiver = frame.stack.pop(), frame.stack[-ITERATOR_SLOTS]
     if isinstance(receiver, Generator):
         item = yield from receiver.send(r, value)
         result = receiver.returned or NONE
@@ -144,7 +149,7 @@ def _send(r: Recorder, frame: Frame, instruction: Instruction) -> Run[None]:
 
 @handles("END_SEND")
 def _end_send(r: Recorder, frame: Frame, instruction: Instruction) -> None:
-    del frame.stack[-2]
+    del frame.stack[-1 - ITERATOR_SLOTS : -1]
 
 
 # Exceptions. Only those that the trace has seen raised are followed.
