@@ -3,15 +3,15 @@
 VENV ?= .venv
 EXTRA ?= dev
 JOBS ?= 2
-PYTHONS := 3.14 3.13 3.12 3.11
-IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, n) for n in range(11, 15)])
+PYTHONS := 3.15 3.14 3.13 3.12 3.11
+IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, n) for n in range(11, 16)])
 PYTHON ?= $(shell for python in python3 $(PYTHONS:%=python%); do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 RUN := $(VENV)/bin/python
 NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 
 .PHONY: build test test-ops test-schedules test-install lint lint-native format bench replay demo lab clean
-.PHONY: test-asan bench-guarantees
+.PHONY: test-asan bench-guarantees parity wheel
 .PHONY: build-gpu test-gpu bench-gpu bench-gpu-host gpu-report
 .PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-torch-2.14 test-colab
 
@@ -66,16 +66,21 @@ TORCH_3.11 := 2.12
 TORCH_3.12 := 2.13
 TORCH_3.13 := 2.11
 TORCH_3.14 := 2.15
+TORCH_3.15 := 2.16
 TESTS_2.11 := $(addprefix tests/compiler/test_,atomic.py hooks.py) tests/runtime/test_schedules.py \
 	tests/gpu/test_host.py \
 	tests/cases/test_cases.py::test_inductors_code_is_right_without_the_check_before_use
-# Only the oldest torch and the newest get this one, which starts a process for each name.
+# Only the oldest torch and `make test` get this one, which starts a process for each name.
 NO_NAME := tests/native/test_torch_compat.py::test_a_missing_name_costs_only_its_features
-$(foreach torch,2.12 2.13 2.15,$(eval TESTS_$(torch) := --deselect $(NO_NAME)))
+$(foreach torch,2.12 2.13 2.15 2.16,$(eval TESTS_$(torch) := --deselect $(NO_NAME)))
 ONE_STEP := tests/runtime/test_compiled_training.py::test_failed_step_leaves_what_eager_leaves
 
+# Colab's Python also gets Colab's IPython and widgets.
+PINS_3.13 := ipython==7.34.* ipywidgets==7.7.* ipykernel==6.17.* nbclient
+TESTS_2.11 += $(addprefix tests/notebook/test_,cells.py magics.py statistics.py kernel.py)
+
 $(PYTHONS:%=test-%): test-%:
-	.ci/test-in $* $* $(TORCH_$*) "" $(CAPTURE_TESTS) $(ONE_COMPILE) $(ONE_STEP) \
+	.ci/test-in $* $* $(TORCH_$*) "$(PINS_$*)" $(CAPTURE_TESTS) $(ONE_COMPILE) $(ONE_STEP) \
 		$(TESTS_$(TORCH_$*))
 
 test-oldest-torch:
@@ -86,8 +91,7 @@ test-torch-2.14:
 	.ci/test-in torch-2.14 3.11 2.14 "" $(CAPTURE_TESTS) tests/runtime tests/compiler/test_sizes.py
 
 test-colab:
-	.ci/test-in colab 3.13 2.11 "ipython==7.34.* ipywidgets==7.7.* ipykernel==6.17.* nbclient" \
-		$(CAPTURE_TESTS) tests/notebook tests/cases
+	.ci/test-in colab 3.13 2.11 "$(PINS_3.13)" $(CAPTURE_TESTS) tests/notebook tests/cases
 
 lint: build lint-native
 	$(RUN) -m ruff check .
@@ -113,6 +117,16 @@ bench: build
 bench-guarantees: build
 	status=0; for name in stopping overhead growth; do \
 		$(RUN) benchmarks/$$name.py || status=1; done; exit $$status
+
+# PARITYBENCH is a checkout of github.com/jansel/pytorch-jit-paritybench, whose code this runs.
+parity: build
+	PYTHONPATH=tests/cases $(RUN) benchmarks/parity.py '$(PARITYBENCH)/generated' $(PARITY_FLAGS)
+
+# For this machine's system and Python. .github/workflows/wheels.yml builds all of them.
+wheel: build
+	$(RUN) -m pip install --quiet auditwheel patchelf
+	rm -rf build/wheel && $(RUN) -m build --outdir build/wheel
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # Fails if the working tree generates other code for the workloads' graphs than a commit does.
 BASE ?= HEAD
@@ -155,7 +169,7 @@ clean:
 
 $(RUN):
 	@"$(PYTHON)" -c '$(IS_SUPPORTED)' 2>/dev/null || \
-		{ echo "magpy_nb needs Python 3.11 to 3.14. Name one: make PYTHON=/path/to/python"; exit 1; }
+		{ echo "magpy_nb needs Python 3.11 to 3.15. Name one: make PYTHON=/path/to/python"; exit 1; }
 	"$(PYTHON)" -m venv $(VENV)
 
 INSTALLED := $(foreach extra,dev test,$(VENV)/.$(extra)-installed)

@@ -1,5 +1,8 @@
 """The committed project installs outside its checkout, and runs the quickstart there."""
 
+import os
+import re
+import shutil
 import site
 import subprocess
 import sys
@@ -12,8 +15,8 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
 
 
-def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+def run(*command, cwd, env=None):
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
 
@@ -32,16 +35,25 @@ def git_url(folder):
 
 @pytest.mark.parametrize("source", [wheel_from_sdist, git_url])
 def test_installed_package_runs_the_quickstart(source, tmp_path):
+    """A wheel is installed and run with no compiler."""
+    has_compiler = source is git_url
+    env = {name: value for name, value in os.environ.items() if name not in ("CXX", "PYTHONPATH")}
+    env["MAGPY_CACHE_DIR"] = str(tmp_path / "cache")
+    env["PATH"] = env["PATH"] if has_compiler else str(tmp_path / "venv/bin")
     venv.create(tmp_path / "venv", with_pip=True)
     python = tmp_path / "venv/bin/python"
-    run(python, "-m", "pip", "install", "--no-deps", source(tmp_path), cwd=tmp_path)
+    run(python, "-m", "pip", "install", "--no-deps", source(tmp_path), cwd=tmp_path, env=env)
 
     # Borrow torch and the rest. An editable install is a .pth file, which doesn't come along.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    imported = run(python, "-c", "import magpy_nb._C as c; print(c.__file__)", cwd=tmp_path)
+    where = "import magpy_nb._C as c; print(c.__file__)"
+    imported = run(python, "-c", where, cwd=tmp_path, env=env)
     assert Path(imported).is_relative_to(packages)
 
-    notebooks = ROOT / "notebooks"
-    output = run(python, notebooks / "execute.py", notebooks / "quickstart.ipynb", cwd=tmp_path)
-    assert "inductor  compiled" in output
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    output = run(
+        python, "notebooks/execute.py", "notebooks/quickstart.ipynb", cwd=tmp_path, env=env
+    )
+    assert re.search(r"[\d,]{3} hits", output)
+    assert ("inductor  compiled" if has_compiler else "no C++ compiler was found") in output

@@ -11,7 +11,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = ROOT / "notebooks"
 SHOWN = {
-    "quickstart": [r"(?s)(eager [\d.]+ ms, magpy [\d.]+ ms.*){2}", r"inductor +compiled"],
+    "quickstart": [
+        r"(?s)epoch 7: .*epoch 7: .*[\d,]{3} hits.*A training step",
+        r"(?s)(eager [\d.]+ ms, magpy [\d.]+ ms.*){4}",
+        r"inductor +compiled",
+    ],
     "training": [r"with 0 breaks", r"x eager's speed", r"inductor +compiled"],
     "breaks_and_misses": [
         r"\.item\(\)",
