@@ -42,16 +42,17 @@ def test_a_loop_keeps_its_place_in_a_list_that_shrinks_and_grows():
 
 def test_a_generator_expression_takes_its_iterator_when_it_is_made():
     check("""
+        _kept = []
         class Noted:
             def __iter__(self):
                 print("asked")
                 return iter([1, 2])
         def run():
-            global _unstarted
-            first, _unstarted = (x * k for k in Noted()), (k for k in [3, 4])
+            first = (x * k for k in Noted())
+            _kept.append(k for k in [3, 4])
             print("made")
             return sum(first)
-    """).change("print(list(_unstarted))")
+    """).change("print([list(one) for one in _kept])")
 
 
 @since_315
