@@ -13,7 +13,8 @@ NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 .PHONY: build test test-ops test-schedules test-install lint lint-native format bench replay demo lab clean
 .PHONY: test-asan bench-guarantees parity wheel
 .PHONY: build-gpu test-gpu bench-gpu bench-gpu-host gpu-report
-.PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-torch-2.14 test-colab
+.PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-colab
+.PHONY: test-torch-2.12 test-torch-2.14
 
 build: $(VENV)/.built
 
@@ -86,6 +87,8 @@ $(PYTHONS:%=test-%): test-%:
 test-oldest-torch:
 	.ci/test-in oldest-torch 3.11 2.11 "" $(CAPTURE_TESTS) $(INDUCTOR_TESTS) tests/runtime \
 		tests/gpu tests/distributed
+
+test-torch-2.12: test-3.11
 
 test-torch-2.14:
 	.ci/test-in torch-2.14 3.11 2.14 "" $(CAPTURE_TESTS) tests/runtime tests/compiler/test_sizes.py
