@@ -11,7 +11,7 @@ RUN := $(VENV)/bin/python
 NATIVE_SOURCES := $(wildcard magpy_nb/_C/*.c magpy_nb/_C/*.h)
 
 .PHONY: build test test-ops test-schedules test-install lint lint-native format bench replay demo lab clean
-.PHONY: test-asan bench-guarantees parity wheel
+.PHONY: test-asan bench-claims bench-guarantees parity wheel
 .PHONY: build-gpu test-gpu bench-gpu bench-gpu-host gpu-report
 .PHONY: test-matrix test-pythons $(PYTHONS:%=test-%) test-oldest-torch test-colab
 .PHONY: test-torch-2.12 test-torch-2.14
@@ -116,6 +116,10 @@ bench: build
 	$(RUN) benchmarks/time_workloads.py benchmarks/workloads/*.py
 	$(RUN) benchmarks/memory.py
 	$(RUN) benchmarks/latency.py
+
+# Fails if the speed-ups that cells report are far from the measured ones.
+bench-claims: build
+	$(RUN) benchmarks/reported_speed_ups.py $(WORKLOADS) $(BENCH_FLAGS)
 
 bench-guarantees: build
 	status=0; for name in stopping overhead growth; do \

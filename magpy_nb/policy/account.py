@@ -47,6 +47,7 @@ class SessionAccount(Account):
         on_debt(0.0)
         # Running totals. A hit only adds to the first two, and the balance catches up later.
         self.saved_seconds = self.hit_seconds = self.one_off_seconds = self.idle_seconds = 0.0
+        self.worker_seconds = 0.0  # that compiles may have taken from the kernel, charged or not
         # How often something has happened after which a loser may win, and how often that was new
         # code of the user's.
         self.news = self.renewals = 0

@@ -55,6 +55,7 @@ class Pacer:
         has_free_cores = self._has_free_cores(wall, cpu)
         if not has_free_cores:
             delay = max(delay, NEIGHBOUR_COST * (wall - lending))
+        account.worker_seconds += 0.0 if self.is_held else min(delay, wall)
         # With free cores a delay is seldom the worker's doing, so it needs no savings to go on.
         is_funded = account.is_solvent if has_free_cores else account.has_spare
         if is_awaited or cpu < IDLE_LOAD * wall:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # A share of a cell's time that is too small to count: as a gain, as a loss, or as untimed.
 TOLERANCE = 0.05
+# A capture also slows the run that it watches and the next turns, by up to this share of its time.
+CAPTURE_AFTERMATH = 0.5
 # Where sizes vary, a hit that is this much shorter or longer is other work than was timed.
 MAX_DRIFT = 3
 
@@ -25,6 +27,7 @@ class Gain(NamedTuple):
     waiting: float = 0.0
     missing: float = 0.0
     preparing: float = 0.0  # the account's other charges
+    worker: float = 0.0  # the most that compiles are thought to have taken from the kernel
 
     def plus(self, other: Gain) -> Gain:
         return Gain._make(own + more for own, more in zip(self, other, strict=True))
@@ -53,23 +56,27 @@ class Gain(NamedTuple):
         )
 
     def speed_up(self, seconds: float) -> float | None:
-        """Of a stretch that took this long. None unless both readings say gain, or both loss."""
-        net, margin = self.net, TOLERANCE * seconds
-        other, untimed = self.scaled - self.cost, self.untimed - self._other_charges
-        if not self.timed_hits or untimed > margin or min(seconds, seconds + net) <= 0:
+        """Of a stretch that took this long. None if costs that nothing has timed may spoil it."""
+        plain, aftermath = seconds + self.net, CAPTURE_AFTERMATH * self.capturing
+        if not self._is_sound(seconds) or aftermath > 2 * TOLERANCE * plain:
             return None
-        if self.doubt > max(abs(net), margin) or net < -margin <= other:
+        unseen = self.doubt + aftermath + max(self.worker - self.delay, 0.0)
+        if self.net > TOLERANCE * seconds and min(self.saved, self.scaled) - self.cost <= unseen:
             return None
-        # A capture also slows the run that it watches and the next turns, which nothing times.
-        if net > margin and min(net, other) <= self.doubt + self.capturing / 2:
-            return None
-        return 1 + net / seconds
+        return plain / seconds
 
     def is_loss(self, seconds: float) -> bool:
-        """With no hit there is no figure, since the hook's cost is unknown. But all is cost."""
-        if (ratio := self.speed_up(seconds)) is not None:
-            return ratio < 1 - TOLERANCE
-        return not (self.timed_hits or self.untimed) and self.cost > TOLERANCE * seconds
+        """That needs no figure, since the costs that nothing has timed only add to it."""
+        has_no_hit = not (self.timed_hits or self.untimed)
+        return self.net < -TOLERANCE * seconds and (has_no_hit or self._is_sound(seconds))
+
+    def _is_sound(self, seconds: float) -> bool:
+        """Whether enough was timed, and well enough to tell a loss."""
+        margin = TOLERANCE * seconds
+        if not self.timed_hits or seconds <= 0 or self.untimed - self._other_charges > margin:
+            return False
+        is_disputed = self.net < -margin <= self.scaled - self.cost
+        return self.doubt <= max(abs(self.net), margin) and not is_disputed
 
     def hits_to_break_even(self) -> int | None:
         """How many more, at the average saving so far. None if there is no saving."""

@@ -31,12 +31,13 @@ class Mark:
 
     def gain(self, log: EventLog, uses: list[Use], is_compiling: bool = False) -> Gain:
         costs = (now - was for now, was in zip(_costs(log), self._costs, strict=True))
-        capturing, waiting, missing, charged = costs
+        capturing, waiting, missing, charged, worker = costs
         return gain_of(uses, is_compiling)._replace(
             capturing=capturing,
             waiting=waiting,
             missing=missing,
             preparing=max(charged - capturing, 0.0),
+            worker=worker,
         )
 
 
@@ -56,7 +57,8 @@ def _times(log: EventLog) -> Times:
     return Times(*map(sum, zip(*(region.times for region in list(log.regions)), strict=True)))
 
 
-def _costs(log: EventLog) -> tuple[float, float, float, float]:
+def _costs(log: EventLog) -> tuple[float, ...]:
+    account = log.account
     capturing = sum(region.capture_seconds for region in log.regions)
     missing = sum(region.miss_seconds for region in log.regions)
-    return capturing, log.waited_seconds, missing, log.account.one_off_seconds
+    return capturing, log.waited_seconds, missing, account.one_off_seconds, account.worker_seconds

@@ -104,6 +104,15 @@ def test_a_figure_is_given_only_where_it_is_sound(timing, hit, is_compiling, spe
     assert timing.gain(10, 10 * hit, is_compiling).speed_up(10 * hit) == speed_up
 
 
+def test_costs_that_nothing_has_timed_withhold_a_gain_and_never_a_loss():
+    gain = Gain(saved=2, scaled=2, timed_hits=10)
+    assert [gain._replace(worker=worker).speed_up(10) for worker in (1, 3)] == [1.2, None]
+    costly = gain._replace(capturing=5)
+    assert costly.speed_up(10) is None and costly.is_loss(10)
+
+
 def test_all_costs_count_toward_breaking_even():
-    gain = Gain(saved=2, scaled=2, timed_hits=10, capturing=1, waiting=1, missing=1, preparing=1)
+    gain = Gain(
+        saved=2, scaled=2, timed_hits=10, capturing=0.25, waiting=1.75, missing=1, preparing=1
+    )
     assert (gain.speed_up(4), gain.hits_to_break_even()) == (0.5, 10)
