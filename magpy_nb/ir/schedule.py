@@ -33,6 +33,11 @@ class View(NamedTuple):
         """The bytes from its first element to the end of its last."""
         return extent_of(self.shape, self.stride, self.dtype)
 
+    @property
+    def is_contiguous(self) -> bool:
+        steps = enumerate(zip(self.shape, self.stride, strict=True), 1)
+        return all(size == 1 or step == math.prod(self.shape[dim:]) for dim, (size, step) in steps)
+
     def lies_in(self, whole: View) -> bool:
         start = self.offset * self.dtype.itemsize
         return not self.size or 0 <= start <= whole.extent - self.extent

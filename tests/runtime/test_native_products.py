@@ -9,7 +9,7 @@ from harness import counts
 
 import magpy_nb
 from magpy_nb import _C
-from magpy_nb.backends.eager import products
+from magpy_nb.backends.eager import convolutions, products
 from magpy_nb.backends.outputs import are_identical
 from magpy_nb.ir.schedule import View
 from magpy_nb.policy.demand import RUNS_TO_PAY
@@ -236,3 +236,39 @@ def test_linear_layers_use_it_at_sizes_with_no_schedule(make, bias, is_ours, cal
         assert are_identical(fast(x, weight, bias), layers(x, weight, bias))
     assert (counts()["hits"], counts()["graphs"], counts()["breaks"]) == (7, 1, 0)
     assert len(calls) == is_ours * RUNS_TO_PAY // 2
+
+
+KERNELS = integers(24, 6, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_ours"),
+    [
+        (lambda x: F.conv2d(x[1:], KERNELS, B[5:29], padding=1), True),
+        (lambda x: F.conv2d(x[:1], KERNELS[2:], stride=(2, 1), padding=(0, 2)), True),
+        (lambda x: F.conv2d(x[:1], KERNELS, dilation=2), True),
+        (lambda x: F.conv2d(x, KERNELS), False),
+        (lambda x: F.conv2d(x[:1].mT, KERNELS), False),
+        (lambda x: F.conv2d(x[:1], KERNELS[:, :3].contiguous(), groups=2), False),
+        (lambda x: F.conv_transpose2d(x[:1], KERNELS[:6]), False),
+    ],
+    ids=["a bias", "strides", "dilated", "two images", "transposed image", "groups", "transposed"],
+)
+def test_a_single_small_images_convolution_uses_it(function, is_ours, calls, monkeypatch):
+    monkeypatch.setattr(convolutions, "_is_a_product", lambda *_: True)
+    fast = magpy_nb.compile(lambda x: function(x) + 1, backend="eager", wait=True)
+    for _ in range(6):
+        x = integers(2, 6, 9, 7)
+        calls.clear()
+        assert are_identical(fast(x), function(x) + 1)
+    assert (counts()["hits"], counts()["breaks"], session.log.graphs[-1].schedules) == (5, 0, 1)
+    assert len(calls) == is_ours
+
+
+@pytest.mark.parametrize(("channels", "window"), [(8, 3), (64, 3), (64, 5), (200, 1)])
+def test_convolutions_have_eagers_bits_whichever_kernel_wins(channels, window):
+    layer = torch.nn.Conv2d(channels, 40, window, padding=1).requires_grad_(False)
+    fast = magpy_nb.compile(layer, backend="eager", wait=True)
+    for x in torch.randn(6, 1, channels, 8, 8):
+        assert are_identical(fast(x), layer(x))
+    assert (counts()["hits"], counts()["breaks"], session.log.graphs[-1].schedules) == (5, 0, 1)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.backends.eager.arithmetic import Arithmetic, as_loop
+from magpy_nb.backends.eager.convolutions import Convolution, as_convolution
 from magpy_nb.backends.eager.operands import Operands
 from magpy_nb.backends.eager.planning import Planner, arena, last_uses, live_calls
 from magpy_nb.backends.eager.pooling import Pooling, as_pooling
@@ -91,6 +92,9 @@ class _Linker:
         if result is not None and (product := as_product(call, result)) is not None:
             self._add_product(product, result, call.args)
             return
+        if result is not None and (convolution := as_convolution(call, result)) is not None:
+            self._add_convolution(convolution, result)
+            return
         is_placed = call.with_out is not None and result is not None and self._place(result.buffer)
         self._operands.call(call, result if is_placed else None)
 
@@ -119,6 +123,16 @@ class _Linker:
         addresses = ZERO_ADDRESS, *(self._address(view.buffer) for view in operands)
         self._steps.call(product, self._address(result.buffer), *addresses[-3:])
         self._hold((result, *operands))
+
+    def _add_convolution(self, convolution: Convolution, result: View) -> None:
+        image, to_columns, product, parameters = convolution
+        self._allocate(result)
+        columns = self._steps.call(to_columns, self._operands.tensor(image))
+        addresses = ZERO_ADDRESS, *(self._address(view.buffer) for view in parameters)
+        last = self._steps.call(_BASE.data_ptr, columns)
+        self._steps.call(product, self._address(result.buffer), *addresses[-2:], last)
+        self._steps.hold([columns])
+        self._hold((result, *parameters))
 
     def _allocate(self, view: View) -> None:
         if not self._place(view.buffer):

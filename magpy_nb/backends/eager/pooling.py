@@ -33,7 +33,8 @@ def as_pooling(call: Call, buffers: Sequence[Buffer]) -> Pooling | None:
     given = torch_compat.named_arguments(_OP, call.args, call.kwargs)
     views = given["self"], *(buffers[buffer].whole for buffer, _ in call.results)
     source, values, _ = views
-    if source.dtype is not torch.float32 or not source.size or not all(map(_is_contiguous, views)):
+    is_contiguous = all(view.is_contiguous for view in views)
+    if source.dtype is not torch.float32 or not source.size or not is_contiguous:
         return None
     window, padding = _pair(given["kernel_size"]), _pair(given["padding"])
     options = window, _pair(given["stride"] or window), padding
@@ -47,11 +48,6 @@ def as_pooling(call: Call, buffers: Sequence[Buffer]) -> Pooling | None:
 
 def _pair(option: Any) -> tuple[Any, Any]:
     return (option[0], option[-1]) if isinstance(option, list | tuple) else (option, option)
-
-
-def _is_contiguous(view: View) -> bool:
-    steps = enumerate(zip(view.shape, view.stride, strict=True), 1)
-    return all(size == 1 or step == math.prod(view.shape[dim:]) for dim, (size, step) in steps)
 
 
 @functools.cache
