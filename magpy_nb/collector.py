@@ -1,7 +1,8 @@
-"""Pauses the garbage collector. Its settings are the process's, and threads may capture at once.
+"""Pauses the garbage collector, and spares it work.
 
-A pause is a threshold that is never reached. So `gc.disable` and `gc.enable` are the user's alone,
-and a threshold that another thread sets meanwhile is told from ours, and stays.
+Its settings are the process's, and threads may capture at once. A pause is a threshold that is
+never reached. So `gc.disable` and `gc.enable` are the user's alone, and a threshold that another
+thread sets meanwhile is told from ours, and stays.
 """
 
 from __future__ import annotations
@@ -9,7 +10,10 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+from collections import deque
 from collections.abc import Iterator
+
+from magpy_nb import _C
 
 _NEVER = 2**31 - 7
 
@@ -48,6 +52,15 @@ def paused() -> Iterator[None]:
         yield
     finally:
         resume(pauser)
+
+
+def leave_out(*objects: object) -> None:
+    """Of all collections, with the sets and lists that they hold. None may ever be in a cycle.
+
+    We keep thousands for a library's functions, and a trainer may collect at each run.
+    """
+    parts = (one for one in gc.get_referents(*objects) if type(one) in (set, list, deque))
+    _C.untrack(*objects, *parts)
 
 
 def _resume_in_child() -> None:

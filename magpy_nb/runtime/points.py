@@ -98,6 +98,10 @@ class Point:
         self.plain_batch = 1  # the turns that `run_plain` is to run next
         # All points at one probe share it.
         self.probe_account = Account(PROBE_STAKE_SECONDS, PROBE_SHARE, perf_counter())
+        weight, accounts = self.quota.weight, (account, self.probe_account)
+        collector.leave_out(
+            self.log, self.log.origin, self.backoff, weight, weight.window, *accounts
+        )
 
     @functools.cached_property
     def probe(self) -> _C.Probe:

@@ -49,6 +49,7 @@ class Routine:
         self.entry.active = ALL_OPTION_BITS
         self.sites: weakref.WeakSet[Site] = weakref.WeakSet()
         self._layouts: dict[bool, tuple[object, Layout]] = {}
+        collector.leave_out(self, self.sites)
 
     @cached_property
     def listing(self) -> Listing:
@@ -151,6 +152,7 @@ class Site(_C.Site):
         start = perf_counter()
         with collector.paused():
             layout = self.routine.layout_for(code, with_probes)
+        collector.leave_out(layout)
         Site.charge(perf_counter() - start)
         return layout
 
@@ -174,7 +176,7 @@ def _is_top_level(code: CodeType) -> bool:
 
 
 def _describe(code: CodeType) -> Site:
-    site = Site()
+    collector.leave_out(site := Site())
     site.treatment = treatment = treatment_of_function(code.co_filename, code.co_qualname)
     # A class body is run once, for its effects on a namespace.
     is_class_body = not code.co_flags & inspect.CO_OPTIMIZED and not _is_top_level(code)

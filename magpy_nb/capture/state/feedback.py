@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from magpy_nb import collector
 from magpy_nb.capture.state.glimpses import Glimpses
 from magpy_nb.policy.quota import FREE_CAPTURES
 from magpy_nb.policy.widening import (
@@ -106,6 +107,9 @@ class Feedback:
         self.has_doubted_drops = False
         # Under `fullgraph`, no trace ends for the sake of memory or output.
         self.wants_one_graph = False
+        collector.leave_out(
+            self, self.paths, self.values, self.layouts, self.glimpses, self.raising
+        )
 
     @property
     def size_limit(self) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
-from magpy_nb import _C
+from magpy_nb import _C, collector
 from magpy_nb.capture.code.bytecode import dialect
 from magpy_nb.capture.code.bytecode.raw import Raw
 from magpy_nb.capture.code.bytecode.rewrites import rewritten
@@ -91,8 +91,6 @@ class Listing:
                 instruction.target = bisect.bisect_left(numbers, number_of[target])
             if raw.handler is not None:
                 instruction.handler = handlers[raw.handler]
-        # A library has tens of thousands, and each full collection would visit them all.
-        _C.untrack(*self.instructions, *handlers.values())
 
         # The variables of inlined comprehensions get their cells only once those start.
         made_first = {raw.arg for raw in raws[:first] if raw.name == "MAKE_CELL"}
@@ -103,6 +101,9 @@ class Listing:
             # Handlers may be placed last and jump back, which makes no loop.
             usual = _stack_depths(raws, entry, through_handlers=False) if handlers else depths
             self.loops = self._find_loops({bisect.bisect_left(numbers, at) for at in usual})
+        collector.leave_out(self)
+        # A library has tens of thousands, and each full collection would visit them all.
+        _C.untrack(*self.instructions, *handlers.values())
 
     def take_raws(self, code: CodeType) -> tuple[list[Raw], bool]:
         """As `rewritten`. The first caller gets those that this was made from."""
