@@ -74,6 +74,10 @@ class SessionAccount(Account):
         """Half of the stake is kept for code that has proved hot, since set-up code comes first."""
         return self.balance(now) >= self._stake / 2
 
+    def has_credit(self, now: float) -> bool:
+        """For what would have paid by now, and without which a capture may never pay."""
+        return self.balance(now) >= -self._stake
+
     def has_surplus(self, now: float) -> bool:
         """Whether savings have paid for everything so far, and so may go on a long shot."""
         return self.saved_seconds > self.one_off_seconds and self.has_spare(now)

@@ -14,24 +14,35 @@ STALE_RATIO = 10
 MIN_OPERATIONS, MIN_SECONDS, MIN_RUN_SECONDS = 6, 0.02, 1e-4
 # What a schedule saves on each op, roughly, and the runs that a graph has first in any case.
 OP_SECONDS, MIN_RUNS = 1e-5, 2
-# A schedule costs roughly what it saves in so many runs: of a graph with autograd's work or a GPU's
-# launches, and of one with neither.
-RUNS_TO_PAY, LIGHT_RUNS_TO_PAY = 32, 256
+# Until that has been measured, a schedule costs what it saves in so many runs. One timing may
+# miss a saving, so it is never taken to cost more than the second number.
+RUNS_TO_PAY, MAX_RUNS_TO_PAY = 32, 256
+
+
+class Payback:
+    """What one graph's schedules have cost to make, and what each saves on a run."""
+
+    def __init__(self) -> None:
+        self.cost_seconds = self._saved_seconds = 0.0
+        self.runs: float = RUNS_TO_PAY
+
+    def note_schedule(self, saved_seconds: float) -> None:
+        self._saved_seconds += saved_seconds
+        is_slight = self._saved_seconds * MAX_RUNS_TO_PAY <= self.cost_seconds
+        self.runs = MAX_RUNS_TO_PAY if is_slight else self.cost_seconds / self._saved_seconds
 
 
 class ScheduleDemand:
     """Making a schedule takes a few runs. So the longer a graph's kernels take, the later.
 
-    Where sizes vary, one set of them may not come again. So it waits until it would have paid.
+    Where sizes vary, one set of them may not come again. So it waits for its `payback`.
     """
 
-    def __init__(self, do_sizes_vary: bool = False, is_light: bool = False) -> None:
-        self._runs, self._fastest = 0, math.inf
-        runs_to_pay = LIGHT_RUNS_TO_PAY if is_light else RUNS_TO_PAY
-        self._min_runs = runs_to_pay if do_sizes_vary else MIN_RUNS
+    def __init__(self, payback: Payback | None = None) -> None:
+        self._runs, self.fastest, self._payback = 0, math.inf, payback
 
     def note_run(self, seconds: float) -> None:
-        self._runs, self._fastest = self._runs + 1, min(self._fastest, seconds)
+        self._runs, self.fastest = self._runs + 1, min(self.fastest, seconds)
 
     @property
     def has_run(self) -> bool:
@@ -39,7 +50,8 @@ class ScheduleDemand:
 
     def is_due(self, operations: int) -> bool:
         saved = self._runs * operations * OP_SECONDS
-        return self._runs >= self._min_runs and saved >= self._fastest
+        least = max(self._payback.runs if self._payback else 0, MIN_RUNS)
+        return self._runs >= least and saved >= self.fastest
 
 
 class Clock:

@@ -24,7 +24,8 @@ from magpy_nb.runtime.records import Record
 
 # A turn says nothing if more of it than this went on captures, checks and choices of tier.
 MAX_ONE_OFF_SHARE = 0.1
-# Nor does one with no record, if more than this went on the hits inside. Those have their trials.
+# Nor does one with no record, if more than this went on the hits inside. Those have their trials,
+# whose plain turns would count against it too.
 MAX_HIT_SHARE = 0.5
 
 
@@ -39,6 +40,7 @@ class Turn(NamedTuple):
     saved_seconds: float
     hit_seconds: float
     one_off_seconds: float
+    timed_records: int
     batch: int
     number: int
     hits: int
@@ -53,6 +55,7 @@ class Reviewer:
         # Turns that have ended, each with what hits saved in it and its one-off costs. A GPU may
         # not have got through them.
         self._ended: collections.deque[tuple[Turn, float, float]] = collections.deque()
+        self._timed_records = 0  # turns, so far
 
     def backs_off(
         self, point: Point, frames: list[Suspended], options: Options, start: float
@@ -95,7 +98,9 @@ class Reviewer:
             account, graph = self._account, record.graph if record else None
             stopwatch = Stopwatch(graph.gpu if graph else None)
             totals = account.saved_seconds, account.hit_seconds, account.one_off_seconds
-            counts = trial.batch, point.turns, record.runner.hits if record else 0
+            self._timed_records += record is not None
+            hits = record.runner.hits if record else 0
+            counts = self._timed_records, trial.batch, point.turns, hits
             logged = point.log.replay_seconds, record.log.seconds if record else 0.0
             turns.append(Turn(point, record, trial, way, stopwatch, *totals, *counts, *logged))
             point.next_review += trial.batch - 1
@@ -130,7 +135,9 @@ class Reviewer:
     def _stop_timing(self, turn: Turn, now: float) -> None:
         account, seconds = self._account, turn.stopwatch.stop(now)
         one_off = account.one_off_seconds - turn.one_off_seconds
-        if not turn.record and account.hit_seconds - turn.hit_seconds > MAX_HIT_SHARE * seconds:
+        holds_hits = account.hit_seconds - turn.hit_seconds > MAX_HIT_SHARE * seconds
+        holds_trial = self._timed_records != turn.timed_records
+        if not turn.record and (holds_hits or holds_trial):
             turn.trial.restart_round()  # Otherwise only the turns that miss would be compared.
         elif one_off <= MAX_ONE_OFF_SHARE * seconds:
             self._ended.append((turn, account.saved_seconds - turn.saved_seconds, one_off))

@@ -21,7 +21,7 @@ from magpy_nb.ir.reasons import Cause, Reason
 from magpy_nb.ir.schedule import Schedule
 from magpy_nb.ir.torch_settings import default_generator
 from magpy_nb.policy.account import SessionAccount
-from magpy_nb.policy.demand import ScheduleDemand
+from magpy_nb.policy.demand import Payback, ScheduleDemand
 from magpy_nb.policy.quota import HITS_PER_CAPTURE
 from magpy_nb.report.events import GraphLog
 from magpy_nb.runtime.makers import Maker
@@ -64,7 +64,7 @@ class Scheduled:
         self._failures = 0  # of keys, while none had a schedule
         self._owner, self._graph, self._log, self._maker = owner, owner.graph, owner.log, maker
         self._fall_back = function
-        self._is_light = self._graph.gpu is None and not self._graph.has_backward
+        self._payback = Payback()
         self._generators = list(map(default_generator, self._graph.random_devices))
         self._ready: dict[Hashable, Linked] = {}
         self._progress: dict[Hashable, _Progress] = {}
@@ -113,9 +113,13 @@ class Scheduled:
                 with collector.paused():
                     self._advance(key, progress, inputs)
             finally:
-                self._owner.account.charge_since(start, perf_counter())
+                self._payback.cost_seconds += (now := perf_counter()) - start
+                self._owner.account.charge_since(start, now)
             if key in self._ready:
-                return self(*inputs)
+                outputs = self(*inputs)
+                if self._graph.gpu is None and progress.demand.has_run:
+                    self._payback.note_schedule(progress.demand.fastest - (perf_counter() - now))
+                return outputs
         start, outputs = perf_counter(), self._fall_back(*inputs)
         progress.demand.note_run(perf_counter() - start)
         return outputs
@@ -131,7 +135,8 @@ class Scheduled:
                     return None
                 waiting = (one for one in list(self._progress) if one not in self._ready)
                 self._forget(next(waiting, next(iter(self._progress))))
-            self._progress[key] = _Progress(ScheduleDemand(self._graph.is_dynamic, self._is_light))
+            payback = self._payback if self._graph.is_dynamic else None
+            self._progress[key] = _Progress(ScheduleDemand(payback))
         return self._progress.get(key)
 
     def _forget(self, key: Hashable) -> None:
@@ -146,7 +151,7 @@ class Scheduled:
         if not progress.demand.is_due(len(self._graph.nodes)):
             return False
         # One schedule costs less than its capture did. But a graph may meet any number of keys.
-        return self._awaits_first or self._owner.account.is_solvent(perf_counter())
+        return self._awaits_first or self._owner.account.has_credit(perf_counter())
 
     def _advance(self, key: Hashable, progress: _Progress, inputs: tuple[Tensor, ...]) -> None:
         try:

@@ -358,3 +358,11 @@ def test_a_librarys_slight_functions_share_what_their_stops_cost(seconds, least,
             stops += 1
             wakes_at = now + presence.sleep_after(seconds, now + seconds, places=500)
     assert least <= stops / 10_000 <= most
+
+
+def test_credit_ends_one_stake_into_debt():
+    account = SessionAccount(now=0.0)
+    account.charge(1.9 * STAKE_SECONDS, now=0.0)
+    assert account.has_credit(0.0) and not account.is_solvent(0.0)
+    account.charge(0.2 * STAKE_SECONDS, now=0.0)
+    assert not account.has_credit(0.0)

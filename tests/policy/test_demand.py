@@ -2,7 +2,7 @@
 
 import pytest
 
-from magpy_nb.policy.demand import Clock, Demand, ScheduleDemand
+from magpy_nb.policy.demand import Clock, Demand, Payback, ScheduleDemand
 
 
 def ran(clock, runs, seconds):
@@ -62,9 +62,16 @@ def test_a_schedule_comes_the_later_the_longer_its_kernels_take(op_seconds, runs
     assert dues.index(True) == runs and all(dues[runs:])
 
 
-@pytest.mark.parametrize(("is_light", "runs"), [(False, 32), (True, 256)])
-def test_a_schedule_for_one_of_many_sizes_waits_until_it_would_have_paid(is_light, runs):
-    demand = ScheduleDemand(do_sizes_vary=True, is_light=is_light)
+@pytest.mark.parametrize(
+    ("savings", "runs"),
+    [([], 32), ([1 / 128], 8), ([1 / 1024], 64), ([1 / 128, -1 / 256], 32), ([0.0], 256)],
+)
+def test_a_schedule_for_one_of_many_sizes_waits_until_it_would_have_paid(savings, runs):
+    payback = Payback()
+    demand = ScheduleDemand(payback)
+    for saved in savings:
+        payback.cost_seconds += 1 / 16
+        payback.note_schedule(saved)
     for _ in range(runs):
         assert not demand.is_due(100)
         demand.note_run(1e-3)

@@ -228,6 +228,19 @@ def test_a_place_is_not_judged_by_the_few_turns_that_miss(costs, clock, monkeypa
     assert outer.trial.verdict is None and counts()["hits"] > 240
 
 
+def test_a_place_is_not_judged_by_the_plain_turns_of_a_trial_inside_it(costs, monkeypatch):
+    monkeypatch.setattr(Points, "may_capture", lambda _, at, __: at.log.origin.function == "inner")
+    costs[4] = FAST
+    names = define("def inner(): return x * 2\ndef run(): return inner()")
+    run = magpy_nb.compile(names["run"], backend="eager")
+    run(), run()
+    outer, inner = sorted(session._driver.points._points.values(), key=lambda at: len(at.records))
+    monkeypatch.setattr(inner.records[0].runner.trial, "choose", lambda *_: Way.TIMED_PLAIN)
+    for _ in range(100):
+        run()
+    assert inner.log.timing_runs > 80 and outer.trial.verdict is None
+
+
 @pytest.mark.parametrize(("seconds", "is_loss"), [(SLOW, True), (FAST, False)])
 def test_a_loop_of_one_turn_has_a_trial(costs, monkeypatch, seconds, is_loss):
     monkeypatch.setattr(Points, "may_capture", lambda _, at, __: at.is_loop)
