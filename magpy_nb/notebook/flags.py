@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,9 +27,13 @@ class Settings:
     quiet: bool
 
 
+# A short cell that is run again would notice the time that reading its flags takes.
+_split = functools.lru_cache(shlex.split)
+
+
 def split_words(line: str) -> list[str]:
     try:
-        return shlex.split(line, comments=True)
+        return list(_split(line, comments=True))
     except ValueError as error:
         raise UsageError(f"can't read {line!r}: {error}") from None
 
@@ -53,15 +58,25 @@ def parse_flags(
     backend = _find_backend(values["backend"], variables)
     if values["cuda_graphs"] and not backend.is_own and "--cuda-graphs" in words:
         raise UsageError(f"--cuda-graphs needs the inductor or eager backend, not {backend.name!r}")
-    backend = replace(backend, cuda_graphs=values["cuda_graphs"] if backend.is_own else None)
-    options = Options(
-        backend,
-        wait=values["wait"],
-        fullgraph=values["fullgraph"],
-        dynamic=values["dynamic"],
-        verify=values["verify"],
-    )
-    return Settings(options, values["quiet"])
+    make = _own_settings if backend.is_own else _settings
+    return make(backend, *(values[switch] for switch in SWITCHES))
+
+
+def _settings(
+    backend: Backend,
+    wait: bool,
+    quiet: bool,
+    fullgraph: bool,
+    dynamic: bool | None,
+    verify: bool,
+    cuda_graphs: bool | None,
+) -> Settings:
+    backend = replace(backend, cuda_graphs=cuda_graphs if backend.is_own else None)
+    return Settings(Options(backend, wait, fullgraph, dynamic, verify), quiet)
+
+
+# Records are ready for the very options that they last ran under.
+_own_settings = functools.cache(_settings)
 
 
 def _find_backend(choice: Any, variables: Mapping[str, Any]) -> Backend:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import sys
 import threading
-import traceback
+from types import FrameType
 
 from IPython.core.inputtransformer2 import cell_magic, leading_indent
 from IPython.core.interactiveshell import InteractiveShell
@@ -51,4 +51,7 @@ class HeaderTransformer(threading.local):
 
 
 def _inside_magic() -> bool:
-    return any(frame.f_code in _MAGIC_RUNNERS for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code not in _MAGIC_RUNNERS:
+        frame = frame.f_back
+    return frame is not None
