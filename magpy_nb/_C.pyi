@@ -134,7 +134,8 @@ class Product:
         A place is an offset and three strides. It takes at most so many `threads`, by the addresses
         of `GOMP_parallel` and `omp_get_max_threads`. No vector holds more floats than `lanes`.
         """
-    def __call__(self, result: int, start: int, left: int, right: int, /) -> None: ...
+    def __call__(self, result: int, start: int, left: int, right: int, /) -> None:
+        """It raises `FloatingPointError` while the thread flushes denormal numbers."""
 
 def max_pool(
     team: int, planes: int, down: tuple[int, ...], across: tuple[int, ...], /, *addresses: int

@@ -6,11 +6,13 @@
  */
 #include "native.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdatomic.h>
 
-/* A panel is a packed copy of part of the right operand. It is on the stack, and stays in cache. */
+/* A panel is a packed copy of part of the right operand. It stays in cache. */
 #define PANEL 32768
+#define MAX_ROWS 8
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef struct {
@@ -25,7 +27,15 @@ typedef struct {
 } Part;
 
 typedef struct {
-    void (*multiply)(Part);
+    _Alignas(64) float panel[PANEL];
+    float rows[MAX_PRODUCT_BLOCK * MAX_ROWS]; /* of the left operand */
+} Scratch;
+
+/* A thread's stack may be too small for it. */
+static _Thread_local Scratch own_scratch;
+
+typedef struct {
+    void (*multiply)(Part, Scratch *);
     Py_ssize_t rows, columns; /* of its tiles */
 } Kernel;
 
@@ -134,7 +144,7 @@ multiply_by_panels(const Product *product, Part whole)
         Part part = columns_of(whole, column, width);
         for (Py_ssize_t k = 0; k < whole.depth; k += product->block) {
             part.depth = Py_MIN(product->block, whole.depth - k);
-            kernel->multiply(part);
+            kernel->multiply(part, &own_scratch);
             part.left = from(part.left, 0, part.depth);
             part.right = from(part.right, part.depth, 0);
             part.start = part.out;
@@ -173,6 +183,14 @@ multiply_shares(void *shared)
     }
 }
 
+/* Only the calling thread is told to, so the bits would depend on which thread computes what. */
+static int
+flushes_denormals(void)
+{
+    volatile float smallest = FLT_MIN, half = smallest / 2;
+    return half == 0;
+}
+
 /* It takes the addresses of the result, the start and both operands. */
 static PyObject *
 product_call(PyObject *self, PyObject *const *args, size_t flags, PyObject *Py_UNUSED(keywords))
@@ -182,6 +200,9 @@ product_call(PyObject *self, PyObject *const *args, size_t flags, PyObject *Py_U
     Job job = {product, .shares = (threads + product->count - 1) / product->count};
     if (!expect_arguments(PyVectorcall_NARGS(flags), OPERANDS)) {
         return NULL;
+    }
+    if (flushes_denormals()) {
+        return PyErr_Format(PyExc_FloatingPointError, "denormal numbers are now flushed to zero");
     }
     for (int i = 0; i < OPERANDS; i++) {
         float *address = PyLong_AsVoidPtr(args[i]);

@@ -8,6 +8,7 @@
 #define WIDTH (2 * LANES)
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
+_Static_assert(ROWS <= MAX_ROWS, "the scratch memory has no room for so many rows");
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #ifdef __clang__
@@ -113,9 +114,9 @@ NAMED(tile)(const Part *part, const float *strip, int rows, int vectors)
 
 /* Up to ROWS rows of the result, along all the strips of a panel. */
 static TARGET void
-NAMED(multiply_rows)(Part part, const float *panel)
+NAMED(multiply_rows)(Part part, Scratch *scratch)
 {
-    float gathered[MAX_PRODUCT_BLOCK * ROWS];
+    float *gathered = scratch->rows;
     /* Values that lie far apart would compete for the same lines of the cache, at each strip. */
     if (part.left.down == 1 && part.rows == ROWS && part.columns > WIDTH) {
         for (Py_ssize_t k = 0; k < part.depth; k++) {
@@ -125,7 +126,7 @@ NAMED(multiply_rows)(Part part, const float *panel)
     }
     for (Py_ssize_t column = 0; column < part.columns; column += WIDTH) {
         Part tile = columns_of(part, column, WIDTH);
-        const float *strip = panel + column * part.depth;
+        const float *strip = scratch->panel + column * part.depth;
         int is_short = tile.rows <= ROWS / 2;
         if (tile.columns > LANES) {
             is_short ? NAMED(tile)(&tile, strip, ROWS / 2, 2) : NAMED(tile)(&tile, strip, ROWS, 2);
@@ -138,15 +139,14 @@ NAMED(multiply_rows)(Part part, const float *panel)
 
 /* For a part whose right operand fits one panel. */
 static TARGET void
-NAMED(multiply)(Part part)
+NAMED(multiply)(Part part, Scratch *scratch)
 {
-    _Alignas(64) float panel[PANEL];
     for (Py_ssize_t column = 0; column < part.columns; column += LANES) {
-        float *half = panel + column / WIDTH * WIDTH * part.depth + column % WIDTH;
+        float *half = scratch->panel + column / WIDTH * WIDTH * part.depth + column % WIDTH;
         NAMED(pack)(half, from(part.right, 0, column), part.depth, part.columns - column);
     }
     for (Py_ssize_t row = 0; row < part.rows; row += ROWS) {
-        NAMED(multiply_rows)(rows_of(part, row, ROWS), panel);
+        NAMED(multiply_rows)(rows_of(part, row, ROWS), scratch);
     }
 }
 

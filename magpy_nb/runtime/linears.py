@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from magpy_nb import _C, torch_compat
-from magpy_nb.backends.eager.products import WORK_PER_THREAD, ZERO_ADDRESS, find_product
+from magpy_nb.backends.eager.products import (
+    WORK_PER_THREAD,
+    ZERO_ADDRESS,
+    find_product,
+    flushes_denormals,
+)
 from magpy_nb.backends.outputs import are_identical
 from magpy_nb.ir import torch_settings
 from magpy_nb.ir.graph import Graph, Op
@@ -43,7 +48,7 @@ class Linears:
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if input.numel() * weight.size(0) < WORK_PER_THREAD or not _are_plain(input, weight, bias):
             return _linear(input, weight, bias)
-        key = input.numel(), weight.shape, bias is None, torch.get_num_threads(), _precision()
+        key = input.numel(), weight.shape, bias is None, _settings()
         if (product := self._products.get(key)) is not None:
             return _apply(product, input, weight, bias)
         result = _linear(input, weight, bias)
@@ -63,8 +68,9 @@ class Linears:
         return self._runs[key] >= RUNS_TO_PAY and self._account.is_solvent(perf_counter())
 
 
-def _precision() -> object:
-    return torch_compat.fp32_precision("mkldnn", "matmul")
+def _settings() -> Hashable:
+    precision = torch_compat.fp32_precision("mkldnn", "matmul")
+    return torch.get_num_threads(), precision, flushes_denormals()
 
 
 def _are_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -31,6 +31,12 @@ for _name in ("_schema", "_op", "_op_dk"):
     find(f"ops.aten.add.Tensor.{_name}", REPLAY)
 
 _schemas_of = find("_C._jit_get_schemas_for_operator")
+_select_convolution = find("_C._select_conv_backend")
+
+
+def convolves_by_product(*arguments: Any) -> bool:
+    """Whether torch unfolds the image and calls its BLAS, for these arguments of `convolution`."""
+    return bool(_select_convolution) and _select_convolution(*arguments).name == "Slow2d"
 
 
 def is_aten_op(target: object) -> bool:

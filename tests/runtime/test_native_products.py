@@ -1,6 +1,9 @@
 """Our matrix kernel stands in for torch's only where it gives the very same bits."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -124,12 +127,16 @@ def with_rounded_terms(left, right, out):
     out.copy_(sum(left[:, k, None] * right[k] for k in range(9)))
 
 
+def with_zeros_skipped(left, right, out):
+    out.copy_(by_definition(0, left, right, 9).nan_to_num(0, torch.inf, -torch.inf))
+
+
 def with_negative_zeros(left, right, out):
     out.copy_(by_definition(-0.0, left, right, 9))
 
 
 @pytest.mark.parametrize(
-    "blas", [with_a_corner_in_reverse, with_rounded_terms, with_negative_zeros]
+    "blas", [with_a_corner_in_reverse, with_rounded_terms, with_zeros_skipped, with_negative_zeros]
 )
 def test_the_trial_sees_other_bits(blas, block_found):
     assert block_found(blas, 9) is None
@@ -246,16 +253,17 @@ KERNELS = integers(24, 6, 3, 3)
     [
         (lambda x: F.conv2d(x[1:], KERNELS, B[5:29], padding=1), True),
         (lambda x: F.conv2d(x[:1], KERNELS[2:], stride=(2, 1), padding=(0, 2)), True),
-        (lambda x: F.conv2d(x[:1], KERNELS, dilation=2), True),
+        (lambda x: F.conv2d(x[:1], KERNELS, dilation=2), False),
+        (lambda x: F.conv2d(x[:1], KERNELS.repeat(1, 1, 2, 2), padding=2), False),
         (lambda x: F.conv2d(x, KERNELS), False),
         (lambda x: F.conv2d(x[:1].mT, KERNELS), False),
         (lambda x: F.conv2d(x[:1], KERNELS[:, :3].contiguous(), groups=2), False),
         (lambda x: F.conv_transpose2d(x[:1], KERNELS[:6]), False),
     ],
-    ids=["a bias", "strides", "dilated", "two images", "transposed image", "groups", "transposed"],
+    ids=["bias", "strides", "dilated", "oneDNN's", "two", "columns", "groups", "transposed"],
 )
 def test_a_single_small_images_convolution_uses_it(function, is_ours, calls, monkeypatch):
-    monkeypatch.setattr(convolutions, "_is_a_product", lambda *_: True)
+    monkeypatch.setattr(convolutions, "_wins", lambda *_: True)
     fast = magpy_nb.compile(lambda x: function(x) + 1, backend="eager", wait=True)
     for _ in range(6):
         x = integers(2, 6, 9, 7)
@@ -272,3 +280,47 @@ def test_convolutions_have_eagers_bits_whichever_kernel_wins(channels, window):
     for x in torch.randn(6, 1, channels, 8, 8):
         assert are_identical(fast(x), layer(x))
     assert (counts()["hits"], counts()["breaks"], session.log.graphs[-1].schedules) == (5, 0, 1)
+
+
+def test_a_convolution_whose_unfolding_loses_is_left_to_torch(calls, monkeypatch):
+    monkeypatch.setattr(convolutions, "perf_counter", itertools.cycle([0, 2, 3]).__next__)
+    shapes = (1, 8, 4, 4), (1, 1, 4, 4), (8, 1, 1, 1)
+    arguments = *shapes, ((1, 1), (0, 0), (1, 1)), 1
+    assert not convolutions._wins.__wrapped__(*arguments)
+    monkeypatch.setattr(convolutions, "perf_counter", itertools.cycle([0, 1, 3]).__next__)
+    assert convolutions._wins.__wrapped__(*arguments)
+
+
+def test_torchs_kernel_takes_over_once_denormals_are_flushed(calls):
+    fast = magpy_nb.compile(lambda x: x @ x + 1, backend="eager", wait=True)
+    x = integers(48, 48)
+    for _ in range(4):
+        fast(x)
+    assert calls and not products.flushes_denormals()
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor can't flush them")
+    try:
+        assert are_identical(fast(x), x @ x + 1)
+        assert products.find_product(view_of(x), [view_of(x)] * 2) is None
+    finally:
+        torch.set_flush_denormal(False)
+    assert (counts()["hits"], session.log.graphs[-1].schedules) == (4, 0)
+
+
+ON_SMALL_STACKS = """
+import threading, torch
+from magpy_nb.backends.eager import products
+from magpy_nb.ir.schedule import View
+x, out = torch.ones(2, 256, 256)
+product = products.product_of([View(0, 0, (256, 256), (256, 1), x.dtype)] * 3, 192)
+addresses = out.data_ptr(), products.ZERO_ADDRESS, x.data_ptr(), x.data_ptr()
+threading.stack_size(128 << 10)
+thread = threading.Thread(target=product, args=addresses)
+thread.start(), thread.join()
+assert (out == 256).all()
+"""
+
+
+def test_it_runs_on_threads_with_small_stacks():
+    settings = os.environ | {"OMP_NUM_THREADS": "2", "OMP_STACKSIZE": "128K"}
+    assert subprocess.run([sys.executable, "-c", ON_SMALL_STACKS], env=settings).returncode == 0

@@ -7,6 +7,7 @@ is tried against it on each set of layouts, and is used where it gives the same 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -48,10 +49,17 @@ def find_product(result: View, operands: Sequence[View]) -> _C.Product | None:
     # With one row or column, a BLAS adds in another order. Without OpenMP, only it has threads.
     if min(result.shape[-2:]) < 2 or result.stride[-1] != 1 or not team_address():
         return None
+    if flushes_denormals():
+        return None
     layouts = tuple(view._replace(buffer=0, offset=0) for view in views)
     precision = torch_compat.fp32_precision("mkldnn", "matmul")
     block = _winning_block(layouts, torch.get_num_threads(), precision)
     return None if block is None else product_of(views, block)
+
+
+def flushes_denormals() -> bool:
+    """As after `torch.set_flush_denormal(True)`, which has no getter. The kernel then raises."""
+    return sys.float_info.min / 2 == 0
 
 
 def product_of(views: Sequence[View], block: int, *lanes: int) -> _C.Product:
@@ -133,6 +141,9 @@ class _Trial:
         self._fill_for_order()
         yield
         self._fill(bias=-0.0, left=1e-30, right=-1e-30)  # for the sign of a zero
+        yield
+        self._fill(bias=0.0, left=0.0, right=0.0)  # A BLAS may skip zeros, and so give no NaN.
+        self._left[..., 0, 0] = self._right[..., -1, -1] = torch.inf
         yield
 
     def _fill_for_order(self) -> None:
