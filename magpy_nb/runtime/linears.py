@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from time import perf_counter
@@ -27,8 +28,6 @@ from magpy_nb.policy.demand import RUNS_TO_PAY
 LINEAR = Op("nn", "linear")
 MAX_REMEMBERED = 4096
 
-_linear = LINEAR.resolve()
-
 
 class Linears:
     """All graphs share it, since layers and sizes recur. A trial waits until it would have paid."""
@@ -45,13 +44,17 @@ class Linears:
         has_use = any(node.op == LINEAR and not node.grad_enabled for node in graph.nodes)
         return {LINEAR: self._linear} if has_use else {}
 
+    @functools.cached_property
+    def _eager(self) -> Callable[..., Any]:
+        return LINEAR.resolve()
+
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if input.numel() * weight.size(0) < WORK_PER_THREAD or not _are_plain(input, weight, bias):
-            return _linear(input, weight, bias)
+            return self._eager(input, weight, bias)
         key = input.numel(), weight.shape, bias is None, _settings()
         if (product := self._products.get(key)) is not None:
             return _apply(product, input, weight, bias)
-        result = _linear(input, weight, bias)
+        result = self._eager(input, weight, bias)
         if key not in self._products and self._is_due(key):
             start, product = perf_counter(), _find(input, weight, bias)
             if product and not are_identical(_apply(product, input, weight, bias), result):
