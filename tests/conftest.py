@@ -16,7 +16,7 @@ from magpy_nb.capture.state import output
 from magpy_nb.capture.tracer.monitor import Monitor
 from magpy_nb.ir.reasons import Cause
 from magpy_nb.policy import account
-from magpy_nb.runtime import driver
+from magpy_nb.runtime import driver, graphs
 from magpy_nb.runtime.session import session
 
 _numbers = itertools.count()
@@ -86,6 +86,26 @@ def clock(monkeypatch):
     monkeypatch.setattr(Monitor, "_begin", slowed(Monitor._begin, "capture_seconds"))
     session.reset()
     return made
+
+
+@pytest.fixture
+def slow_graphs(clock, monkeypatch):
+    """Takes a function that gives a run's seconds from its inputs. No graph gets a schedule."""
+    uncompiled = graphs.uncompiled
+
+    def set_seconds(seconds_for):
+        def slowed(graph, *_):
+            def run(*inputs):
+                clock.now += seconds_for(*inputs)
+                return function(*inputs)
+
+            function = uncompiled(graph)
+            return run
+
+        monkeypatch.setattr(graphs, "uncompiled", slowed)
+        monkeypatch.setattr(graphs.SharedGraph, "eager_tier", None)
+
+    return set_seconds
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ class Driver:
 
     def reconsider(self, options: Options) -> None:
         """What has lost under some options may gain under others."""
-        if options is not self._options and options != self._options:
+        if options != self._options:
             self._options = options
             self.account.note_news()
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magpy_nb import _C, torch_compat
+from magpy_nb import _C
 from magpy_nb.backends.eager.products import (
     WORK_PER_THREAD,
     ZERO_ADDRESS,
+    current_settings,
     find_product,
-    flushes_denormals,
 )
 from magpy_nb.backends.outputs import are_identical
 from magpy_nb.ir import torch_settings
@@ -51,7 +51,7 @@ class Linears:
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if input.numel() * weight.size(0) < WORK_PER_THREAD or not _are_plain(input, weight, bias):
             return self._eager(input, weight, bias)
-        key = input.numel(), weight.shape, bias is None, _settings()
+        key = input.numel(), weight.shape, bias is None, current_settings()
         if (product := self._products.get(key)) is not None:
             return _apply(product, input, weight, bias)
         result = self._eager(input, weight, bias)
@@ -69,11 +69,6 @@ class Linears:
             self._products.clear()
         self._runs[key] += 1
         return self._runs[key] >= RUNS_TO_PAY and self._account.is_solvent(perf_counter())
-
-
-def _settings() -> Hashable:
-    precision = torch_compat.fp32_precision("mkldnn", "matmul")
-    return torch.get_num_threads(), precision, flushes_denormals()
 
 
 def _are_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -7,27 +7,16 @@ import pytest
 import magpy_nb
 from magpy_nb.policy import trials
 from magpy_nb.report.gains import Gain, Timing
-from magpy_nb.runtime import graphs
 
 LOOP = "%%magpy --backend eager\nfor _ in range(200): y = x.sin()"
 
 
 @pytest.fixture
-def costs(notebook, clock, monkeypatch):
+def costs(notebook, clock, slow_graphs):
     """Of a turn: 10 ms as plain Python, and 2 ms in a hit. A capture takes 100 ms."""
-    seconds, uncompiled = {"hit": 0.002}, graphs.uncompiled
+    seconds = {"hit": 0.002}
     clock.plain_seconds, clock.capture_seconds = 0.01, 0.1
-
-    def slowed(graph):
-        def run(*inputs):
-            clock.now += seconds["hit"]
-            return function(*inputs)
-
-        function = uncompiled(graph)
-        return run
-
-    monkeypatch.setattr(graphs, "uncompiled", slowed)
-    monkeypatch.setattr(graphs.SharedGraph, "eager_tier", None)
+    slow_graphs(lambda *_: seconds["hit"])
     return seconds
 
 

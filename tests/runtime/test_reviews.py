@@ -15,7 +15,7 @@ from magpy_nb.policy.account import SHARE, STAKE_SECONDS
 from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import Quota
 from magpy_nb.policy.trials import LEAD, Trial, Way
-from magpy_nb.runtime import graphs, points
+from magpy_nb.runtime import points
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.reviews import Reviewer
 from magpy_nb.runtime.session import session
@@ -25,21 +25,11 @@ SLOW, FAST = 0.03, 0.003
 
 
 @pytest.fixture
-def costs(clock, monkeypatch):
+def costs(clock, slow_graphs):
     """The seconds of a graph, by the length of its first input. Plain Python takes 10 ms."""
-    seconds, uncompiled = {}, graphs.uncompiled
+    seconds = {}
     clock.plain_seconds = 0.01
-
-    def slowed(graph, *_):
-        def run(*inputs):
-            clock.now += seconds[len(inputs[0])]
-            return function(*inputs)
-
-        function = uncompiled(graph)
-        return run
-
-    monkeypatch.setattr(graphs, "uncompiled", slowed)
-    monkeypatch.setattr(graphs.SharedGraph, "eager_tier", None)
+    slow_graphs(lambda first, *_: seconds[len(first)])
     return seconds
 
 

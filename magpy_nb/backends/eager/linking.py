@@ -118,21 +118,20 @@ class _Linker:
         self._steps.call(_C.max_pool, *geometry, first, *targets)
         self._hold((source, values, indices))
 
-    def _add_product(self, product: _C.Product, result: View, operands: Sequence[View]) -> None:
+    def _add_product(
+        self, product: _C.Product, result: View, operands: Sequence[View], *last: Register
+    ) -> None:
+        """`last` is the address of a right operand that lies in no buffer."""
         self._allocate(result)
-        addresses = ZERO_ADDRESS, *(self._address(view.buffer) for view in operands)
+        addresses = ZERO_ADDRESS, *(self._address(view.buffer) for view in operands), *last
         self._steps.call(product, self._address(result.buffer), *addresses[-3:])
         self._hold((result, *operands))
 
     def _add_convolution(self, convolution: Convolution, result: View) -> None:
         image, to_columns, product, parameters = convolution
-        self._allocate(result)
         columns = self._steps.call(to_columns, self._operands.tensor(image))
-        addresses = ZERO_ADDRESS, *(self._address(view.buffer) for view in parameters)
-        last = self._steps.call(_BASE.data_ptr, columns)
-        self._steps.call(product, self._address(result.buffer), *addresses[-2:], last)
+        self._add_product(product, result, parameters, self._steps.call(_BASE.data_ptr, columns))
         self._steps.hold([columns])
-        self._hold((result, *parameters))
 
     def _allocate(self, view: View) -> None:
         if not self._place(view.buffer):

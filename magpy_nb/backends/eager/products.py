@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -52,9 +52,14 @@ def find_product(result: View, operands: Sequence[View]) -> _C.Product | None:
     if flushes_denormals():
         return None
     layouts = tuple(view._replace(buffer=0, offset=0) for view in views)
-    precision = torch_compat.fp32_precision("mkldnn", "matmul")
-    block = _winning_block(layouts, torch.get_num_threads(), precision)
+    block = _winning_block(layouts, current_settings())
     return None if block is None else product_of(views, block)
+
+
+def current_settings() -> Hashable:
+    """All but the layouts that decides whether the kernel serves a product."""
+    precision = torch_compat.fp32_precision("mkldnn", "matmul")
+    return torch.get_num_threads(), precision, flushes_denormals()
 
 
 def flushes_denormals() -> bool:

@@ -152,7 +152,7 @@ class Site(_C.Site):
         start = perf_counter()
         with collector.paused():
             layout = self.routine.layout_for(code, with_probes)
-        collector.leave_out(layout)
+        _C.untrack(layout)
         Site.charge(perf_counter() - start)
         return layout
 
@@ -176,7 +176,7 @@ def _is_top_level(code: CodeType) -> bool:
 
 
 def _describe(code: CodeType) -> Site:
-    collector.leave_out(site := Site())
+    _C.untrack(site := Site())
     site.treatment = treatment = treatment_of_function(code.co_filename, code.co_qualname)
     # A class body is run once, for its effects on a namespace.
     is_class_body = not code.co_flags & inspect.CO_OPTIMIZED and not _is_top_level(code)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb import _C, collector, torch_compat
+from magpy_nb import _C, torch_compat
 from magpy_nb.capture.state.cuts import Cut, unmodelled
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import (
@@ -67,7 +67,7 @@ def _ops() -> dict[Any, Op]:
             is_special = name.startswith("__") and namespace != "method"
             if (is_native and not is_special) or (namespace == "method" and name in _SLOTS):
                 ops[function] = Op(namespace, name)
-    collector.leave_out(*ops.values())
+    _C.untrack(*ops.values())
     return ops
 
 
