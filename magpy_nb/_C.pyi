@@ -145,6 +145,9 @@ def max_pool(
     The addresses are those of the source, the values and the indices.
     """
 
+def draw_bernoulli(generator: Any, address: int, count: int, p: float, /) -> bool:
+    """Into float32 values. If it gives False, the generator has not moved on its account."""
+
 def bytes_at(address: int, size: int, /) -> bytes: ...
 def copy_memory(target: int, source: int, size: int, /) -> None: ...
 

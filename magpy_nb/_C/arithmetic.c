@@ -12,12 +12,6 @@
 /* Sources that aren't contiguous are gathered, so many values at a time. */
 #define BLOCK 256
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define FOR_EACH_PROCESSOR __attribute__((target_clones("avx512f", "fma", "default")))
-#else
-#define FOR_EACH_PROCESSOR
-#endif
-
 /* Each is a name, its number of sources, and its value. */
 #define FORMULAS(X)                                                                           \
     X(copy, 1, a[i])                                                                          \

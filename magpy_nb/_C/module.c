@@ -18,7 +18,8 @@ populate(PyObject *module)
     PyMethodDef *tables[] = {site_functions, hook_functions, frame_functions, watcher_functions,
                              primitive_functions, signal_functions, autograd_functions,
                              reachable_functions, schedule_functions, pooling_functions,
-                             stepping_functions, trace_step_functions, constructor_functions};
+                             bernoulli_functions, stepping_functions, trace_step_functions,
+                             constructor_functions};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++) {
         if (PyModule_AddType(module, types[i]) < 0) {
             return -1;

@@ -115,6 +115,12 @@ typedef struct {
 typedef void Team(void (*work)(void *), void *job, unsigned threads, unsigned flags);
 
 extern _Thread_local HookState hook_state;
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define FOR_EACH_PROCESSOR __attribute__((target_clones("avx512f", "fma", "default")))
+#else
+#define FOR_EACH_PROCESSOR
+#endif
+
 extern PyTypeObject ProbeType, SiteType, WatcherType, ProgramType, ScheduleType, LoopType,
     ProductType, TraceStepType;
 extern PyObject *missing; /* stands for an empty slot or an absent key */
@@ -122,7 +128,7 @@ extern PyObject *left;    /* returned by a frame that left through a probe */
 extern PyMethodDef site_functions[], hook_functions[], frame_functions[], watcher_functions[],
     primitive_functions[], signal_functions[], autograd_functions[], reachable_functions[],
     schedule_functions[], pooling_functions[], stepping_functions[], trace_step_functions[],
-    constructor_functions[];
+    constructor_functions[], bernoulli_functions[];
 
 /* hook.c */
 void set_hook_state(PyThreadState *thread, HookState state);

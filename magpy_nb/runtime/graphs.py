@@ -30,9 +30,9 @@ from magpy_nb.policy.trials import BURST_SECONDS
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.heap import raise_trim_threshold
-from magpy_nb.runtime.linears import Linears
 from magpy_nb.runtime.makers import CpuMaker, GpuMaker
 from magpy_nb.runtime.scheduled import EagerTier, Scheduled
+from magpy_nb.runtime.stand_ins import StandIns
 from magpy_nb.runtime.updates import scheduled_update
 from magpy_nb.verify.launches import Recorder
 
@@ -99,7 +99,7 @@ class SharedGraph:
         """For a graph that has no schedule, or none for most sizes."""
         if not self.backend.is_own:
             return self.as_written
-        start, stand_ins = perf_counter(), self._graphs.linears.stand_ins(self.graph)
+        start, stand_ins = perf_counter(), self._graphs.stand_ins.for_graph(self.graph)
         update = scheduled_update(self)
         function = uncompiled(self.graph, update, stand_ins) if update or stand_ins else None
         self.account.charge_since(start, perf_counter())
@@ -352,7 +352,7 @@ class Graphs:
         self.compiler = compiler
         self.log = log
         self.account = account
-        self.linears = Linears(account)
+        self.stand_ins = StandIns(account)
         self._shared: dict[tuple[str, Backend], SharedGraph] = {}
 
     def distinct(self) -> list[SharedGraph]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from magpy_nb import torch_compat
+from magpy_nb.backends import bernoulli
 from magpy_nb.ir.schedule import Call
 
 _Binding = Callable[..., Any] | None
@@ -46,6 +47,8 @@ def bind(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any)
         _found[key] = _find(op, args, kwargs, {}), with_out
     function, call.with_out = _found[key]
     call.function = function or call.function
+    if op is bernoulli.OP and args[0].is_cpu:
+        call.function = bernoulli.bernoulli_
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from magpy_nb import torch_compat
+from magpy_nb.backends import bernoulli
 from magpy_nb.backends.fx_module import bound_call
 from magpy_nb.backends.outputs import copy_with_strides
 from magpy_nb.ir.graph import Ref
@@ -63,6 +64,8 @@ class EagerCall:
     def function(self) -> Callable[[list[torch.Tensor], list[int]], list[torch.Tensor]]:
         """It runs on every replay, so all that can be is worked out here."""
         op = OWN_OPS.get(self.op) or operator.attrgetter(self.op)(torch.ops)
+        if op is bernoulli.OP:
+            op = bernoulli.bernoulli_
         if self.generator is not None:
             op = _drawing_from(self.generator, op)
         call = bound_call(op, self.args, self.kwargs, len(self.inputs) + self.sizes)

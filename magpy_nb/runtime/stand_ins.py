@@ -1,4 +1,4 @@
-"""Our matrix kernel for the linear layers of a graph that runs as it was written."""
+"""Our kernels for the linear layers and the dropout of a graph that runs as it was written."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from magpy_nb import _C
+from magpy_nb.backends import bernoulli
 from magpy_nb.backends.eager.products import (
     WORK_PER_THREAD,
     ZERO_ADDRESS,
@@ -25,11 +26,11 @@ from magpy_nb.ir.schedule import View
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.demand import RUNS_TO_PAY
 
-LINEAR = Op("nn", "linear")
+LINEAR, DROPOUT = Op("nn", "linear"), Op("torch", "dropout")
 MAX_REMEMBERED = 4096
 
 
-class Linears:
+class StandIns:
     """All graphs share it, since layers and sizes recur. A trial waits until it would have paid."""
 
     def __init__(self, account: SessionAccount) -> None:
@@ -37,12 +38,16 @@ class Linears:
         self._runs: Counter[Hashable] = Counter()
         self._products: dict[Hashable, _C.Product | None] = {}
 
-    def stand_ins(self, graph: Graph) -> dict[Op, Callable[..., Any]]:
+    def for_graph(self, graph: Graph) -> dict[Op, Callable[..., Any]]:
         has_modes = any(node.op.namespace == "mode" for node in graph.nodes)
         if graph.gpu or has_modes or torch_settings.has_autocast(graph.settings):
             return {}
-        has_use = any(node.op == LINEAR and not node.grad_enabled for node in graph.nodes)
-        return {LINEAR: self._linear} if has_use else {}
+        found: dict[Op, Callable[..., Any]] = {}
+        if any(node.op == LINEAR and not node.grad_enabled for node in graph.nodes):
+            found[LINEAR] = self._linear
+        if any(node.op == DROPOUT and node.args[2:] == (True,) for node in graph.nodes):
+            found[DROPOUT] = bernoulli.dropout
+        return found
 
     @functools.cached_property
     def _eager(self) -> Callable[..., Any]:
