@@ -117,6 +117,8 @@ class RegionAccount(Account):
         # Its savings less its costs since there was new code, and whether it had any since a pause.
         self._profit, self._has_spent = 0.0, False
         self._pause_weight = 1.0
+        # Of its records: their steps so far, and what each saves in the turn that is under way.
+        self.replayed_steps, self.saving_per_step = 0, 0.0
 
     def add(self, seconds: float, now: float) -> None:
         super().add(seconds, now)

@@ -38,10 +38,13 @@ class Hits:
         runner.hits += hits
         record.log.hits += hits
         record.log.seconds += seconds
-        baseline = runner.baseline
-        saved = baseline.credit(seconds / hits) if baseline else runner.trial.saving
+        own, baseline, steps = point.account, runner.baseline, len(record.steps)
+        if point.starts_region:
+            own.saving_per_step = runner.trial.saving / runner.trial.steps
+        saved = baseline.credit(seconds / hits) if baseline else own.saving_per_step * steps
         account.saved_seconds += saved * hits
-        point.account.saved_seconds += saved * hits
+        own.saved_seconds += saved * hits
+        own.replayed_steps += steps * hits
         if point.records and record is not point.records[0]:
             point.promote(record)
         if runner.hits % HITS_PER_CAPTURE < hits:

@@ -44,6 +44,7 @@ class Turn(NamedTuple):
     batch: int
     number: int
     hits: int
+    steps: int
     region_seconds: float
     record_seconds: float
 
@@ -99,8 +100,8 @@ class Reviewer:
             stopwatch = Stopwatch(graph.gpu if graph else None)
             totals = account.saved_seconds, account.hit_seconds, account.one_off_seconds
             self._timed_records += record is not None
-            hits = record.runner.hits if record else 0
-            counts = self._timed_records, trial.batch, point.turns, hits
+            hits, steps = record.runner.hits if record else 0, point.account.replayed_steps
+            counts = self._timed_records, trial.batch, point.turns, hits, steps
             logged = point.log.replay_seconds, record.log.seconds if record else 0.0
             turns.append(Turn(point, record, trial, way, stopwatch, *totals, *counts, *logged))
             point.next_review += trial.batch - 1
@@ -140,6 +141,8 @@ class Reviewer:
         if not turn.record and (holds_hits or holds_trial):
             turn.trial.restart_round()  # Otherwise only the turns that miss would be compared.
         elif one_off <= MAX_ONE_OFF_SHARE * seconds:
+            steps = (turn.point.account.replayed_steps - turn.steps) / turn.batch
+            turn.trial.steps = max(turn.trial.steps, steps)
             self._ended.append((turn, account.saved_seconds - turn.saved_seconds, one_off))
             _note_for_statistics(turn, seconds, account.hit_seconds - turn.hit_seconds)
 

@@ -446,3 +446,20 @@ def test_a_chain_of_calls_around_a_winner_has_one_trial(costs, monkeypatch):
     for _ in range(30):
         run()
     assert reviewed == {"run", "often", "step"} and counts()["hits"] > 80
+
+
+def test_a_turn_that_misses_after_a_cut_is_not_credited_with_the_whole_saving(costs, monkeypatch):
+    costs[4] = FAST / 2
+    body = "def run():\n y = x * 2\n time.time()\n for _ in range(20): y = y.sin() * z\n return y"
+    pair = Pair(f"import time\nz = torch.ones(4)\n{body}", wait=False).run(60)
+    account = session.graphs.account
+
+    def credit():
+        before = account.saved_seconds
+        assert new_hits(pair, 1) == 1
+        return account.saved_seconds - before
+
+    assert (whole := credit()) == pytest.approx(0.01 - FAST)
+    monkeypatch.setattr(Points, "may_capture", lambda *_: False)
+    pair.change("z = z.double()")
+    assert 0 < credit() < whole / 2
