@@ -5,6 +5,7 @@ import pytest
 from harness import Pair, counts, define
 
 import magpy_nb
+from magpy_nb.runtime.session import session
 
 SETUP = """
 import random
@@ -149,3 +150,44 @@ def test_clearing_the_number_that_gauss_keeps():
     pair = step("h = h * _own.gauss(0, 1); _own.gauss_next = None; h = h * _own.gauss(0, 1)")
     assert_same_streams(pair.run(5))
     assert counts()["hits"] >= 3 and breaks()
+
+
+PATCHED = f"""{SETUP}
+def corners():
+    top, left = _legacy.randint(0, 30, size=None), _own.randint(0, 2)
+    return np.clip(top, 2, 40), top + _legacy.randint(3, 9), left
+def run():
+    w.grad, batch = None, data.clone() if is_copied else data
+    top, bottom, left = corners()
+    {{}}
+    (batch * w * ((bottom - top) / 40)).sin().sum().backward()
+"""
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("is_copied", [True, False])
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "batch[top:bottom, left:] = batch.flip(0)[top:bottom, left:]",
+        "batch[top:bottom] = 0.5",
+        "batch = batch.roll(int(bottom), 0)",
+    ],
+)
+def test_a_random_patch_is_left_to_python_by_the_first_capture(patch, is_copied, wait):
+    pair = Pair(f"is_copied = {is_copied}\n{PATCHED.format(patch)}", wait=wait).run(7)
+    assert_same_streams(pair)
+    assert counts()["hits"] == 6
+    steps = [log for log in session.log.records if log.hits == 6]
+    assert len(steps) == len(session.log.records)
+    assert sum(graph.operations > 4 for graph in session.log.graphs) == 1
+
+
+def test_a_window_at_a_random_offset_needs_one_capture():
+    body = "w.grad = None\n at = _own.randint(0, 30)\n (data[at : at + 5] * w).sum().backward()"
+    Pair(f"{SETUP}def run():\n {body}").run(8).expect(hits=7)
+
+
+def test_a_random_size_does_not_split_a_model_that_has_begun():
+    body = "w.grad = None\n n = _own.randint(1, 2)\n (data * w).roll(n, 0)[0].sum().backward()"
+    Pair(f"{SETUP}def run():\n {body}").run(12).expect(hits=10, graphs=2)

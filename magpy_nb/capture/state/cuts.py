@@ -51,6 +51,13 @@ class Cut(Exception):
         self.checkpoint = checkpoint
 
 
+class UnseenDraw(Cut):
+    """At a call that gives a random number."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(Reason.UNKNOWN_CALL, name)
+
+
 class Raised(Exception):
     """The user's program raises, and the guards so far imply that it does."""
 

@@ -54,7 +54,7 @@ class Reader(Journal):
         entry_grad_mode frame grad_mode inputs instructions last_operation feedback model_parts
         operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
         written_inputs has_number_branch repeats duplicates distinct drawn drawn_branches
-        read_objects
+        read_objects drawn_earlier
     """.split()
     frame: Frame  # the one that is running
 
@@ -90,6 +90,8 @@ class Reader(Journal):
         # Random numbers of Python's and what is computed from them, and the places that test one.
         self.drawn: set[Step] = set()
         self.drawn_branches: list[tuple[Any, int]] = []
+        # Inputs that follow from such numbers, which the same run drew before the trace began.
+        self.drawn_earlier: set[Step] = set()
         # Whether the capture has learnt something that makes this trace not worth keeping.
         self.should_retry = False
 
@@ -208,6 +210,24 @@ class Reader(Journal):
         inner = (one.args for one in steps if one.function in _TESTS)
         return not self.drawn.isdisjoint(steps) or any(map(self.is_drawn, inner))
 
+    def follows(self, step: Step | None, sources: set[Step]) -> bool:
+        """Whether it is one of them, or the host computes it from one."""
+        pending, seen = [step] if step and sources else [], set()
+        while pending:
+            if (one := pending.pop()) in sources:
+                return True
+            if one.kind is _HOST and one not in seen:
+                seen.add(one)
+                pending += [arg for arg in one.args if isinstance(arg, Step)]
+        return False
+
+    def cut_if_drawn(self, value: Plain) -> None:
+        """Before a model has begun, a cut costs less than a record for each random value does."""
+        if self.follows(value.step, self.drawn_earlier) or value.step in self.drawn:
+            has_begun = any(tensor.requires_grad for tensor in self.inputs.values())
+            if not (has_begun or self.feedback.wants_one_graph):
+                raise Cut(Reason.RANDOM_BRANCH)
+
     def _before_drawn_branch(self, place: tuple[Any, int]) -> None:
         """Each doubles the records. That is worth it only to keep a backward pass in the graph."""
         self.drawn_branches.append(place)
@@ -271,8 +291,10 @@ class Reader(Journal):
             assert value.step is not None
             if self.waits_for_values(value) and type(value.real) not in BOOLEANS:
                 raise Cut(Reason.NUMBER_FROM_TENSOR, "Python")
-            if type(value.real) in NUMBERS_AND_TEXT and self.widens(value, widening.CONSTANTS):
-                raise Cut(Reason.CHANGING_VALUE)
+            if type(value.real) in NUMBERS_AND_TEXT:
+                if self.widens(value, widening.CONSTANTS):
+                    raise Cut(Reason.CHANGING_VALUE)
+                self.cut_if_drawn(value)
             self.guard(_C.is_equal, value.step, value.real)
             value.is_pinned = value.is_typed = True
         return value.real
@@ -286,6 +308,7 @@ class Reader(Journal):
         if value.is_pinned:
             return False
         value.is_volatile = value.is_volatile or self.widens(value, widening.NUMBERS)
+        value.is_volatile = value.is_volatile or self.follows(value.step, self.drawn_earlier)
         return value.is_volatile
 
     def widens(self, value: Plain, limit: int) -> bool:

@@ -328,6 +328,9 @@ def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) 
     """The view is taken before the graph, and becomes one of its inputs."""
     assert isinstance(tensor, Tensor)
     tensor_values.refuse_rebound(tensor)
+    # A random patch mostly changes in size, and overlaps the input that the model then reads.
+    for bound in (indices.basic_parts(r, index) or []) if value else []:
+        r.cut_if_drawn(bound)
     real_index, operand = host.Operands(r)(index)
     step = Step(Kind.HOST, GETITEM.resolve(), (tensor.step, operand))
     r.guard(_C.is_falsy, Step(Kind.HOST, _C.field, (tensor.step, _REQUIRES_GRAD)))

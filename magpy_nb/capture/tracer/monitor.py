@@ -23,6 +23,7 @@ from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import CALLED, WAIT, Plain, Shadow
 from magpy_nb.capture.tracer import loops, segments
+from magpy_nb.capture.tracer.draws import Draws
 from magpy_nb.capture.tracer.stepping import MismatchError, advance, check_top
 from magpy_nb.capture.values.iterators import Generator
 from magpy_nb.errors import InternalError, is_strict
@@ -92,6 +93,7 @@ class Monitor:
         self._suspensions = _C.suspensions()
         self._has_seen_work = self._has_kept_work = False
         self._split_by: Cause | None = None
+        self._draws = Draws()
         # The cuts since the last backward pass that may have parted the next from its forward pass.
         self._suspects: list[Cause] = []
 
@@ -337,6 +339,7 @@ class Monitor:
         for outer in frame.chain():
             outer.hooks_callees = outer.needs_check = False
         segments.shadow_frames(r, frame, suspended)
+        self._draws.mark(r, frame)
         return r
 
     def _cut_for_restart(self, r: Recorder, cut: Cut) -> bool:
@@ -349,6 +352,7 @@ class Monitor:
         if r.autograd.transforms.depth:
             r.autograd.transforms.give_up(r.feedback, cut)
             r.should_retry = True
+        self._draws.note_cut(r, cut)
         exit = cut.checkpoint or r.frame.checkpoint()
         cause, split_by = self._cause_of(r, cut, exit), None
         if (

@@ -18,11 +18,10 @@ import numpy as np
 from magpy_nb import _C
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects import attributes, calls
-from magpy_nb.capture.state.cuts import Cut
+from magpy_nb.capture.state.cuts import UnseenDraw
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import FLOATS, INTEGERS, Obj, Plain, Run, Shadow
 from magpy_nb.capture.values.stores import namespace
-from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
 
 _OF_INTEGERS = "randint randrange getrandbits".split()
@@ -70,17 +69,17 @@ def _draw(
     # Before any op, a cut costs less than the copy does.
     is_midway = r.operations or any(frame.open_loops for frame in r.frame.chain())
     if not (is_known and is_midway and tail) or r.autograd.is_in_backward:
-        raise Cut(Reason.UNKNOWN_CALL, name)
+        raise UnseenDraw(name)
     if not all(r.kind(arg) in kinds and not (arg.step and arg.step.late) for arg in args):
-        raise Cut(Reason.UNKNOWN_CALL, name)
+        raise UnseenDraw(name)
     assert isinstance(owner, Obj) and owner.step is not None
     copy_of: Any = _copy_of if kind is random.Random else _Copier().copy_of
     try:
         real = method(trial := copy_of(owner.real), *(arg.real for arg in args))
     except Exception:
-        raise Cut(Reason.UNKNOWN_CALL, name) from None
+        raise UnseenDraw(name) from None
     if type(real) not in (*INTEGERS, *FLOATS):
-        raise Cut(Reason.UNKNOWN_CALL, name)
+        raise UnseenDraw(name)
     if owner not in r.memos.generators:
         r.guard(_C.has_type, owner.step, kind)
         _guard_own_state(r, owner, name)
@@ -101,7 +100,7 @@ def _guard_own_state(r: Recorder, owner: Obj, name: str) -> None:
     if type(owner.real) is not random.Random:
         bits = r.read(owner.real._bit_generator, getattr, owner.step, "_bit_generator")
         if not isinstance(bits, Obj) or bits in r.distinct:
-            raise Cut(Reason.UNKNOWN_CALL, name)
+            raise UnseenDraw(name)
         r.touch(bits)
     r.touch(owner)
     r.assign(r, "must_be_distinct", True)
@@ -114,7 +113,7 @@ def _note_kept_number(r: Recorder, owner: Obj, trial: random.Random) -> None:
     if _KEPT in entries.written:
         source = entries.written[_KEPT][1].step
         if source is None or source.args != (copied, _KEPT):
-            raise Cut(Reason.UNKNOWN_CALL, "gauss()")
+            raise UnseenDraw("gauss()")
     r.steps.append(step := Step(Kind.HOST, getattr, (copied, _KEPT)))
     r.drawn.add(step)
     entries.set(r, Plain(_KEPT), Plain(getattr(trial, _KEPT), step, is_volatile=True))
@@ -122,8 +121,8 @@ def _note_kept_number(r: Recorder, owner: Obj, trial: random.Random) -> None:
 
 def _model_method(method: Callable[..., Any], most: int) -> None:
     @models(method)
-    def model(r: Recorder, owner: Shadow, /, *args: Shadow, _tail: bool) -> Plain:
-        return _draw(r, method, owner, args, _tail and len(args) <= most)
+    def model(r: Recorder, owner: Shadow, /, *args: Shadow, _tail: bool, **named: Shadow) -> Plain:
+        return _draw(r, method, owner, args, _tail and len(args) <= most and not named)
 
 
 def _model_function(function: Any, most: int) -> None:
@@ -131,16 +130,16 @@ def _model_function(function: Any, most: int) -> None:
     method = getattr(type(function.__self__), function.__name__)
 
     @models(function)
-    def model(r: Recorder, /, *args: Shadow, _tail: bool) -> Plain:
+    def model(r: Recorder, /, *args: Shadow, _tail: bool, **named: Shadow) -> Plain:
         owner = r.read(function.__self__, getattr, function, "__self__")
-        return _draw(r, method, owner, args, _tail and len(args) <= most)
+        return _draw(r, method, owner, args, _tail and len(args) <= most and not named)
 
 
 @models(random.Random.choice)
 def _choice(r: Recorder, owner: Shadow, items: Shadow, /, *, _tail: bool) -> Run[Shadow]:
     """It draws as `randrange` does."""
     if r.class_of(items).real not in (list, tuple):
-        raise Cut(Reason.UNKNOWN_CALL, "choice()")
+        raise UnseenDraw("choice()")
     length = yield from calls.call(r, Plain(len), [items])
     index = _draw(r, random.Random.randrange, owner, (length,), _tail)
     return (yield from calls.call(r, Plain(operator.getitem), [items, index]))
