@@ -10,10 +10,12 @@ so no other callee than one that loops is worth a layout meanwhile.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from magpy_nb.policy import account
 from magpy_nb.policy.quota import HOT_TURNS, Loop, Quota
+from magpy_nb.policy.weight import HEAVY_SHARE
 
 
 class Nesting:
@@ -25,6 +27,8 @@ class Nesting:
         # Each loop that is being scouted, and a deadline, so that a long turn's callees don't wait.
         self._scouted: dict[Quota, float] = {}
         self._weighed: dict[Quota, float] = {}
+        # Of the latest place that looked heavy: its callers, its run's time, and when it is due.
+        self._candidate: tuple[set[Quota], float, float] = set(), math.inf, 0.0
 
     @property
     def is_in_library(self) -> bool:
@@ -61,6 +65,14 @@ class Nesting:
     def is_undecided(self, quota: Quota, is_loop: bool, now: float) -> bool:
         """Whether a place may be captured in a few turns, and so is not to be given up yet."""
         return quota in self._weighed or self.defers(quota, is_loop, now)
+
+    def may_hold_candidate(self, quota: Quota, now: float) -> bool:
+        callers, seconds, due = self._candidate
+        return now < due and (quota in callers or (quota.latest_run_seconds or 0.0) >= seconds)
+
+    def note_candidate(self, seconds: float, now: float) -> None:
+        """A run of a place that looks heavy. Its callers stay hooked until it has been weighed."""
+        self._candidate = self.calls.copy(), seconds, now + seconds / HEAVY_SHARE
 
     def gives_way(self, quota: Quota, is_loop: bool) -> bool:
         """The code around a hot loop runs far less often, and so does what that code calls."""

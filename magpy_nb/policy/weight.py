@@ -33,6 +33,11 @@ class Window:
         self._runs = 0
         return self._seconds / max(span, self._seconds)
 
+    def looks_heavy(self, now: float) -> bool:
+        """By its runs so far, which don't fill it yet."""
+        is_telling = self._runs > 1 and self._seconds >= WINDOW_SECONDS
+        return is_telling and self._seconds >= HEAVY_SHARE * (now - self._start)
+
     def note_sleep(self, seconds: float) -> None:
         """Its runs go uncounted for so long."""
         self._start += seconds

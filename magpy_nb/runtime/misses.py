@@ -102,7 +102,7 @@ class Misses:
             point.empty_runs += 1
             points.retire_if_hopeless(point)
             return interpret(frames, with_regions=not empty.returns), False
-        if options.is_accounted and not point.records:
+        if options.is_accounted:
             call_without(point.feedback.glimpses.take, frames[-1])
         if point.is_loop and points.defers(point, options):
             point.deferred_turns += may_count
@@ -118,7 +118,9 @@ class Misses:
             # Its callees would miss for the same reason, and are worth less than the whole is.
             if why.is_new_size or (point.log.hits and points.has_quota(point)):
                 is_futile |= any(record.covers_turn for record in point.records)
-            return run_given_up(point, frames, with_regions=not is_futile), bool(point.records)
+            result = run_given_up(point, frames, with_regions=not is_futile)
+            points.note_uncaptured_run(point)
+            return result, bool(point.records)
 
         point.log.gave_up = None
         call_without(point.feedback.glimpses.match, frames[-1])

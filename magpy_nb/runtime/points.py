@@ -312,6 +312,13 @@ class Points:
         if sleep and not any(other.records for other in at_probe):
             point.probe.sleep(sleep)
 
+    def note_uncaptured_run(self, point: Point) -> None:
+        """For one that has just ended."""
+        quota, now = point.quota, perf_counter()
+        is_open = quota.is_in_library and not quota.weight.is_known
+        if is_open and quota.weight.window.looks_heavy(point.account.busy_time(now)):
+            self.nesting.note_candidate(quota.latest_run_seconds or 0.0, now)
+
     def begin_cell(self) -> None:
         self._has_cell_renewed = False
 

@@ -136,7 +136,8 @@ class Reviewer:
     def _stop_timing(self, turn: Turn, now: float) -> None:
         account, seconds = self._account, turn.stopwatch.stop(now)
         one_off = account.one_off_seconds - turn.one_off_seconds
-        holds_hits = account.hit_seconds - turn.hit_seconds > MAX_HIT_SHARE * seconds
+        own = turn.point.log.replay_seconds - turn.region_seconds  # after a cut, with no trial
+        holds_hits = account.hit_seconds - turn.hit_seconds - own > MAX_HIT_SHARE * seconds
         holds_trial = self._timed_records != turn.timed_records
         if not turn.record and (holds_hits or holds_trial):
             turn.trial.restart_round()  # Otherwise only the turns that miss would be compared.
@@ -152,8 +153,10 @@ class Reviewer:
         self._compiler.unpause_worker()
 
     def _would_capture(self, point: Point, frames: list[Suspended], options: Options) -> bool:
-        """Whether a capture is due here: now, or once a loop has been scouted and weighed."""
+        """Whether a capture is due here or in a callee: now, or once it is scouted and weighed."""
         points = self._points
+        if points.nesting.may_hold_candidate(point.quota, perf_counter()):
+            return True
         is_due = points.may_capture(point, options) or points.is_undecided(point, options)
         return is_due and not point.is_dormant and point.find_empty_run(frames) is None
 

@@ -463,3 +463,39 @@ def test_a_turn_that_misses_after_a_cut_is_not_credited_with_the_whole_saving(co
     monkeypatch.setattr(Points, "may_capture", lambda *_: False)
     pair.change("z = z.double()")
     assert 0 < credit() < whole / 2
+
+
+def test_a_record_that_starts_after_a_cut_can_lose_too(costs):
+    costs[4] = SLOW
+    pair = Pair("import time\ndef run():\n time.time()\n return x * 2", wait=False).run(60)
+    assert counts()["hits"] and new_hits(pair, 20) == 0
+
+
+def test_the_callers_of_a_librarys_heavy_function_stay_hooked_until_it_is_weighed(
+    clock, monkeypatch
+):
+    monkeypatch.setattr(points, "is_installed", lambda _: True)
+    monkeypatch.setattr(
+        Trial, "choose", lambda trial, *_: Way.PLAIN if is_outer(trial) else Way.JIT
+    )
+    names = define("""
+        def model(work):
+            work()
+            return x * 2
+        def outer(work): return model(work)
+        def run(work):
+            os.getpid()
+            return [*map(outer, [work] * 24)]
+    """)
+
+    def is_outer(trial):
+        found = session._driver.points._points.values()
+        return any(one.trial is trial and one.log.origin.function == "outer" for one in found)
+
+    def only_model(self, point, options, may_capture=Points.may_capture):
+        return point.log.origin.function == "model" and may_capture(self, point, options)
+
+    monkeypatch.setattr(Points, "may_capture", only_model)
+    ticks = map(functools.partial(setattr, clock, "now"), itertools.count(0.02, 0.02))
+    magpy_nb.compile(names["run"], backend="eager")(ticks.__next__)
+    assert counts()["graphs"] == 1

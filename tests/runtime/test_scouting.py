@@ -1,5 +1,7 @@
 """A loop's first turn is not captured, under default options and on a made-up clock."""
 
+import collections
+
 import pytest
 import torch
 from harness import Pair, counts, define, explanations
@@ -278,3 +280,24 @@ def run():
     Pair(source, wait=False).run(1)
     assert [shared.graph.is_dynamic for shared in session.graphs.distinct()][-1:] == [True]
     assert sum(region.records for region in session.log.regions if region.kind == "loop") == 1
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        collections.UserDict,
+        collections.OrderedDict,
+        lambda items: collections.namedtuple("Batch", "ids")(**items),
+    ],
+)
+def test_sizes_are_glimpsed_in_any_kind_of_batch(wrap, monkeypatch):
+    source = "def run(batch): return (batch[0] if isinstance(batch, tuple) else batch['ids']) * 2"
+    run = magpy_nb.compile(define(source)["run"], backend="eager")
+    monkeypatch.setattr(Reviewer, "backs_off", lambda *_: False)
+    with monkeypatch.context() as in_debt:
+        in_debt.setattr(Points, "may_capture", lambda *_: False)
+        for length in (5, 6, 7):
+            run(wrap({"ids": torch.ones(length)}))
+    for length in (8, 9, 10):
+        assert run(wrap({"ids": torch.ones(length)})).tolist() == [2] * length
+    assert counts() == {"hits": 2, "graphs": 1, "breaks": 0}

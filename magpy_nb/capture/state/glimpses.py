@@ -6,6 +6,7 @@ Those that have varied are symbolic in the first capture, which saves two with c
 from __future__ import annotations
 
 import itertools
+from collections import UserDict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from magpy_nb.policy.widening import MAX_REMEMBERED, Observations
 
 # Enough for a numbered batch that keeps its tensors in a mapping object.
 ITEM_DEPTH = 5
+_SEQUENCES: tuple[Any, ...] = (tuple, list)
 
 
 class Glimpses:
@@ -58,10 +60,13 @@ def _tensors_in(frame: Suspended) -> Iterator[tuple[int, torch.Tensor]]:
 
 def _parts_of(value: Any, opens_objects: bool) -> list[Any]:
     """A tensor is its own part. This runs no code of the user's."""
-    if type(value) is torch.Tensor:
+    kind = type(value)
+    if kind is torch.Tensor:
         return [value]
-    if opens_objects and type(attributes := _C.instance_dict(value)) is dict:
-        value = attributes
-    is_sequence = type(value) is tuple or type(value) is list
-    parts = value.values() if type(value) is dict else value if is_sequence else ()
+    if not _C.is_subtype(kind, dict) and type(attributes := _C.instance_dict(value)) is dict:
+        is_wrapper = _C.is_subtype(kind, UserDict)
+        value = attributes.get("data") if is_wrapper else attributes if opens_objects else value
+    base: Any = _C.native_base(type(value))
+    is_mapping = _C.is_subtype(base, dict)
+    parts = dict.values(value) if is_mapping else base.__iter__(value) if base in _SEQUENCES else ()
     return list(itertools.islice(parts, MAX_REMEMBERED))
