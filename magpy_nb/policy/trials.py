@@ -139,6 +139,11 @@ class Trial:
         """How many turns in a row the next timing takes."""
         return self._round.batch
 
+    @property
+    def lost_until(self) -> float:
+        """When its next round is due if it has lost, and otherwise zero."""
+        return self._due_time
+
     def counts_last_turn(self, turn: int) -> bool:
         """A loop's last turn runs on into what follows, so it counts only in a loop of one turn."""
         previous, self._last_turn = self._last_turn, turn

@@ -92,6 +92,7 @@ class Driver:
         if options != self._options:
             self._options = options
             self.account.note_news()
+        self.points.end_rests()
 
     def _serve(
         self,

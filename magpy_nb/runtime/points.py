@@ -94,6 +94,7 @@ class Point:
         is_cells_loop = self.is_entry and self.routine.is_cell and self.routine.has_own_loop
         self.next_review = math.inf if is_cells_loop else WARM_UP_TURNS
         self.backoff = None if is_cells_loop else Backoff()
+        self.lost_until = 0.0  # if a verdict has sent its latest turn to plain Python
         self.is_being_timed = False
         self.plain_batch = 1  # the turns that `run_plain` is to run next
         # All points at one probe share it.
@@ -214,6 +215,8 @@ class Points:
         self._prompt_outputs: set[tuple[Routine, int]] = set()
         self._next_sweep = MIN_SWEEP
         self._has_cell_renewed = False
+        # The probes of cells' statements that sleep for their loops' sake, and the news until then.
+        self._resting: dict[_C.Probe, int] = {}
         # The points of a cell may be swept between two of its runs, which makes it no newer.
         self._known_code: set[tuple[int, str | None]] = set()
 
@@ -318,6 +321,19 @@ class Points:
         is_open = quota.is_in_library and not quota.weight.is_known
         if is_open and quota.weight.window.looks_heavy(point.account.busy_time(now)):
             self.nesting.note_candidate(quota.latest_run_seconds or 0.0, now)
+
+    def rest(self, statement: Point, seconds: float) -> None:
+        """Its loops have all lost. Their probes alone would slow turns of a few microseconds."""
+        if seconds > 0:
+            statement.probe.sleep(seconds)
+            self._resting[statement.probe] = self._account.news
+
+    def end_rests(self) -> None:
+        """Those since which there has been news."""
+        for probe, news in self._resting.copy().items():
+            if news != self._account.news:
+                self._resting.pop(probe, None)
+                probe.sleep(0)
 
     def begin_cell(self) -> None:
         self._has_cell_renewed = False

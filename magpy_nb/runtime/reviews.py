@@ -89,6 +89,7 @@ class Reviewer:
             way = Way.JIT
         else:
             way = trial.choose(point.turns, self._account.news, checked)
+        point.lost_until = trial.lost_until if way is Way.PLAIN else 0.0
         point.review_gap = point.review_gap + 1 if way is Way.JIT else 0
         point.next_review = point.turns + point.review_gap
         if way is Way.PLAIN:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from time import perf_counter
 
 from magpy_nb import _C
@@ -25,6 +26,8 @@ class Visit:
         self._scouted: list[Point] = []
         self._unrecorded_call: Point | None = None
         self._call_start = 0.0
+        # The earliest next trial of its loops. Zero unless a verdict has sent each turn to Python.
+        self._lost_until = math.inf
         # Of the latest turn. Its start leaves out the time that deciding has taken.
         self.is_backing_off, self.start = False, 0.0
 
@@ -36,6 +39,15 @@ class Visit:
         self, point: Point, frames: list[Suspended], options: Options, start: float
     ) -> bool:
         """Returns whether it is for plain Python."""
+        point.lost_until = 0.0
+        is_for_python = self._begin_turn(point, frames, options, start)
+        if point.is_loop:
+            self._lost_until = min(self._lost_until, point.lost_until)
+        return is_for_python
+
+    def _begin_turn(
+        self, point: Point, frames: list[Suspended], options: Options, start: float
+    ) -> bool:
         reviewer = self._reviewer
         if self._scouted or point.turns == 1 or (point.is_loop and point.quota.is_being_weighed):
             self._scout(point, options)
@@ -66,6 +78,10 @@ class Visit:
     def end(self) -> None:
         """Also after an exception, whose turns say nothing."""
         if (call := self._unrecorded_call) is not None:
+            has_lost = self._lost_until < math.inf and self._hits_before[call] == self._log.hits
+            if has_lost and call.routine.is_cell:  # A run that began later would outlast the loss.
+                now = perf_counter()
+                self._points.rest(call, self._lost_until - now - (now - self._call_start))
             self._note_hits(call)
             self._nesting.calls.discard(call.quota)
             if call.quota.is_in_library and call.backoff and not call.backoff.has_held_hits:

@@ -7,6 +7,7 @@ import pytest
 import magpy_nb
 from magpy_nb.policy import trials
 from magpy_nb.report.gains import Gain, Timing
+from magpy_nb.runtime.session import session
 
 LOOP = "%%magpy --backend eager\nfor _ in range(200): y = x.sin()"
 
@@ -105,3 +106,19 @@ def test_all_costs_count_toward_breaking_even():
         saved=2, scaled=2, timed_hits=10, capturing=0.25, waiting=1.75, missing=1, preparing=1
     )
     assert (gain.speed_up(4), gain.hits_to_break_even()) == (0.5, 10)
+
+
+def test_a_cell_whose_loop_has_lost_runs_as_it_was_written_until_a_pause(notebook, costs, clock):
+    costs["hit"] = 0.05
+    cell = "%%magpy --backend eager\nfor _ in range(40):\n    y = x * 2"
+
+    def stops():
+        before = sum(point.turns for point in session._driver.points._points.values())
+        (line,) = notebook.run(cell).lines
+        return sum(point.turns for point in session._driver.points._points.values()) - before, line
+
+    *_, (count, line) = [stops() for _ in range(4)]
+    assert count == 0 and notebook.variables["y"].equal(notebook.variables["x"] * 2)
+    assert "no faster than plain Python" in line
+    clock.now += 1
+    assert stops()[0] > 1
