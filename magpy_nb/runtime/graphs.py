@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
@@ -27,6 +29,7 @@ from magpy_nb.ir.steps import Step
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.quota import HITS_PER_CAPTURE
 from magpy_nb.policy.trials import BURST_SECONDS
+from magpy_nb.policy.weight import WINDOW_RUNS
 from magpy_nb.report.events import EventLog, GraphLog, RegionLog
 from magpy_nb.report.usage import Usage
 from magpy_nb.runtime.heap import raise_trim_threshold
@@ -72,7 +75,9 @@ class SharedGraph:
         self._compiling_backend = replace(backend, cuda_graphs=None)  # The code is the same.
         # On a GPU, what launches the code of each trusted build.
         self._launchers: dict[Build, GraphFunction] = {}
-        # A moving average of its uncompiled runs on all threads.
+        # Its latest uncompiled runs on all threads, and their median. One that the worker has
+        # slowed would otherwise hide all that the worker costs.
+        self._recent_seconds: deque[float] = deque(maxlen=WINDOW_RUNS)
         self._usual_seconds = 0.0
         # Those of its builds that are done, or have had a setback.
         self._reported: dict[Build, None] = {}
@@ -137,6 +142,9 @@ class SharedGraph:
 
     def note_schedule(self) -> None:
         self.account.note_news()
+        if self._recent_seconds:  # It is faster now, and is timed anew with the worker paused.
+            self._recent_seconds.clear()
+            self._graphs.compiler.pause_worker()
         for runner in list(self.runners):
             runner.note_schedule(self)
 
@@ -211,7 +219,8 @@ class SharedGraph:
             compiler.lending_seconds += seconds
             compiler.lost_seconds += seconds - self._usual_seconds
         else:
-            self._usual_seconds = (seconds + 3 * (self._usual_seconds or seconds)) / 4
+            self._recent_seconds.append(seconds)
+            self._usual_seconds = statistics.median_low(self._recent_seconds.copy() or [seconds])
         self.note_uncompiled_run(seconds, runs)
         return outputs
 

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from magpy_nb.policy.account import STAKE_SECONDS, SessionAccount
-from magpy_nb.policy.pacing import PATIENCE_SECONDS, Pacer, Reading
+from magpy_nb.policy.account import SAVINGS_SHARE, STAKE_SECONDS, SessionAccount
+from magpy_nb.policy.pacing import COMPILE_SECONDS, PATIENCE_SECONDS, Pacer, Reading
 
 STEP = 0.25
 
@@ -34,11 +34,14 @@ def test_a_cell_that_needs_every_core_loses_little():
     assert machine.account.affords_capture(True, 32)
 
 
-def test_savings_pay_for_it():
-    machine = Machine(cores=2)
-    machine.run(5, cost=0.5)
-    machine.account.saved_seconds += 1
-    assert machine.is_held and machine.run(1, cost=0.5) > 0
+@pytest.mark.parametrize("cost", [0.4, 0.8])
+def test_once_held_it_goes_on_when_savings_pay_for_a_whole_compile_at_its_cost(cost):
+    machine, price = Machine(cores=2), cost * COMPILE_SECONDS / SAVINGS_SHARE
+    machine.run(5, cost)
+    machine.account.saved_seconds += 0.9 * price
+    assert machine.is_held and machine.run(1, cost) == 0
+    machine.account.saved_seconds += 0.2 * price
+    assert machine.run(1, cost) > 0
 
 
 def test_where_cores_are_free_a_passing_delay_holds_it_only_until_it_is_repaid():

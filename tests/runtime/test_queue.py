@@ -142,3 +142,17 @@ def test_a_graph_leaves_the_worker_a_core_and_the_account_hears_of_the_loss(monk
         may_end.set()
         session.close()
         torch.set_num_threads(before)
+
+
+def test_one_slow_run_does_not_hide_what_a_lent_core_costs(given, slow_graphs, monkeypatch):
+    times = iter([0.01] * 5 + [1.0] + [0.015] * 4)
+    slow_graphs(lambda *_: next(times))
+    fast = magpy_nb.compile(lambda x: x.sin() + 1)
+    for _ in range(7):
+        fast(torch.ones(2))
+    monkeypatch.setattr(compiler.Compiler, "needs_core", True)
+    monkeypatch.setattr(graphs, "call_with_a_thread_less", lambda run, inputs: run(*inputs))
+    before = session.graphs.compiler.lost_seconds
+    fast(torch.ones(2))
+    assert magpy_nb.stats().hits == 7
+    assert session.graphs.compiler.lost_seconds - before == pytest.approx(0.005)
