@@ -8,8 +8,13 @@ import torch
 from torch import Tensor
 
 from magpy_nb import _C, torch_compat
+from magpy_nb.ir.graph import Op
 
 OP = torch.ops.aten.bernoulli_.float
+# The native functions, since a user's patch of the public ones sees no such calls in eager.
+DROPOUT = Op("torch", "dropout")
+_EMPTY_LIKE, _BASE = Op("torch", "empty_like"), torch_compat.TensorBase
+_native = functools.cache(Op.resolve)
 # The generator's words, of 8 bytes each, and what comes before them.
 _STATE_BYTES = 8 * 624 + 24
 # Fewer values take torch less time than copying the state takes us.
@@ -19,19 +24,22 @@ MIN_VALUES = 1024
 def bernoulli_(tensor: Tensor, p: float = 0.5, generator: torch.Generator | None = None) -> Tensor:
     """As `OP`, for a tensor whose version counter doesn't matter."""
     source = generator or torch.default_generator
-    if _suits(tensor) and _C.draw_bernoulli(source, tensor.data_ptr(), tensor.numel(), p):
-        return tensor
-    return tensor.bernoulli_(p, generator=generator)
+    if not (_suits(tensor) and _C.draw_bernoulli(source, tensor.data_ptr(), tensor.numel(), p)):
+        _BASE.bernoulli_(tensor, p, generator=generator)
+    return tensor
 
 
 def dropout(input: Tensor, p: float, train: bool) -> Tensor:
     """As `torch.dropout`, for a graph with no schedule."""
     is_ours = train and type(p) is float and 0 < p < 1 and _suits(input) and _drops_as_torch()
-    return _dropped(input, p) if is_ours else torch.dropout(input, p, train)
+    result: Tensor = _dropped(input, p) if is_ours else _native(DROPOUT)(input, p, train)
+    return result
 
 
 def _dropped(input: Tensor, p: float) -> Tensor:
-    return input * bernoulli_(torch.empty_like(input), 1 - p).div_(1 - p)
+    mask = bernoulli_(_native(_EMPTY_LIKE)(input), 1 - p)
+    result: Tensor = _BASE.mul(input, _BASE.div_(mask, 1 - p))
+    return result
 
 
 def _suits(tensor: Tensor) -> bool:
@@ -60,6 +68,6 @@ def _draws_as_torch() -> bool:
 def _drops_as_torch() -> bool:
     values = torch.linspace(-1, 1, MIN_VALUES, dtype=torch.float32, device="cpu")
     with torch.random.fork_rng(devices=[]):
-        wanted = torch.dropout(values, 0.3, True)
+        wanted = _native(DROPOUT)(values, 0.3, True)
     with torch.random.fork_rng(devices=[]):
         return _dropped(values, 0.3).equal(wanted)

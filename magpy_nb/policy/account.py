@@ -117,8 +117,10 @@ class RegionAccount(Account):
         # Its savings less its costs since there was new code, and whether it had any since a pause.
         self._profit, self._has_spent = 0.0, False
         self._pause_weight = 1.0
-        # Of its records: their steps so far, and what each saves in the turn that is under way.
-        self.replayed_steps, self.saving_per_step = 0, 0.0
+        # The steps (guards, reads and effects) that its records have replayed, which stand for the
+        # Python that they replace. Then, for the turn that is under way, what each saves, and how
+        # much of the turn's saving has not been credited yet.
+        self.replayed_steps, self.saving_per_step, self.saving_left = 0, 0.0, 0.0
 
     def add(self, seconds: float, now: float) -> None:
         super().add(seconds, now)

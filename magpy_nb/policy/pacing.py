@@ -59,13 +59,14 @@ class Pacer:
         has_free_cores = self._has_free_cores(wall, cpu)
         if not has_free_cores:
             delay = max(delay, NEIGHBOUR_COST * (wall - lending))
-        if not self.is_held:
+        is_idle = cpu < IDLE_LOAD * wall
+        if not (self.is_held or is_idle):
             account.worker_seconds += min(delay, wall)
             self._run_seconds += wall
             self._cost_seconds += min(delay, wall)
         # With free cores a delay is seldom the worker's doing, so it needs no savings to go on.
         is_funded = account.is_solvent if has_free_cores else account.has_spare
-        if is_awaited or cpu < IDLE_LOAD * wall:
+        if is_awaited or is_idle:
             self.is_held, self._held_seconds = False, 0.0
         elif self.is_held:
             self._held_seconds += wall

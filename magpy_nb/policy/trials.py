@@ -125,8 +125,8 @@ class Trial:
         self.verdict: Verdict | None = None
         # What a turn saves beyond the claims of the regions inside it, which count by themselves.
         self.saving = 0.0
-        # The most that the region's records have replayed in a timed turn. One that misses after a
-        # cut replays fewer, and is credited with that share of the saving.
+        # The most steps that the region's records have replayed in a timed turn. One that misses
+        # after a cut replays fewer, and is credited with that share of the saving.
         self.steps = 1.0
         self._round = Round(self._do_sizes_vary)
         self._due_turn, self._due_time = 0, 0.0

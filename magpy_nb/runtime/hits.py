@@ -40,8 +40,11 @@ class Hits:
         record.log.seconds += seconds
         own, baseline, steps = point.account, runner.baseline, len(record.steps)
         if point.starts_region:
-            own.saving_per_step = runner.trial.saving / runner.trial.steps
-        saved = baseline.credit(seconds / hits) if baseline else own.saving_per_step * steps
+            own.saving_left = runner.trial.saving
+            own.saving_per_step = own.saving_left / runner.trial.steps
+        share = min(own.saving_per_step * steps, own.saving_left)
+        saved = baseline.credit(seconds / hits) if baseline else share
+        own.saving_left -= share
         account.saved_seconds += saved * hits
         own.saved_seconds += saved * hits
         own.replayed_steps += steps * hits

@@ -26,7 +26,7 @@ from magpy_nb.ir.schedule import View
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.demand import RUNS_TO_PAY
 
-LINEAR, DROPOUT = Op("nn", "linear"), Op("torch", "dropout")
+LINEAR = Op("nn", "linear")
 MAX_REMEMBERED = 4096
 
 
@@ -45,8 +45,8 @@ class StandIns:
         found: dict[Op, Callable[..., Any]] = {}
         if any(node.op == LINEAR and not node.grad_enabled for node in graph.nodes):
             found[LINEAR] = self._linear
-        if any(node.op == DROPOUT and node.args[2:] == (True,) for node in graph.nodes):
-            found[DROPOUT] = bernoulli.dropout
+        if any(node.op == bernoulli.DROPOUT and node.args[2:] == (True,) for node in graph.nodes):
+            found[bernoulli.DROPOUT] = bernoulli.dropout
         return found
 
     @functools.cached_property

@@ -191,3 +191,19 @@ def test_a_window_at_a_random_offset_needs_one_capture():
 def test_a_random_size_does_not_split_a_model_that_has_begun():
     body = "w.grad = None\n n = _own.randint(1, 2)\n (data * w).roll(n, 0)[0].sum().backward()"
     Pair(f"{SETUP}def run():\n {body}").run(12).expect(hits=10, graphs=2)
+
+
+@pytest.mark.parametrize(
+    ("body", "hits", "graphs"),
+    [
+        ("item = items[_own.randrange(40)]\n y = data.sum(item['axis']).sin()", 11, 1),
+        ("axis = _own.randint(0, 1)\n y = data.cumsum(axis).sin().cumsum(axis)", 10, 2),
+    ],
+)
+def test_a_draw_that_leads_to_few_constants_splits_nothing(body, hits, graphs):
+    source = f"{SETUP}items = [{{'axis': 0}} for _ in range(40)]\ndef run():\n {body}\n return y"
+    Pair(source).run(12).expect(hits=hits, graphs=graphs)
+
+
+def test_a_write_at_a_random_index_splits_nothing():
+    Pair(f"{SETUP}def run():\n data[_own.randrange(40)] = x.sin()\n return x * 2").run(8).expect(7)

@@ -99,3 +99,8 @@ def test_a_long_cell_gets_its_code_in_the_end():
     machine = Machine()
     machine.run(2 * PATIENCE_SECONDS, cost=0.1)
     assert machine.run(100, cost=0.1) == 1
+
+
+def test_compiling_beside_an_idle_kernel_costs_nothing():
+    machine = Machine(cores=2)
+    assert machine.run(40, cost=0, load=0) == 1 and machine.account.worker_seconds == 0

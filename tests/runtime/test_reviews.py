@@ -499,3 +499,13 @@ def test_the_callers_of_a_librarys_heavy_function_stay_hooked_until_it_is_weighe
     ticks = map(functools.partial(setattr, clock, "now"), itertools.count(0.02, 0.02))
     magpy_nb.compile(names["run"], backend="eager")(ticks.__next__)
     assert counts()["graphs"] == 1
+
+
+def test_a_longer_way_after_a_cut_is_credited_with_no_more_than_was_measured(costs):
+    costs[4] = FAST / 2
+    body = "y = x * 2\n time.time()\n return sum([y, *extra]) + 1"
+    pair = Pair(f"import time\nextra = []\ndef run():\n {body}", wait=False).run(60)
+    pair.change("extra = [torch.ones(4) for _ in range(40)]").run(2)
+    before = session.graphs.account.saved_seconds
+    assert new_hits(pair, 1) == 1
+    assert session.graphs.account.saved_seconds - before == pytest.approx(0.01 - FAST)

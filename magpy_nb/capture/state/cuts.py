@@ -51,11 +51,8 @@ class Cut(Exception):
         self.checkpoint = checkpoint
 
 
-class UnseenDraw(Cut):
-    """At a call that gives a random number."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(Reason.UNKNOWN_CALL, name)
+class DrawCut(Cut):
+    """At an instruction that makes or uses a random number of many possible values."""
 
 
 class Raised(Exception):

@@ -63,9 +63,10 @@ def _parts_of(value: Any, opens_objects: bool) -> list[Any]:
     kind = type(value)
     if kind is torch.Tensor:
         return [value]
-    if not _C.is_subtype(kind, dict) and type(attributes := _C.instance_dict(value)) is dict:
-        is_wrapper = _C.is_subtype(kind, UserDict)
-        value = attributes.get("data") if is_wrapper else attributes if opens_objects else value
+    is_wrapper = _C.is_subtype(kind, UserDict)
+    is_opened = is_wrapper or (opens_objects and not _C.is_subtype(kind, dict))
+    if is_opened and type(attributes := _C.instance_dict(value)) is dict:
+        value = attributes.get("data") if is_wrapper else attributes
     base: Any = _C.native_base(type(value))
     is_mapping = _C.is_subtype(base, dict)
     parts = dict.values(value) if is_mapping else base.__iter__(value) if base in _SEQUENCES else ()

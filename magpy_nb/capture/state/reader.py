@@ -10,7 +10,7 @@ import torch
 
 from magpy_nb import _C, torch_compat
 from magpy_nb.capture.code.bytecode.dialect import LAZY_IMPORT
-from magpy_nb.capture.state.cuts import Cut, unmodelled
+from magpy_nb.capture.state.cuts import Cut, DrawCut, unmodelled
 from magpy_nb.capture.state.feedback import Feedback
 from magpy_nb.capture.state.frames import Checkpoint, Frame
 from magpy_nb.capture.state.journal import Journal
@@ -54,7 +54,7 @@ class Reader(Journal):
         entry_grad_mode frame grad_mode inputs instructions last_operation feedback model_parts
         operations outside read_paths reversals should_retry snapshots trailing_branch uses_gpu
         written_inputs has_number_branch repeats duplicates distinct drawn drawn_branches
-        read_objects drawn_earlier
+        read_objects wide_draws
     """.split()
     frame: Frame  # the one that is running
 
@@ -90,8 +90,8 @@ class Reader(Journal):
         # Random numbers of Python's and what is computed from them, and the places that test one.
         self.drawn: set[Step] = set()
         self.drawn_branches: list[tuple[Any, int]] = []
-        # Inputs that follow from such numbers, which the same run drew before the trace began.
-        self.drawn_earlier: set[Step] = set()
+        # The draws that have many possible values, and the inputs that follow from earlier ones.
+        self.wide_draws: set[Step] = set()
         # Whether the capture has learnt something that makes this trace not worth keeping.
         self.should_retry = False
 
@@ -210,23 +210,23 @@ class Reader(Journal):
         inner = (one.args for one in steps if one.function in _TESTS)
         return not self.drawn.isdisjoint(steps) or any(map(self.is_drawn, inner))
 
-    def follows(self, step: Step | None, sources: set[Step]) -> bool:
-        """Whether it is one of them, or the host computes it from one."""
-        pending, seen = [step] if step and sources else [], set()
+    def follows_a_wide_draw(self, step: Step | None) -> bool:
+        """By arithmetic. What is read from a randomly chosen object may be the same for all."""
+        pending, seen = [step] if step and self.wide_draws else [], set()
         while pending:
-            if (one := pending.pop()) in sources:
+            if (one := pending.pop()) in self.wide_draws:
                 return True
-            if one.kind is _HOST and one not in seen:
+            if one.kind is _HOST and one not in seen and not _is_a_read(one):
                 seen.add(one)
                 pending += [arg for arg in one.args if isinstance(arg, Step)]
         return False
 
     def cut_if_drawn(self, value: Plain) -> None:
         """Before a model has begun, a cut costs less than a record for each random value does."""
-        if self.follows(value.step, self.drawn_earlier) or value.step in self.drawn:
-            has_begun = any(tensor.requires_grad for tensor in self.inputs.values())
-            if not (has_begun or self.feedback.wants_one_graph):
-                raise Cut(Reason.RANDOM_BRANCH)
+        if self.follows_a_wide_draw(value.step) and not self.feedback.wants_one_graph:
+            inputs = self.inputs.values()
+            if not any(one.requires_grad or type(one) is torch.nn.Parameter for one in inputs):
+                raise DrawCut(Reason.RANDOM_BRANCH)
 
     def _before_drawn_branch(self, place: tuple[Any, int]) -> None:
         """Each doubles the records. That is worth it only to keep a backward pass in the graph."""
@@ -308,7 +308,7 @@ class Reader(Journal):
         if value.is_pinned:
             return False
         value.is_volatile = value.is_volatile or self.widens(value, widening.NUMBERS)
-        value.is_volatile = value.is_volatile or self.follows(value.step, self.drawn_earlier)
+        value.is_volatile = value.is_volatile or self.follows_a_wide_draw(value.step)
         return value.is_volatile
 
     def widens(self, value: Plain, limit: int) -> bool:
@@ -376,6 +376,12 @@ class Reader(Journal):
             cls.fields["<layout>"] = None
             self.guard(_C.is_same, Step(_HOST, _C.native_base, (cls.step,)), base)
         return base
+
+
+def _is_a_read(step: Step) -> bool:
+    function = step.args[0] if step.function is _C.call_with_keywords else step.function
+    is_ours = getattr(function, "__self__", None) is _C
+    return is_ours or getattr(function, "__name__", "") in ("getattr", "getitem", "__getitem__")
 
 
 def _mark(constant: Any) -> Any:

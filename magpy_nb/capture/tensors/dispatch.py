@@ -329,7 +329,7 @@ def _through_window(r: Recorder, tensor: Shadow, index: Shadow, *value: Shadow) 
     assert isinstance(tensor, Tensor)
     tensor_values.refuse_rebound(tensor)
     # A random patch mostly changes in size, and overlaps the input that the model then reads.
-    for bound in (indices.basic_parts(r, index) or []) if value else []:
+    for bound in indices.slice_bounds(r, index) if value else ():
         r.cut_if_drawn(bound)
     real_index, operand = host.Operands(r)(index)
     step = Step(Kind.HOST, GETITEM.resolve(), (tensor.step, operand))

@@ -22,3 +22,9 @@ def basic_parts(r: Recorder, index: Shadow) -> list[Plain] | None:
         for leaf in numbers
     )
     return numbers if is_basic else None
+
+
+def slice_bounds(r: Recorder, index: Shadow) -> list[Plain]:
+    parts = items_of(r, index).all(r) if r.kind(index) is tuple else [index]
+    bounds = (one for part in parts if r.kind(part) is slice for one in host.slice_parts(r, part))
+    return [bound for bound in bounds if isinstance(bound, Plain)]

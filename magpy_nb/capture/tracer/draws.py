@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from magpy_nb.capture.state.cuts import Cut, UnseenDraw
+from magpy_nb.capture.state.cuts import Cut, DrawCut
 from magpy_nb.capture.state.frames import Frame
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import FLOATS, INTEGERS
-from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Step
 
 _NUMBERS = (*INTEGERS, *FLOATS)
@@ -26,17 +25,16 @@ class Draws:
         self._is_result_drawn = False
 
     def note_cut(self, r: Recorder, cut: Cut) -> None:
-        self._is_result_drawn = type(cut) is UnseenDraw or cut.reason is Reason.RANDOM_BRANCH
-        drawn = r.drawn | r.drawn_earlier
-        numbers = _numbers_in(r.frame) if drawn else ()
-        self._places = {place for place, step in numbers if r.follows(step, drawn)}
+        self._is_result_drawn = type(cut) is DrawCut
+        numbers = _numbers_in(r.frame) if r.wide_draws else ()
+        self._places = {place for place, step in numbers if r.follows_a_wide_draw(step)}
 
     def mark(self, r: Recorder, innermost: Frame) -> None:
         """Those among the inputs of a new trace."""
         if self._is_result_drawn and innermost.stack:
             self._places.add((innermost.depth, len(innermost.locals) + len(innermost.stack) - 1))
         numbers = _numbers_in(innermost) if self._places else ()
-        r.drawn_earlier.update(step for place, step in numbers if place in self._places)
+        r.wide_draws.update(step for place, step in numbers if place in self._places)
         self._places, self._is_result_drawn = set(), False
 
 

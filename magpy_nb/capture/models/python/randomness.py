@@ -7,6 +7,7 @@ The same draws from the real one are its effects.
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import random
 import threading
@@ -18,13 +19,16 @@ import numpy as np
 from magpy_nb import _C
 from magpy_nb.capture.natives.table import models
 from magpy_nb.capture.objects import attributes, calls
-from magpy_nb.capture.state.cuts import UnseenDraw
+from magpy_nb.capture.state.cuts import Cut, DrawCut
 from magpy_nb.capture.state.recorder import Recorder
 from magpy_nb.capture.state.shadows import FLOATS, INTEGERS, Obj, Plain, Run, Shadow
 from magpy_nb.capture.values.stores import namespace
+from magpy_nb.ir.reasons import Reason
 from magpy_nb.ir.steps import Kind, Step
+from magpy_nb.policy.widening import CONSTANTS
 
 _OF_INTEGERS = "randint randrange getrandbits".split()
+_COUNTING = (*_OF_INTEGERS, "integers", "choice", "binomial")
 _OF_NUMBERS = """
     random uniform triangular gauss normalvariate lognormvariate expovariate gammavariate
     betavariate
@@ -63,23 +67,25 @@ def _draw(
     r: Recorder, method: Callable[..., Any], owner: Shadow, args: tuple[Shadow, ...], tail: bool
 ) -> Plain:
     name = f"{method.__name__}()"
+    is_wide = not _has_few_values(method, args)
+    cut = functools.partial(DrawCut if is_wide else Cut, Reason.UNKNOWN_CALL, name)
     kind = type(owner.real) if isinstance(owner, Obj) else None
     kinds = INTEGERS if method.__name__ in _OF_INTEGERS else (*INTEGERS, *FLOATS)
     is_known = kind in (random.Random, np.random.RandomState, np.random.Generator)
     # Before any op, a cut costs less than the copy does.
     is_midway = r.operations or any(frame.open_loops for frame in r.frame.chain())
     if not (is_known and is_midway and tail) or r.autograd.is_in_backward:
-        raise UnseenDraw(name)
+        raise cut()
     if not all(r.kind(arg) in kinds and not (arg.step and arg.step.late) for arg in args):
-        raise UnseenDraw(name)
+        raise cut()
     assert isinstance(owner, Obj) and owner.step is not None
     copy_of: Any = _copy_of if kind is random.Random else _Copier().copy_of
     try:
         real = method(trial := copy_of(owner.real), *(arg.real for arg in args))
     except Exception:
-        raise UnseenDraw(name) from None
+        raise cut() from None
     if type(real) not in (*INTEGERS, *FLOATS):
-        raise UnseenDraw(name)
+        raise cut()
     if owner not in r.memos.generators:
         r.guard(_C.has_type, owner.step, kind)
         _guard_own_state(r, owner, name)
@@ -89,10 +95,20 @@ def _draw(
     r.steps.append(step := Step(Kind.HOST, method, (r.memos.generators[owner], *operands), name))
     r.push(r.effects.calls, (method, owner.step, *operands))
     r.drawn.add(step)
+    if is_wide:
+        r.wide_draws.add(step)
     if method is random.Random.gauss:
         _note_kept_number(r, owner, trial)
     r.frame.is_tolerant = True
     return Plain(real, step, is_volatile=True)
+
+
+def _has_few_values(method: Callable[..., Any], args: tuple[Shadow, ...]) -> bool:
+    """Then each is worth a record, as an axis or a number of quarter turns is."""
+    bounds = [arg.real for arg in args[:2] if type(arg.real) in INTEGERS]
+    if method.__name__ not in _COUNTING or not bounds:
+        return False
+    return bool(max(bounds) - (min(bounds) if len(bounds) > 1 else 0) <= CONSTANTS)
 
 
 def _guard_own_state(r: Recorder, owner: Obj, name: str) -> None:
@@ -100,7 +116,7 @@ def _guard_own_state(r: Recorder, owner: Obj, name: str) -> None:
     if type(owner.real) is not random.Random:
         bits = r.read(owner.real._bit_generator, getattr, owner.step, "_bit_generator")
         if not isinstance(bits, Obj) or bits in r.distinct:
-            raise UnseenDraw(name)
+            raise Cut(Reason.UNKNOWN_CALL, name)
         r.touch(bits)
     r.touch(owner)
     r.assign(r, "must_be_distinct", True)
@@ -113,7 +129,7 @@ def _note_kept_number(r: Recorder, owner: Obj, trial: random.Random) -> None:
     if _KEPT in entries.written:
         source = entries.written[_KEPT][1].step
         if source is None or source.args != (copied, _KEPT):
-            raise UnseenDraw("gauss()")
+            raise Cut(Reason.UNKNOWN_CALL, "gauss()")
     r.steps.append(step := Step(Kind.HOST, getattr, (copied, _KEPT)))
     r.drawn.add(step)
     entries.set(r, Plain(_KEPT), Plain(getattr(trial, _KEPT), step, is_volatile=True))
@@ -139,7 +155,7 @@ def _model_function(function: Any, most: int) -> None:
 def _choice(r: Recorder, owner: Shadow, items: Shadow, /, *, _tail: bool) -> Run[Shadow]:
     """It draws as `randrange` does."""
     if r.class_of(items).real not in (list, tuple):
-        raise UnseenDraw("choice()")
+        raise Cut(Reason.UNKNOWN_CALL, "choice()")
     length = yield from calls.call(r, Plain(len), [items])
     index = _draw(r, random.Random.randrange, owner, (length,), _tail)
     return (yield from calls.call(r, Plain(operator.getitem), [items, index]))
