@@ -26,6 +26,9 @@ WARM_UP_TURNS = 8
 FREE_SECONDS = 0.02
 # One way is clearly ahead if it is so many times as fast. A record's first hits are its slowest.
 CLEAR_GAIN, CLEAR_LOSS = 1.5, 4
+# A part of a turn saves at most so many times as long as its replay takes. More is the chance of a
+# long turn, such as an epoch.
+MAX_GAIN = 4
 # Long enough for a record to get its memo.
 MAX_BATCH = 16
 # The functions that a turn calls can only become hot while it is hooked.

@@ -10,7 +10,7 @@ from magpy_nb import _C
 from magpy_nb.ir.frames import INDEX, Suspended
 from magpy_nb.policy.account import SessionAccount
 from magpy_nb.policy.quota import HITS_PER_CAPTURE
-from magpy_nb.policy.trials import BURST_SECONDS
+from magpy_nb.policy.trials import BURST_SECONDS, MAX_GAIN
 from magpy_nb.report.events import EventLog
 from magpy_nb.runtime.options import Options
 from magpy_nb.runtime.points import Point, Points
@@ -42,7 +42,7 @@ class Hits:
         if point.starts_region:
             own.saving_left = runner.trial.saving
             own.saving_per_step = own.saving_left / runner.trial.steps
-        share = min(own.saving_per_step * steps, own.saving_left)
+        share = min(own.saving_per_step * steps, own.saving_left, MAX_GAIN * seconds / hits)
         saved = baseline.credit(seconds / hits) if baseline else share
         own.saving_left -= share
         account.saved_seconds += saved * hits

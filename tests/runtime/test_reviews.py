@@ -14,7 +14,7 @@ from magpy_nb.builds.compiler import Compiler
 from magpy_nb.policy.account import SHARE, STAKE_SECONDS
 from magpy_nb.policy.nesting import Nesting
 from magpy_nb.policy.quota import Quota
-from magpy_nb.policy.trials import LEAD, Trial, Way
+from magpy_nb.policy.trials import LEAD, MAX_GAIN, Trial, Way
 from magpy_nb.runtime import points
 from magpy_nb.runtime.points import Point, Points
 from magpy_nb.runtime.reviews import Reviewer
@@ -509,3 +509,11 @@ def test_a_longer_way_after_a_cut_is_credited_with_no_more_than_was_measured(cos
     before = session.graphs.account.saved_seconds
     assert new_hits(pair, 1) == 1
     assert session.graphs.account.saved_seconds - before == pytest.approx(0.01 - FAST)
+
+
+def test_a_short_replay_is_not_credited_with_what_chance_gives_a_long_turn(costs):
+    costs[4] = FAST / 100
+    pair = Pair("import time\ndef run():\n y = x * 2\n time.time()\n return y", wait=False).run(60)
+    before = session.graphs.account.saved_seconds
+    assert new_hits(pair, 1) == 1
+    assert session.graphs.account.saved_seconds - before == pytest.approx(MAX_GAIN * costs[4])
