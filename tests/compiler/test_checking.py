@@ -44,6 +44,17 @@ def test_amplified_rounding_is_allowed_for(case):
     assert compare(function, precisely(function), cancelling()) == (None, True)
 
 
+@pytest.mark.parametrize("name, operand", [("cos", 1e-5), ("exp", 1e-9), ("tanh", 11), ("erf", 5)])
+def test_a_function_may_level_off_a_bit_later_than_eagers(name, operand):
+    def gap(x, error=0.0):
+        return 1 - (getattr(torch, name)(x) - error)
+
+    x = operand * (1 + torch.rand(64))
+    assert not gap(x).any()
+    assert compare(gap, lambda x: gap(x, 2**-24), x) == (None, True)
+    assert compare(gap, lambda x: gap(x, 1e-4), x)[0] is not None
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_another_precision_passes_and_another_formula_does_not(dtype):
     def layers(x, weight, activation=F.gelu):
