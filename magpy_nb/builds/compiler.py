@@ -129,6 +129,8 @@ class _Job:
     # Either keeps it out of the queue. A wait for all takes the unwanted ones back in.
     is_unwanted: bool = False
     is_dropped: bool = False
+    # Whether its graph's parameters have been updated, so that backward graphs will be needed.
+    is_trained: bool = False
 
     def tell_of_change(self, build: Build) -> None:
         for on_change in filter(None, self.listeners.copy().values()):
@@ -304,6 +306,10 @@ def _begin(
     return build
 
 
+def _is_worth_fusing(backward: Graph) -> bool:
+    return len(backward.nodes) >= MIN_BACKWARD_NODES
+
+
 def _priority(job: _Job) -> tuple[bool, float]:
     return job.is_awaited, job.demand.expected_seconds
 
@@ -428,6 +434,9 @@ class _WorkerThreads:
         function = self._function(artifact, build, job, job.entry)
         job.entry.write(artifact)
         build.cache_problem = job.entry.problem
+        if job.is_trained and artifact.plan is not None and self._is_wanted(build):
+            for graph in filter(_is_worth_fusing, (one.backward for one in artifact.plan.stages)):
+                self._compiler.request(graph, Backend("inductor"), [], lambda _: None)
         return function
 
     def _pace(self, _: _Job) -> None:
@@ -481,7 +490,7 @@ class _BackwardFunction:
         self._chosen: GraphFunction | None = None
         self._choice: TierChoice | None = None
         self._read_numbers, self._build = free_numbers_reader(graph), Build()
-        if len(graph.nodes) < MIN_BACKWARD_NODES:
+        if not _is_worth_fusing(graph):
             self._chosen = self._uncompiled
         else:
             self._uncompiled = noting_uncompiled_backward(self._uncompiled)

@@ -79,6 +79,7 @@ class SharedGraph:
         # slowed would otherwise hide all that the worker costs.
         self._recent_seconds: deque[float] = deque(maxlen=WINDOW_RUNS)
         self._usual_seconds = 0.0
+        self._first_versions: list[int] | None = None
         # Those of its builds that are done, or have had a setback.
         self._reported: dict[Build, None] = {}
 
@@ -222,7 +223,17 @@ class SharedGraph:
             self._recent_seconds.append(seconds)
             self._usual_seconds = statistics.median_low(self._recent_seconds.copy() or [seconds])
         self.note_uncompiled_run(seconds, runs)
+        if self.graph.histories:
+            self._look_for_training(inputs)
         return outputs
+
+    def _look_for_training(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Inference without `no_grad` has histories too, and needs no backward graph."""
+        if self.build is None or (job := self.build.job) is None or job.is_trained:
+            return
+        versions = [torch_compat.version(one) for one in inputs if one.requires_grad]
+        self._first_versions = self._first_versions or versions
+        job.is_trained = versions != self._first_versions
 
     def note_uncompiled_run(self, seconds: float, runs: int = 1) -> None:
         if self.build is not None:

@@ -12,7 +12,9 @@ from torch import nn
 
 import magpy_nb
 from magpy_nb.backends.inductor import eager_call
+from magpy_nb.builds import compiler
 from magpy_nb.builds.compiler import Compiler
+from magpy_nb.runtime.session import session
 
 STEPS = 200
 OPTIMISERS = [
@@ -164,3 +166,25 @@ def test_a_rate_that_overflows_is_noticed_before_old_gradients_are_freed(monkeyp
 def test_old_gradients_are_kept_if_a_later_op_can_fail(monkeypatch):
     source = LARGE_STEP + "    return weight.detach()[rows]\n"
     assert survives_backward(source, monkeypatch)[2] == [True]
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_backward_graphs_are_compiled_ahead_only_for_training(is_trained, monkeypatch):
+    monkeypatch.setattr(compiler, "HEAD_START_SECONDS", 3600)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+    fast, x = magpy_nb.compile(model), torch.randn(5, 4)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        loss = fast(x).sum()
+        if is_trained:
+            loss.backward()
+            optimiser.step()
+    magpy_nb.wait()
+    builds = dict(session.graphs.compiler._builds)
+    assert len(builds) == 1 + is_trained and all(one.function for one in builds.values())
+    for _ in range(4):
+        got, want = (torch.autograd.grad(f(x).sum(), model[0].weight) for f in (fast, model))
+        torch.testing.assert_close(got, want)
+    stats = magpy_nb.stats()
+    assert stats.hits >= 4 and not stats.breaks and stats.compiles == 1
+    assert not is_trained or session.graphs.compiler._builds == builds
