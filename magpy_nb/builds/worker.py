@@ -7,6 +7,7 @@ itself last in line for the CPU and for memory.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 from multiprocessing.connection import Connection
@@ -17,6 +18,8 @@ NICENESS = 10
 OOM_SCORE = 1000
 # A CUDA context takes hundreds of MB of the GPU, and only the end of the process frees it.
 IDLE_SECONDS_ON_A_GPU = 20
+# New objects between collections. Python's 700 make the collector a fifth of a first compile.
+COLLECTION_THRESHOLD = 200_000
 
 
 def die_before_the_kernel() -> None:
@@ -29,6 +32,7 @@ def main(socket_fd: int, folder: Path) -> None:
     die_before_the_kernel()
     os.nice(NICENESS)
     os.set_inheritable(socket_fd, False)  # or a running g++ would hide this process's death
+    gc.set_threshold(COLLECTION_THRESHOLD)
 
     import torch
 
@@ -53,6 +57,7 @@ def main(socket_fd: int, folder: Path) -> None:
         except Exception as error:
             answer = encode(cause_in_worker(error))
         connection.send_bytes(answer)
+        gc.collect()
 
 
 if __name__ == "__main__":

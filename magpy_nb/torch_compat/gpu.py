@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from magpy_nb.torch_compat.inductor import loaded_libraries
+from magpy_nb.torch_compat.inductor_build import loaded_libraries
 from magpy_nb.torch_compat.lookup import MissingError, load, torch_module
 
 # Loading a kernel waits for the whole device, which would spoil the capture of a CUDA graph.

@@ -1,20 +1,18 @@
-"""Running Inductor as far as source code, and building C++ with its flags."""
+"""Running Inductor as far as source code."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from magpy_nb.torch_compat import inductor_scheduler
+from magpy_nb.torch_compat import inductor_build, inductor_scheduler
 from magpy_nb.torch_compat.lookup import MissingError, load, replaced, torch_module
 
 PRODUCT_CALLS = ("extern_kernels.mm", "extern_kernels.addmm", "extern_kernels.bmm")
@@ -82,6 +80,7 @@ def generate_code(
             # Without this, a graph that computes nothing would never reach code generation.
             replaced("_dynamo.utils", "count_calls", lambda _: lambda graph: 1),
             replaced("_inductor.graph", "GraphLowering.compile_to_module", lambda _: _stop),
+            inductor_build.without_surveys(),
             _kernels_as_strings(),
             _constants_as_numbers(),
             inductor_scheduler.second_writes_unfused(),
@@ -200,35 +199,3 @@ def configured(options: Mapping[str, Any]) -> AbstractContextManager[None]:
 def extern_kernel(name: str) -> object:
     """What generated code means by `extern_kernels.name`."""
     return load("_inductor.select_algorithm", f"extern_kernels.{name}")
-
-
-def loaded_libraries(name: str) -> list[str]:
-    """The paths of this process's shared libraries whose file names start so."""
-    lines = Path("/proc/self/maps").read_text().splitlines() if sys.platform == "linux" else []
-    paths = {line.split(maxsplit=5)[-1] for line in lines}
-    return sorted(path for path in paths if Path(path).name.startswith(name))
-
-
-def header_folder() -> Path | None:
-    """Where Inductor keeps precompiled headers, whatever its cache folder is."""
-    with contextlib.suppress(MissingError):
-        return Path(load("_inductor.codecache", "_HEADER_DIR"))
-    return None
-
-
-def build_extension(source: str) -> str:
-    """Build C++ with the flags that Inductor's kernels need. It defines a module, `kernel`."""
-    # GCC 12.2, as in Debian 12, makes wrong code of a branch that sets two values (its bug 106590).
-    is_gcc = load("_inductor.cpp_builder", "is_gcc")()
-    flags: tuple[str, ...] = ("--param=max-rtl-if-conversion-insns=1",) if is_gcc else ()
-    # conda-forge's torch has its vector maths in a library of its own, which Inductor doesn't link.
-    for library in loaded_libraries("libsleef.so"):
-        flags += ("-Wl,--no-as-needed", library)
-    cache = load("_inductor.codecache", "CppPythonBindingsCodeCache")
-    with replaced("_inductor.cpp_builder", "_get_ffast_math_flags", _with_exact_arithmetic):
-        return str(cache.load_async(source, extra_flags=flags)().__file__)
-
-
-def _with_exact_arithmetic(get_flags: Callable[[], list[str]]) -> Callable[[], list[str]]:
-    """As in eager, a zero has a sign and an integer wraps. The precompiled header must agree."""
-    return lambda: [*get_flags(), "fsigned-zeros", "fwrapv"]

@@ -267,7 +267,7 @@ def test_code_is_built_elsewhere_if_the_temporary_folder_is_full(monkeypatch, tm
 
 
 def test_a_precompiled_header_that_others_can_replace_is_not_used(monkeypatch, tmp_path):
-    monkeypatch.setattr(kernels.inductor, "header_folder", lambda: tmp_path / "headers")
+    monkeypatch.setattr(kernels.inductor_build, "header_folder", lambda: tmp_path / "headers")
     monkeypatch.setattr(kernels, "HEADER_BYTES", 0)
     monkeypatch.setattr(shutil, "which", str)
     assert kernels._may_share_header()

@@ -13,7 +13,7 @@ from unittest import mock
 from magpy_nb.backends.declined import blaming_the_backend
 from magpy_nb.backends.inductor import products
 from magpy_nb.backends.inductor.folders import has_room, private_folder
-from magpy_nb.torch_compat import inductor
+from magpy_nb.torch_compat import inductor, inductor_build
 
 HEADER_BYTES = 1 << 30
 INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
@@ -108,12 +108,12 @@ def build_library(kernels: Sequence[str], folder: Path) -> bytes:
         mock.patch.dict(os.environ, places),
         blaming_the_backend(),
     ):
-        return Path(inductor.build_extension(library)).read_bytes()
+        return Path(inductor_build.build_extension(library)).read_bytes()
 
 
 def _may_share_header() -> bool:
     """Inductor keeps a precompiled header in the temporary folder, where anyone may come first."""
-    folder = inductor.header_folder()
+    folder = inductor_build.header_folder()
     # Inductor hashes the header with this program.
     if folder is None or shutil.which("openssl") is None:
         return False
