@@ -23,19 +23,23 @@ def wave(t):
     return (t * 2).sin() + 1
 
 
-def use(function):
+def use(function, patience=0):
     """The child's hits, its graphs' states, and the number of compilers that it has started."""
     builds.HEAD_START_SECONDS = demand.MIN_OPERATIONS = 0
     before = magpy_nb.stats().hits
     for _ in range(4):
         torch.testing.assert_close(function(x), wave(x))
-    states = []
-    # Until nothing is being loaded or compiled, or a compiler has started.
-    while not workers(os.getpid()) and any(is_busy(*one) for one in sys._current_frames().items()):
+    states, deadline = [], time.monotonic() + patience
+    # A thread that has yet to start looks idle, so a child that needs a compiler gets `patience`.
+    while not workers(os.getpid()) and (is_building() or time.monotonic() < deadline):
         time.sleep(0.01)
     if magpy_nb.stats().graphs:
         states = magpy_nb.stats().to_frame("graphs").state.tolist()
     return [magpy_nb.stats().hits - before, states, len(workers(os.getpid()))]
+
+
+def is_building():
+    return any(is_busy(*one) for one in sys._current_frames().items())
 
 
 def is_busy(thread, frame):
@@ -83,7 +87,7 @@ def rank(function, method):
 
 
 def run_rank(index, function, queue):
-    queue.put(use(function))
+    queue.put(use(function, patience=120))
 
 
 if __name__ == "__main__":
