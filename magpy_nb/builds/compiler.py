@@ -434,9 +434,9 @@ class _WorkerThreads:
         function = self._function(artifact, build, job, job.entry)
         job.entry.write(artifact)
         build.cache_problem = job.entry.problem
-        if job.is_trained and artifact.plan is not None and self._is_wanted(build):
-            for graph in filter(_is_worth_fusing, (one.backward for one in artifact.plan.stages)):
-                self._compiler.request(graph, Backend("inductor"), [], lambda _: None)
+        for stage in artifact.plan.stages if artifact.plan and job.is_trained else ():
+            if _is_worth_fusing(stage.backward) and not job.is_dropped and self._is_wanted(build):
+                self._compiler.request(stage.backward, Backend("inductor"), [], lambda _: None)
         return function
 
     def _pace(self, _: _Job) -> None:

@@ -79,7 +79,8 @@ class SharedGraph:
         # slowed would otherwise hide all that the worker costs.
         self._recent_seconds: deque[float] = deque(maxlen=WINDOW_RUNS)
         self._usual_seconds = 0.0
-        self._first_versions: list[int] | None = None
+        # Of the parameters of its latest timed run, by their ids.
+        self._versions: dict[int, int] = {}
         # Those of its builds that are done, or have had a setback.
         self._reported: dict[Build, None] = {}
 
@@ -231,9 +232,10 @@ class SharedGraph:
         """Inference without `no_grad` has histories too, and needs no backward graph."""
         if self.build is None or (job := self.build.job) is None or job.is_trained:
             return
-        versions = [torch_compat.version(one) for one in inputs if one.requires_grad]
-        self._first_versions = self._first_versions or versions
-        job.is_trained = versions != self._first_versions
+        leaves = (one for one in inputs if one.requires_grad and one.is_leaf)
+        versions = {id(one): torch_compat.version_or_zero(one) for one in leaves}
+        job.is_trained = any(versions.get(key, old) != old for key, old in self._versions.items())
+        self._versions = versions
 
     def note_uncompiled_run(self, seconds: float, runs: int = 1) -> None:
         if self.build is not None:

@@ -55,9 +55,10 @@ def without_surveys() -> Iterator[None]:
 
     It builds a program for each extension of the processor, and hashes all of Triton.
     """
+    system = {"hash": "magpy_nb"}  # It names a file.
     with (
         _if_present("_inductor.cpu_vec_isa", "VecISA.check_build", lambda _: lambda *_: False),
-        _if_present("_inductor.codecache", "CacheBase.get_system", lambda _: lambda: {"hash": ""}),
+        _if_present("_inductor.codecache", "CacheBase.get_system", lambda _: lambda: system),
     ):
         yield
 

@@ -42,7 +42,7 @@ EXACT = frozenset(
 _BASIC = frozenset({"add", "div", "mul", "rsub", "sub"})
 # Their first operand times 1 + erf(x), which cancels in the left tail.
 _GELU = frozenset({"gelu", "gelu_backward"})
-# They level off at 1. Libraries reach it at different points, so it is not exact as a count is.
+# They level off at 1 in size. Libraries reach it at different points, so it is no exact count.
 _LEVELLING = frozenset("cos cosh erf erfc exp exp2 sin tanh".split())
 # Their results are at most 1 in size, and a later op may insist on that.
 _BOUNDED = frozenset({"sigmoid", "tanh", "_softmax"})
@@ -146,7 +146,9 @@ class _Noise:
             self._vary_inner_errors(op, operands, kwargs, result)
         made = {id(one): one for one in (*torch_compat.leaves(result), *written)}
         for tensor in filter(is_inexact, made.values()):
-            self._disturb(tensor, may_count=name not in _LEVELLING)
+            self._disturb(tensor)
+        if name in _LEVELLING and is_inexact(result) and result.nbytes <= room:
+            self._disturb_terms(result, ((result == 1) | (result == -1)) & (args[0] != 0))
         is_fused_backward = "backward" in name and torch.Tag.pointwise not in op.tags
         if is_fused_backward and not written and is_inexact(args[0]) and 2 * args[0].nbytes <= room:
             # A norm takes a constant gradient to zero. A scrambled one shows the size of its terms.
@@ -203,12 +205,12 @@ class _Noise:
     def _garbage(self, blank: Tensor) -> float:
         return math.inf if is_inexact(blank) else self._trial
 
-    def _disturb(self, tensor: Tensor, may_count: bool = True) -> Tensor:
+    def _disturb(self, tensor: Tensor) -> Tensor:
         for piece in pieces(tensor.shape):
-            self._disturb_piece(tensor[piece], may_count)
+            self._disturb_piece(tensor[piece])
         return tensor
 
-    def _disturb_piece(self, tensor: Tensor, may_count: bool) -> None:
+    def _disturb_piece(self, tensor: Tensor) -> None:
         precision = torch.finfo(tensor.dtype).eps
         error = self._sign * precision * (HALF_ERROR if tensor.itemsize == 2 else ERROR)
         noise = self._noise(tensor)
@@ -218,7 +220,7 @@ class _Noise:
         wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         moved = wide + wide * (noise * error)
         size = wide.abs()
-        is_whole = (size == size.round()) & (size * precision <= WHOLE_LIMIT) & may_count
+        is_whole = (size == size.round()) & (size * precision <= WHOLE_LIMIT)
         is_kept = is_whole | ~moved.to(tensor.dtype).isfinite()
         overwrite(tensor, torch.where(is_kept, wide, moved))
 

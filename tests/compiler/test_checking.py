@@ -55,6 +55,17 @@ def test_a_function_may_level_off_a_bit_later_than_eagers(name, operand):
     assert compare(gap, lambda x: gap(x, 1e-4), x)[0] is not None
 
 
+@pytest.mark.parametrize("wrong_at", [0, 3])
+def test_an_exact_power_stays_exact(wrong_at):
+    def powers(x):
+        return x.exp2().long()
+
+    def wrong(x):
+        return powers(x) + (x == wrong_at)
+
+    assert compare(powers, wrong, torch.arange(8.0))[0] is not None
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_another_precision_passes_and_another_formula_does_not(dtype):
     def layers(x, weight, activation=F.gelu):

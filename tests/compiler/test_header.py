@@ -3,7 +3,7 @@
 import pytest
 
 from magpy_nb.torch_compat import inductor_build
-from magpy_nb.torch_compat.lookup import load
+from magpy_nb.torch_compat.lookup import load, torch_module
 
 
 class Builder:
@@ -45,3 +45,18 @@ def test_a_library_is_built_as_inductor_builds_it(tmp_path):
     for _ in range(2):
         builder.build_if_missing()
     assert builder.builds == 1 and not list(tmp_path.glob("*.whole"))
+
+
+def test_a_build_gets_whole_headers_and_no_surveys(monkeypatch):
+    codecache, found = torch_module("_inductor.codecache"), []
+    stock = codecache._worker_compile_cpp
+
+    def look(source, **options):
+        found.append(codecache._worker_compile_cpp is not stock)
+        found.append(load("_inductor.cpu_vec_isa", "VecISA.check_build")(None, "") is False)
+        found.append(codecache.CacheBase.get_system() == {"hash": "magpy_nb"})
+        return lambda: codecache
+
+    monkeypatch.setattr(codecache.CppPythonBindingsCodeCache, "load_async", look)
+    inductor_build.build_extension("")
+    assert found == [True] * 3

@@ -74,7 +74,7 @@ class StageBackward:
 
     @cached_property
     def function(self) -> GraphFunction:
-        """Asked for by the first pass, so that a history that is never used costs no compile."""
+        """Asked for by the first pass, since inference with a history needs no such compile."""
         return self._backward_for(self.stage.backward)
 
     @cached_property

@@ -93,6 +93,7 @@ OPTIONS: dict[str, Any] = {
     "triton.cudagraphs": False,
     "benchmark_harness": False,
     "max_autotune": False,
+    "max_autotune_gemm": False,
     # Inductor's own caches hold built code, and we stop before that.
     "fx_graph_cache": False,
     "fx_graph_remote_cache": False,
