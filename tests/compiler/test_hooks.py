@@ -17,6 +17,9 @@ from magpy_nb import requirements
 from magpy_nb.backends.declined import cause_in_worker
 from magpy_nb.ir.reasons import Reason
 
+# Inductor is only slower to start without these, so their absence must cost no graph.
+ONLY_FOR_SPEED = ("VecISA", "VecISA.check_build", "CacheBase", "CacheBase.get_system")
+
 
 def step(weights, x, rows):
     weights.add_(1)
@@ -59,7 +62,10 @@ def each_missing_hook_is_a_reason(folder):
     for module, path in list(asked):
         with without((module, path)):
             cause = cause_of(lambda: lower(graph()))
-        assert cause and cause.reason is Reason.MISSING and path in cause.detail, (path, cause)
+        if path in ONLY_FOR_SPEED:
+            assert cause is None, (path, cause)
+        else:
+            assert cause and cause.reason is Reason.MISSING and path in cause.detail, (path, cause)
 
 
 def writes_are_early_if_the_order_is_ignored(folder):
