@@ -57,10 +57,15 @@ def without_surveys() -> Iterator[None]:
     """
     system = {"hash": "magpy_nb"}  # It names a file.
     with (
-        _if_present("_inductor.cpu_vec_isa", "VecISA.check_build", lambda _: lambda *_: False),
+        _if_present("_inductor.cpu_vec_isa", "VecISA.check_build", _without_extensions),
         _if_present("_inductor.codecache", "CacheBase.get_system", lambda _: lambda: system),
     ):
         yield
+
+
+def _without_extensions(check_build: Callable[..., bool]) -> Callable[..., bool]:
+    """Unless an option vouches for them, the basic vectors need this check too."""
+    return lambda *args: not load("_inductor.config", "cpp.vec_isa_ok") and check_build(*args)
 
 
 @contextlib.contextmanager

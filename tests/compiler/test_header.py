@@ -2,7 +2,7 @@
 
 import pytest
 
-from magpy_nb.torch_compat import inductor_build
+from magpy_nb.torch_compat import inductor, inductor_build
 from magpy_nb.torch_compat.lookup import load, torch_module
 
 
@@ -58,5 +58,6 @@ def test_a_build_gets_whole_headers_and_no_surveys(monkeypatch):
         return lambda: codecache
 
     monkeypatch.setattr(codecache.CppPythonBindingsCodeCache, "load_async", look)
-    inductor_build.build_extension("")
+    with inductor.configured({"cpp.vec_isa_ok": True}):
+        inductor_build.build_extension("")
     assert found == [True] * 3
