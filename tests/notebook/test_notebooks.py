@@ -16,7 +16,7 @@ SHOWN = {
         r"(?s)(eager [\d.]+ ms, magpy [\d.]+ ms.*){4}",
         r"inductor +compiled",
     ],
-    "training": [r"with 0 breaks", r"\d+% in graphs · \d+ hits", r"inductor +compiled"],
+    "training": [r"with 0 breaks", r"x eager's speed", r"inductor +compiled"],
     "breaks_and_misses": [
         r"\.item\(\)",
         r"breaks: 0",
